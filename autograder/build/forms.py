@@ -1,0 +1,107 @@
+"""The three forms of a lab: nbgrader source, student and solved."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+from nbformat import NotebookNode
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+from nbgrader.preprocessors import ClearHiddenTests, ClearSolutions, ComputeChecksums, LockCells
+
+from autograder.build.lessons import Passage, Task, read_lesson
+from autograder.build.references import code_reference, written_reference
+from course_utils.checking.labs import Lab
+from course_utils.checking.report import with_code_spans
+from course_utils.loading.reading import answer_marker
+
+_METADATA = {
+    "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
+    "language_info": {"name": "python"},
+}
+
+
+def check_cell_id(exercise: str) -> str:
+    """The `grade_id` of the cell that carries an exercise's points."""
+    return f"check_{exercise}"
+
+
+def source_notebook(lab: Lab, seed: int = 0) -> NotebookNode:
+    """With solution regions, hidden-test regions, points and locked cells."""
+    cells: list[NotebookNode] = []
+    for part in read_lesson(lab):
+        if isinstance(part, Passage):
+            cells.append(_passage(part, cells))
+        elif part.name in lab.questions:
+            cells += _question(part, lab)
+        else:
+            cells += _exercise(part, lab, seed)
+    return new_notebook(cells=cells, metadata=_METADATA)
+
+
+def student_notebook(lab: Lab) -> NotebookNode:
+    """With stubs. nbgrader's own steps make it, so it equals what a course releases."""
+    notebook = source_notebook(lab)
+    for step in (LockCells, ClearSolutions, ClearHiddenTests, ComputeChecksums):
+        notebook, _ = step().preprocess(notebook, {})
+    return notebook
+
+
+def solved_notebook(lab: Lab) -> NotebookNode:
+    """The student's with the references in it. A check that fails here is an error."""
+    notebook = student_notebook(lab)
+    cells = {cell.id: cell for cell in notebook.cells}
+    for name in lab.exercises:
+        cells[name].source = code_reference(lab.module, name).source
+        cells[check_cell_id(name)].source = f'check("{name}", strict=True)'
+    for name in lab.questions:
+        cells[name].source = f"{answer_marker(name)}\n\n{written_reference(lab.module, name)}"
+    return notebook
+
+
+def _passage(passage: Passage, earlier: list[NotebookNode]) -> NotebookNode:
+    if passage.is_code and not any(cell.cell_type == "code" for cell in earlier):
+        return _graded(new_code_cell(passage.source), "setup", locked=True)
+    # An id made from the text stays put when other cells come and go.
+    repeats = sum(cell.source == passage.source for cell in earlier)
+    cell_id = hashlib.sha256(f"{repeats} {passage.source}".encode()).hexdigest()[:10]
+    return (new_code_cell if passage.is_code else new_markdown_cell)(passage.source, id=cell_id)
+
+
+def _exercise(task: Task, lab: Lab, seed: int) -> Iterator[NotebookNode]:
+    name, points = task.name, lab.exercises[task.name].points
+    reference = code_reference(lab.module, name)
+    number = list(lab.exercises).index(name) + 1
+    length = "1 line" if reference.lines == 1 else f"about {reference.lines} lines"
+    facts = f"`{name}` · {points} points · {task.minutes} minutes · {length}"
+    yield _statement(task, f"Exercise {number}", facts)
+    yield _graded(new_code_cell(reference.with_regions), name, solution=True)
+    test = (
+        f'check("{name}")\n### BEGIN HIDDEN TESTS\n'
+        f'from autograder.stock import marks\nmarks("{name}", seed={seed})\n### END HIDDEN TESTS'
+    )
+    yield _graded(new_code_cell(test), check_cell_id(name), grade=True, locked=True, points=points)
+
+
+def _question(task: Task, lab: Lab) -> Iterator[NotebookNode]:
+    name, points = task.name, lab.questions[task.name]
+    facts = f"{points} points, marked by a person · {task.minutes} minutes"
+    how = "Double-click the next cell to write in it, and keep its first line."
+    yield _statement(task, "Question", f"{facts} · {how}")
+    answer = written_reference(lab.module, name)
+    source = f"{answer_marker(name)}\n\n### BEGIN SOLUTION\n{answer}\n### END SOLUTION"
+    yield _graded(new_markdown_cell(source), name, grade=True, solution=True, points=points)
+
+
+def _statement(task: Task, label: str, facts: str) -> NotebookNode:
+    parts = [f"### {label}: {task.title}", f"*{facts}*", task.contract]
+    for title, text in task.hints:
+        summary = with_code_spans(title)
+        parts.append(f"<details><summary>Hint: {summary}</summary>\n\n{text}\n\n</details>")
+    return new_markdown_cell("\n\n".join(parts), id=f"about_{task.name}")
+
+
+def _graded(cell: NotebookNode, grade_id: str, **role: Any) -> NotebookNode:
+    plain = {"grade": False, "solution": False, "locked": False, "task": False}
+    cell.id = grade_id
+    cell.metadata["nbgrader"] = {**plain, **role, "grade_id": grade_id, "schema_version": 3}
+    return cell

@@ -1,0 +1,65 @@
+"""Put the built notebooks on disk."""
+
+from pathlib import Path
+
+import nbformat
+from nbformat import NotebookNode
+from nbgrader.utils import compute_checksum, is_solution
+
+from autograder.build.forms import solved_notebook, student_notebook
+from autograder.files import write_whole
+from course_utils.checking.labs import all_labs
+from course_utils.errors import CourseError
+from course_utils.paths import NOTEBOOKS
+
+
+def as_text(notebook: NotebookNode) -> str:
+    return nbformat.writes(notebook) + "\n"
+
+
+def outdated_notebooks(folder: Path = NOTEBOOKS) -> dict[Path, str]:
+    """The student notebooks that differ from their sources, each with the text it should have."""
+    built = {
+        folder / f"{name}.ipynb": as_text(student_notebook(lab)) for name, lab in all_labs().items()
+    }
+    return {path: text for path, text in built.items() if _current(path) != text}
+
+
+def write_student_notebooks(folder: Path = NOTEBOOKS) -> list[Path]:
+    outdated = outdated_notebooks(folder)
+    for path in outdated:
+        if _holds_work(path):
+            raise CourseError(f"{path} has been worked in. Move it elsewhere, then build again.")
+    for path, text in outdated.items():
+        write_whole(path, text)
+    return list(outdated)
+
+
+def write_solved_notebooks(folder: Path) -> list[Path]:
+    """Write every solved notebook, unless a different file already has the name of one."""
+    built = {
+        folder / f"{name}.ipynb": as_text(solved_notebook(lab)) for name, lab in all_labs().items()
+    }
+    for path, text in built.items():
+        if _current(path) not in (None, text):
+            raise CourseError(f"{path} exists and may be someone's work. Name an empty folder.")
+    for path, text in built.items():
+        write_whole(path, text)
+    return list(built)
+
+
+def _current(path: Path) -> str | None:
+    return path.read_text(encoding="utf-8", errors="replace") if path.exists() else None
+
+
+def _holds_work(path: Path) -> bool:
+    """Whether a cell has been run, or an answer cell no longer matches its own checksum."""
+    try:
+        cells = nbformat.reads(_current(path) or "", as_version=4).cells
+    except (ValueError, nbformat.ValidationError):
+        return False
+    answers = [cell for cell in cells if is_solution(cell)]
+    edited = any(
+        cell.metadata.nbgrader.get("checksum") != compute_checksum(cell) for cell in answers
+    )
+    return edited or any(cell.get("execution_count") for cell in cells)

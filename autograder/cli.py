@@ -1,0 +1,103 @@
+"""`compile-grader`, the instructor's command. Each command imports what it needs."""
+
+import importlib.util
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from course_utils.commands.app import App, complain
+from course_utils.errors import CourseError
+
+app = App("Build and grade Inside torch.compile.")
+
+CourseOption = Annotated[Path, typer.Option(metavar="COURSE", help="The course directory.")]
+
+
+@app.callback()
+def require_instructor_tools() -> None:
+    for name in ("nbgrader", "jupytext"):
+        if importlib.util.find_spec(name) is None:
+            raise CourseError(f"{name} is missing. In your clone: pip install -e '.[instructor]'")
+
+
+@app.command()
+def build(
+    check: Annotated[bool, typer.Option("--check", help="Only check notebooks/.")] = False,
+    solved: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Only write solved notebooks to DIR.")
+    ] = None,
+) -> None:
+    """Rebuild notebooks/ from the lessons and the reference answers."""
+    from autograder.build import writing
+
+    if check and solved:
+        raise CourseError("Give --check or --solved, not both.")
+    if solved:
+        typer.echo(f"{solved}: {len(writing.write_solved_notebooks(solved))} solved notebook(s).")
+    elif not check:
+        typer.echo(f"{len(writing.write_student_notebooks())} notebook(s) rebuilt.")
+    elif outdated := writing.outdated_notebooks():
+        complain(f"out of date: {', '.join(p.name for p in outdated)}. Run compile-grader build.")
+        raise typer.Exit(1)
+    else:
+        typer.echo("The notebooks match their sources.")
+
+
+@app.command()
+def init(
+    course: Annotated[Path, typer.Argument(metavar="COURSE")],
+    seed: Annotated[
+        int | None, typer.Option(help="For the hidden cases' inputs. By default a random one.")
+    ] = None,
+) -> None:
+    """Make an nbgrader course with every lab generated and ready to release."""
+    from autograder.course import init_course
+
+    init_course(course, seed)
+    typer.echo(f"{course} is ready. The notebooks to hand out are in {course / 'release'}.")
+
+
+@app.command()
+def grade(
+    submissions: Annotated[
+        Path, typer.Argument(metavar="SUBMISSIONS", help="Holds a folder for each student.")
+    ],
+    course: CourseOption,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, help="Notebooks at a time. By default one for each core.")
+    ] = None,
+) -> None:
+    """Grade a class into the course's gradebook, making the course if it is new."""
+    from autograder.course import SETTINGS, init_course, open_course
+    from autograder.grading.batch import grade_batch
+    from autograder.grading.intake import take_in
+    from autograder.reports.export import export_course
+
+    intake = take_in(submissions)
+    for stray in intake.strays:
+        typer.echo(f"{stray} is in no student's folder, and was left out.", err=True)
+    opened = open_course(course) if (course / SETTINGS).exists() else init_course(course)
+    for result in grade_batch(intake, opened, jobs or os.cpu_count() or 1):
+        marks = result.exercises.values()
+        earned = f"{sum(m.score for m in marks):g} of {sum(m.max_score for m in marks):g}"
+        outcome = earned if result.graded else f"not graded: {' '.join(result.notes)}"
+        typer.echo(f"{result.student}  {result.lab or 'unknown lab'}  {outcome}")
+    export_course(opened)
+    _say_where(course)
+
+
+@app.command()
+def export(course: CourseOption) -> None:
+    """Write the grade tables and feedback again, with the marks given in formgrader."""
+    from autograder.course import open_course
+    from autograder.reports.export import export_course
+
+    export_course(open_course(course))
+    _say_where(course)
+
+
+def _say_where(course: Path) -> None:
+    typer.echo(f"Grades:    {course / 'grades.csv'} and {course / 'grades.json'}")
+    typer.echo(f"Feedback:  {course / 'feedback'}")

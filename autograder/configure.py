@@ -1,0 +1,15 @@
+"""What a course's nbgrader_config.py calls. Classes are given by name, so that it stays quick."""
+
+from traitlets.config import Config
+
+
+def use_course_grader(c: Config) -> None:
+    """Send `nbgrader autograde` and `nbgrader generate_feedback` through this package."""
+    c.Autograde.exporter_class = "autograder.plugins.GradingExporter"
+    c.Autograde.sanitize_preprocessors = []
+    c.Autograde.autograde_preprocessors = [
+        "nbgrader.preprocessors.SaveAutoGrades",
+        "nbgrader.preprocessors.AssignLatePenalties",
+    ]
+    c.GenerateFeedback.exporter_class = "autograder.plugins.FeedbackExporter"
+    c.GenerateFeedback.preprocessors = []

@@ -1,0 +1,127 @@
+"""An nbgrader course directory, and the few things that this grader keeps in it."""
+
+import json
+import logging
+import secrets
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from nbgrader.api import Gradebook
+from nbgrader.converters import GenerateAssignment
+from nbgrader.coursedir import CourseDirectory
+from traitlets.config import Config, PyFileConfigLoader
+
+from autograder.build.forms import source_notebook
+from autograder.build.writing import as_text
+from autograder.files import write_whole
+from course_utils.checking.labs import Lab, all_labs
+from course_utils.errors import CourseError
+from course_utils.loading.supervisor import Trial
+
+SETTINGS = "course.json"
+CONFIG = "nbgrader_config.py"
+_CONFIG_TEXT = '''\
+"""nbgrader's settings for this course. Run nbgrader from this folder."""
+
+from pathlib import Path
+
+from autograder.configure import use_course_grader
+
+c = get_config()  # noqa: F821
+here = Path(__file__).resolve().parent
+
+c.CourseDirectory.root = str(here)
+c.CourseDirectory.course_id = "inside-torch-compile"
+
+# For a class, name a folder that students can reach and that lies outside this one.
+c.Exchange.root = str(here / "exchange")
+
+use_course_grader(c)
+'''
+
+
+@dataclass(frozen=True)
+class Course:
+    root: Path
+    trial: Trial
+
+    @cached_property
+    def config(self) -> Config:
+        config = PyFileConfigLoader(CONFIG, path=str(self.root)).load_config()
+        config.CourseDirectory.root = str(self.root)
+        return config
+
+    @cached_property
+    def directory(self) -> CourseDirectory:
+        return CourseDirectory(config=self.config)
+
+    def gradebook(self) -> Gradebook:
+        return Gradebook(self.directory.db_url, self.directory.course_id)
+
+    def notebook(self, step: str, lab: str, student: str = ".") -> Path:
+        """Where nbgrader keeps a notebook: source, release, submitted, autograded or feedback."""
+        folder = getattr(self.directory, f"{step}_directory")
+        return Path(self.directory.format_path(folder, student, lab)) / f"{lab}.ipynb"
+
+    def add_lab(self, lab: Lab) -> None:
+        """Make the lab an assignment, ready to release, unless it already is one."""
+        source = self.notebook("source", lab.name)
+        if self.notebook("release", lab.name).exists():
+            return
+        if not source.exists():
+            write_whole(source, as_text(source_notebook(lab, self.trial.seed)))
+        directory = CourseDirectory(config=self.config, assignment_id=lab.name)
+        GenerateAssignment(directory, config=self.config, force=True, log=quiet_log()).start()
+
+
+def open_course(root: Path) -> Course:
+    path = root / SETTINGS
+    for needed in (path, root / CONFIG):
+        if not needed.is_file():
+            raise CourseError(f"{root} is not a course: it has no {needed.name}.")
+    try:
+        settings = json.loads(path.read_bytes())
+        if settings["format"] != 1:
+            raise CourseError(f"{path} has format {settings['format']}. Upgrade the grader.")
+        seed = int(settings["seed"])
+        limits = float(settings["cell_seconds"]), float(settings["case_seconds"])
+    except KeyError as error:
+        raise CourseError(f"{path} lacks the setting {error}.") from None
+    except (ValueError, TypeError) as error:
+        raise CourseError(f"{path} cannot be read: {error}.") from None
+    if not all(0 < limit < 1e6 for limit in limits):
+        raise CourseError(f"{path}: a time limit must be between 0 and a million seconds.")
+    return Course(root.resolve(), Trial("autograder.hidden", seed, *limits))
+
+
+def init_course(root: Path, seed: int | None = None) -> Course:
+    """Make a course, or add the labs that an existing one lacks. Nothing is overwritten."""
+    if root.exists() and not root.is_dir():
+        raise CourseError(f"{root} is a file. Name a folder for the course.")
+    if not (root / SETTINGS).exists():
+        if (root / CONFIG).exists():
+            raise CourseError(f"{root} already holds another nbgrader course. Name a new folder.")
+        settings = {
+            "format": 1,
+            "seed": secrets.randbelow(2**31) if seed is None else seed,
+            "cell_seconds": Trial.cell_seconds,
+            "case_seconds": Trial.case_seconds,
+        }
+        write_whole(root / SETTINGS, json.dumps(settings, indent=2) + "\n")
+    if not (root / CONFIG).exists():
+        write_whole(root / CONFIG, _CONFIG_TEXT)
+        (root / "exchange").mkdir(exist_ok=True)
+    course = open_course(root)
+    if seed not in (None, course.trial.seed):
+        raise CourseError(f"{root} already has another seed. To change it, edit {SETTINGS}.")
+    for lab in all_labs().values():
+        course.add_lab(lab)
+    return course
+
+
+def quiet_log() -> logging.Logger:
+    """A logger for nbgrader's classes that lets only errors through."""
+    log = logging.getLogger("autograder.nbgrader")
+    log.setLevel(logging.ERROR)
+    return log

@@ -1,0 +1,80 @@
+"""What grading found out about one submission, beyond the marks in the gradebook."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from autograder.course import Course
+from autograder.files import write_whole
+from course_utils.errors import CourseError
+
+
+@dataclass(frozen=True)
+class FailedCase:
+    """For a hidden case, only the name and the hint are kept."""
+
+    name: str
+    hint: str
+    hidden: bool
+    program: str = ""
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class ExerciseResult:
+    score: float
+    max_score: float
+    status: str
+    tally: str
+    code: str
+    failures: list[FailedCase]
+
+
+@dataclass(frozen=True)
+class Result:
+    """`lab` is None for files that could not be matched to any lab."""
+
+    student: str
+    lab: str | None
+    status: str
+    notes: list[str]
+    exercises: dict[str, ExerciseResult] = field(default_factory=dict)
+    written: dict[str, str | None] = field(default_factory=dict)
+
+    @property
+    def graded(self) -> bool:
+        return self.status == "graded"
+
+
+def not_graded(student: str, lab: str | None, causes: list[str]) -> Result:
+    return Result(student, lab, "not_graded", causes)
+
+
+def result_path(course: Course, student: str, lab: str | None) -> Path:
+    return course.root / "results" / student / f"{lab or 'unknown'}.json"
+
+
+def save_result(course: Course, result: Result) -> None:
+    text = json.dumps({"format": 1, **asdict(result)}, indent=1)
+    write_whole(result_path(course, result.student, result.lab), text)
+
+
+def load_result(course: Course, student: str, lab: str) -> Result:
+    return _read(result_path(course, student, lab))
+
+
+def all_results(course: Course) -> list[Result]:
+    return [_read(path) for path in sorted((course.root / "results").glob("*/*.json"))]
+
+
+def _read(path: Path) -> Result:
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields.pop("format") != 1:
+            raise CourseError(f"{path} was written by a newer grader.")
+        for name, exercise in fields["exercises"].items():
+            exercise["failures"] = [FailedCase(**failure) for failure in exercise["failures"]]
+            fields["exercises"][name] = ExerciseResult(**exercise)
+        return Result(**fields)
+    except (ValueError, KeyError, TypeError) as error:
+        raise CourseError(f"{path} is damaged ({error!r}). Grade that submission again.") from None

@@ -1,0 +1,168 @@
+"""Hidden cases of lab 03."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
+
+from course_utils.checking.expect import expect_same_behaviour
+from course_utils.checking.passes import with_dynamic_shapes
+from course_utils.checks import conv_bn as visible
+from course_utils.checks.conv_bn import batch, batch_norm, convolution, folds
+
+LAB = visible.LAB.copy()
+fold_conv_bn = LAB.exercises["fold_conv_bn"]
+foldable_conv = LAB.exercises["foldable_conv"]
+rewrite_conv_bn = LAB.exercises["rewrite_conv_bn"]
+fold_modules = LAB.exercises["fold_modules"]
+fusion_backend = LAB.exercises["FusionBackend"]
+
+LAB.exercises["outwit_cache"].again()
+fusion_backend.again()
+fold_conv_bn.again(visible.gradients_reach_all_four_parameters)
+rewrite_conv_bn.again(visible.the_new_convolution_is_described, visible.two_pairs_interleaved)
+fold_modules.again(visible.the_weights_are_baked_into_a_copy, visible.a_convolution_with_a_hook)
+
+
+def other_layers(sibling, name: str, hint: str = "", **makers) -> None:
+    """Add `norm(conv(x))` on other layers to every exercise that has the sibling."""
+
+    def program(x, conv, norm):
+        return norm(conv(x))
+
+    program.__name__, program.__doc__ = name, hint
+    for exercise in LAB.exercises.values():
+        if any(case.function is sibling for case in exercise.cases):
+            exercise.like(sibling, **makers)(program)
+
+
+other_layers(
+    visible.a_plain_pair,
+    "as_many_channels_as_the_kernel_is_wide",
+    conv=convolution(channels=(3, 3), dilation=2, padding=2),
+    norm=batch_norm(channels=3),
+)
+other_layers(visible.a_large_eps, "another_eps", norm=batch_norm(eps=0.05))
+other_layers(visible.no_bias_and_no_affine_terms, "no_bias", norm=batch_norm())
+other_layers(visible.no_bias_and_no_affine_terms, "no_affine_terms", conv=convolution())
+other_layers(
+    visible.one_dimension_with_groups_and_a_stride,
+    "three_dimensions_depthwise",
+    x=batch(2, 4, 5, 5, 5),
+    conv=convolution(nn.Conv3d, (4, 4), groups=4, padding=1),
+    norm=batch_norm(nn.BatchNorm3d),
+)
+other_layers(
+    visible.half_precision_weights_and_full_precision_statistics,
+    "float16_weights",
+    x=batch(2, 3, 6, 6, dtype=torch.float16),
+    conv=convolution(dtype=torch.float16),
+)
+other_layers(
+    visible.training_mode, "no_running_statistics", norm=batch_norm(track_running_stats=False)
+)
+other_layers(
+    visible.a_transposed_convolution,
+    "a_transposed_convolution_in_one_dimension",
+    x=batch(2, 4, 7),
+    conv=convolution(nn.ConvTranspose1d, (4, 4), stride=2),
+    norm=batch_norm(nn.BatchNorm1d),
+)
+other_layers(
+    visible.no_batch_dimension,
+    "no_batch_dimension_in_one_dimension",
+    x=batch(3, 6),
+    conv=convolution(nn.Conv1d),
+)
+other_layers(
+    visible.a_convolution_with_a_hook,
+    "a_subclass_that_computes_its_weight",
+    "A subclass of a convolution may do anything. `isinstance` lets it through.",
+    conv=lambda: weight_norm(convolution()()),
+)
+
+
+@foldable_conv.like(visible.keywords_and_defaults)
+@rewrite_conv_bn.like(visible.keywords_and_defaults)
+def everything_by_keyword(x, conv, norm):
+    y = torch.conv2d(stride=2, bias=conv.bias, input=x, weight=conv.weight)
+    mean, var = norm.running_mean, norm.running_var
+    return F.batch_norm(input=y, running_mean=mean, running_var=var, bias=norm.bias, eps=0.2)
+
+
+@rewrite_conv_bn.like(visible.a_scale_computed_after_the_convolution)
+def every_operand_is_computed(x, conv, norm):
+    y = F.conv2d(x, conv.weight.tanh(), conv.bias + 1)
+    return F.batch_norm(y, norm.running_mean * 2, norm.running_var + 1, -norm.weight)
+
+
+@rewrite_conv_bn.like(visible.the_running_model, folds(2, with_dynamic_shapes))
+def the_running_model_with_dynamic_shapes(x, model):
+    return model(x)
+
+
+CHAIN = {"conv": convolution(channels=(3, 3), padding=1), "norm": batch_norm(channels=3)}
+
+
+@rewrite_conv_bn.like(visible.one_convolution_used_twice, **CHAIN)
+@fold_modules.like(visible.one_convolution_used_twice, **CHAIN)
+def one_pair_applied_twice_and_the_convolution_alone(x, conv, norm):
+    return conv(norm(conv(norm(conv(x)))))
+
+
+@fold_modules.like(
+    visible.a_functional_batch_norm_on_constants,
+    conv=convolution(padding=1, padding_mode="reflect"),
+)
+def functional_keywords_after_reflected_padding(x, conv, norm):
+    y = conv(x)
+    return F.batch_norm(y, running_var=norm.running_var, running_mean=norm.running_mean)
+
+
+@foldable_conv.like(visible.a_convolution_with_another_user)
+@rewrite_conv_bn.like(visible.a_convolution_with_another_user)
+@fold_modules.like(visible.a_convolution_with_another_user)
+def two_batch_norms_on_one_convolution(x, conv, norm, norm2):
+    y = conv(x)
+    return norm(y), norm2(y)
+
+
+@foldable_conv.like(visible.an_activation_in_between, norm=batch_norm(channels=3))
+@rewrite_conv_bn.like(visible.an_activation_in_between, norm=batch_norm(channels=3))
+@fold_modules.like(visible.an_activation_in_between, norm=batch_norm(channels=3))
+def the_batch_norm_comes_first(x, conv, norm):
+    return conv(norm(x))
+
+
+@foldable_conv.like(visible.a_write_between_the_two_layers)
+@rewrite_conv_bn.like(visible.a_write_between_the_two_layers)
+def a_write_to_the_weight_through_a_view(x, conv, norm):
+    with torch.no_grad():
+        weight = conv.weight.clone()
+        y = F.conv2d(x, weight)
+        weight[0].zero_()
+        return norm(y)
+
+
+@foldable_conv.like(visible.a_change_of_grad_mode)
+@rewrite_conv_bn.like(visible.a_change_of_grad_mode)
+def autocast_ends_in_between(x, conv, norm):
+    with torch.autocast("cpu"):
+        y = conv(x)
+    return norm(y)
+
+
+@fold_modules.like(visible.statistics_that_the_graph_computes)
+def a_scale_that_the_graph_computes(x, conv, norm):
+    return F.batch_norm(conv(x), norm.running_mean, norm.running_var, norm.weight * x.std())
+
+
+@fusion_backend.like(visible.effects_happen_exactly_once)
+def unused_writes_and_draws_survive(FusionBackend, x):
+    def program(x):
+        x[0].mul_(2)
+        F.dropout(x)
+        return x.sub(torch.rand_like(x))
+
+    compiled = torch.compile(program, backend=FusionBackend([visible.split_subtractions]))
+    expect_same_behaviour(program, compiled, [x], "The compiled function")

@@ -1,0 +1,92 @@
+"""Hidden cases of lab 01."""
+
+import random
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from course_utils.checking.expect import expect_equal
+from course_utils.checking.passes import with_symbolic_trace
+from course_utils.checks import dynamo_capture as visible
+from course_utils.checks.dynamo_capture import counts
+
+LAB = visible.LAB.copy()
+op_histogram = LAB.exercises["op_histogram"]
+recording_backend = LAB.exercises["RecordingBackend"]
+annotate_shapes = LAB.exercises["annotate_shapes"]
+clip_in_one_graph = LAB.exercises["clip_in_one_graph"]
+predict_compiles = LAB.exercises["predict_compiles"]
+
+for exercise in (recording_backend, annotate_shapes, clip_in_one_graph, predict_compiles):
+    exercise.again()
+
+
+@op_histogram.like(visible.functions_and_operators, counts(matmul=2, getitem=1, truediv=1))
+def indexing_and_matrix_products(x):
+    return torch.matmul(x @ x, x)[0] / 3
+
+
+@op_histogram.like(visible.one_name_in_three_spellings, counts(softmax=3, mul=2, mul_=1))
+def functions_and_methods_share_names(x):
+    y = F.softmax(x, 0).softmax(1).mul_(2)
+    return torch.softmax(y * x, 0).mul(3)
+
+
+@op_histogram.like(
+    visible.the_running_model,
+    counts(linear=2, gelu=1, layer_norm=1),
+    model=lambda: nn.Sequential(nn.Linear(4, 6), nn.GELU(), nn.LayerNorm(6), nn.Linear(6, 2)),
+    batch=lambda: torch.randn(3, 4),
+)
+def another_model(model, batch):
+    return model(batch)
+
+
+@op_histogram.like(
+    visible.modules_in_a_symbolic_trace,
+    counts(with_symbolic_trace, PReLU=2, ELU=1, add=1),
+    layers=lambda: nn.ModuleDict({"first": nn.PReLU(), "second": nn.ELU()}),
+)
+def a_module_called_twice_and_an_attribute(x, layers):
+    return layers.first(layers.second(layers.first(x))) + layers.first.weight
+
+
+@recording_backend.like(visible.graphs_that_take_turns)
+def recompilations_that_take_turns(RecordingBackend, x):
+    backend = RecordingBackend()
+    compiled = torch.compile(lambda x: x * x, backend=backend)
+    dtypes = [torch.float32, torch.float64, torch.int64]
+    turns = dtypes + random.choices(dtypes, k=5) + dtypes[:1]
+    for dtype in turns:
+        compiled(x.to(dtype))
+    expect_equal(backend.runs, [turns.count(dtype) for dtype in dtypes], "runs")
+
+
+@annotate_shapes.like(visible.writes_and_random_draws)
+def a_write_through_a_view_and_fresh_noise(x):
+    x[0].zero_()
+    return x + torch.rand(len(x))
+
+
+@clip_in_one_graph.like(visible.a_short_tensor_is_left_alone)
+def a_vector_with_zeros(x):
+    return torch.cat([x[0].abs(), torch.zeros(2), -x[1].abs()]), random.uniform(20, 30)
+
+
+@clip_in_one_graph.like(visible.a_long_tensor_is_clipped)
+def three_dimensions_and_another_limit(x):
+    return torch.stack([x, 5 - x]), random.uniform(0.2, 3)
+
+
+@predict_compiles.like(visible.one_dimension_and_then_another)
+def three_dimensions_in_turn(sizes):
+    a, b, c, d, e = sizes
+    return [(a, b, c), (a, b, d), (a, b, e), (e, b, c), (d, b, a), (a, c, c), (b, a, e)]
+
+
+@predict_compiles.like(visible.an_old_graph_still_fits)
+def small_sizes_at_random(sizes):
+    drawn = [(random.randint(0, 3), random.randint(1, 3)) for _ in range(4)]
+    a, b, c, d, e = sizes
+    return [*drawn, (a, b), (c, d), drawn[0], (d, e)]

@@ -1,0 +1,1 @@
+"""What leaves the gradebook: tables of grades, and a page for each submission."""

@@ -1,0 +1,78 @@
+"""Write grades.json, grades.csv and the feedback pages from the gradebook."""
+
+import csv
+import io
+import json
+from typing import Any
+
+from autograder.course import Course
+from autograder.files import write_whole
+from autograder.grading.gradebook import copy_receipts
+from autograder.grading.results import Result, all_results
+from autograder.reports.feedback import feedback_page
+from autograder.reports.marks import Marks, read_marks, total
+from course_utils.checking.labs import all_labs
+
+COLUMNS = ("student", "lab", "status", "score", "max_score")
+MORE_COLUMNS = ("written_score", "written_max_score", "late_penalty", "notes")
+
+
+def export_course(course: Course) -> None:
+    with course.gradebook() as gradebook:
+        graded = [(result, read_marks(gradebook, result)) for result in all_results(course)]
+    entries = [_entry(result, marks) for result, marks in graded]
+    text = json.dumps({"format": 1, "submissions": entries}, indent=1)
+    write_whole(course.root / "grades.json", text + "\n")
+
+    table = io.StringIO()
+    writer = csv.writer(table)
+    writer.writerow(COLUMNS + MORE_COLUMNS)
+    for entry, (result, marks) in zip(entries, graded, strict=True):
+        lab = all_labs().get(result.lab or "")
+        written = total(marks.questions), sum(lab.questions.values()) if lab else None
+        row = [
+            *(entry[key] for key in COLUMNS),
+            *written,
+            marks.late_penalty,
+            " ".join(result.notes),
+        ]
+        writer.writerow(map(_for_spreadsheet, row))
+    write_whole(course.root / "grades.csv", table.getvalue())
+
+    for result, marks in graded:
+        if result.lab is not None:
+            page = course.notebook("feedback", result.lab, result.student).with_suffix(".html")
+            write_whole(page, feedback_page(result, marks))
+            copy_receipts(course, "feedback", result.lab, result.student)
+
+
+def _entry(result: Result, marks: Marks) -> dict[str, Any]:
+    lab = all_labs().get(result.lab or "")
+    exercises = {
+        name: {
+            "score": _plain(mark.score),
+            "max_score": _plain(mark.max_score),
+            "status": result.exercises[name].status,
+        }
+        for name, mark in marks.exercises.items()
+    }
+    return {
+        "student": result.student,
+        "lab": result.lab,
+        "status": result.status,
+        "score": _plain(total(marks.exercises)),
+        "max_score": lab.points if lab else None,
+        "notes": result.notes,
+        "exercises": exercises,
+    }
+
+
+def _plain(value: Any) -> Any:
+    """A whole number without its ".0"."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _for_spreadsheet(value: Any) -> Any:
+    """A leading apostrophe keeps a spreadsheet from taking text for a formula."""
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else _plain(value)

@@ -1,0 +1,1 @@
+"""The mechanism that every lab shares: declaring cases, running them and reporting."""

@@ -1,0 +1,93 @@
+"""The two names that a lesson's cells use: `check` and `needs`."""
+
+import inspect
+import os
+import sys
+from collections.abc import Mapping
+from types import CodeType, TracebackType
+from typing import Any
+
+from IPython.display import display
+
+from course_utils.checking.labs import Lab, lab_of
+from course_utils.checking.report import Report
+from course_utils.checking.running import run_exercise
+from course_utils.checking.tracebacks import explain, unwritten
+from course_utils.watching import nobody_is_watching
+
+
+class CellError(Exception):
+    """An error that IPython shows as its message alone, without the course's own frames."""
+
+    def _render_traceback_(self) -> list[str]:
+        return str(self).splitlines()
+
+
+def check(exercise: Any, *, strict: bool = False) -> None:
+    """Run an exercise's visible cases on the caller's answer and show the result.
+
+    `exercise` is the exercise's name, or the function or class of that name. With `strict`, and
+    under `nbgrader validate`, anything short of a pass is also an error.
+    """
+    if nobody_is_watching():
+        return
+    name = exercise if isinstance(exercise, str) else exercise.__name__
+    namespace = sys._getframe(1).f_globals
+    if not isinstance(exercise, str) and namespace.get(name) is not exercise:
+        namespace = {**namespace, name: exercise}
+    lab = lab_of(name)
+    report = _report(lab, name, namespace)
+    if report.failures:
+        report = Report(report.exercise, report.outcomes, _first_cause(lab, name, namespace))
+    display(report)
+    if report.status != "passed" and (strict or os.getenv("NBGRADER_EXECUTION") == "validate"):
+        raise CellError(report.headline)
+
+
+class needs:
+    """Wrap a cell that uses answers: `with needs("rewrite_silu"): ...`.
+
+    While one of them is unwritten the cell says so and stops quietly.
+    """
+
+    def __init__(self, *exercises: str) -> None:
+        self.exercises = exercises
+        self.namespace = sys._getframe(1).f_globals
+        for name in exercises:
+            lab_of(name)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        missing = unwritten(error, self.namespace)
+        if isinstance(error, NameError) and error.name in self.exercises:
+            missing = error.name
+        if missing is None:
+            used = " and ".join(self.exercises)
+            advice = f"This cell uses your {used}. Make the checks above pass, then run it again."
+            raise CellError(f"{explain(error, self.namespace)}\n{advice}") from error
+        print(f"This cell needs your {missing}. Write it above, then run this cell again.")
+        return True
+
+
+def _report(lab: Lab, name: str, namespace: Mapping[str, Any]) -> Report:
+    return Report(lab.exercises[name], run_exercise(lab.exercises[name], namespace))
+
+
+def _first_cause(lab: Lab, name: str, namespace: Mapping[str, Any]) -> str | None:
+    """The first other exercise that this answer calls and that does not pass."""
+    answer = namespace[name]
+    functions = vars(answer).values() if inspect.isclass(answer) else [answer]
+    used = {used for f in functions if inspect.isfunction(f) for used in _names_in(f.__code__)}
+    for other in lab.exercises:
+        if other != name and other in used and _report(lab, other, namespace).status != "passed":
+            return other
+    return None
+
+
+def _names_in(code: CodeType) -> set[str]:
+    nested = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    return set(code.co_names).union(*nested)

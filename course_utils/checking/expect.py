@@ -1,0 +1,32 @@
+"""How a case says that an answer is wrong. Unlike `assert`, these survive `python -O`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from course_utils.graphs.behaviour import compare, mismatch
+
+
+class Failure(Exception):
+    """The answer ran, and did not do what its contract says."""
+
+
+def expect(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Failure(otherwise)
+
+
+def expect_equal(actual: Any, expected: Any, what: str) -> None:
+    expect(actual == expected, f"Expected {what} to be {expected!r}, got {actual!r}.")
+
+
+def expect_close(actual: Any, expected: Any, what: str) -> None:
+    """Tensors, or nests of them, agree in shape and dtype, and in value up to rounding."""
+    found = mismatch(expected, actual)
+    expect(found is None, f"{what} has {found}.")
+
+
+def expect_same_behaviour(
+    original: Callable[..., Any], answer: Callable[..., Any], inputs: Sequence[Any], what: str
+) -> None:
+    found = compare(original, answer, inputs)
+    expect(found is None, f"{what} {found}.")

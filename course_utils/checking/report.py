@@ -1,0 +1,100 @@
+"""An exercise's outcomes as text for a terminal and as HTML for a notebook."""
+
+import re
+import textwrap
+from dataclasses import dataclass
+
+from jinja2 import Template
+from markupsafe import Markup, escape
+
+from course_utils.checking.describing import describe_program
+from course_utils.checking.labs import Case, Exercise
+from course_utils.checking.outcomes import Outcome, Outcomes, status
+
+FAILURES_IN_FULL = 3
+
+_COLOURS = {"passed": "#009E73", "not_attempted": "#999999"}
+_HTML = Template(
+    """\
+<div style="border-left: 4px solid {{ colour }}; padding: 0.2em 0.9em; line-height: 1.45">
+<b>{{ report.headline }}</b>
+{% if report.advice %}<div>{{ report.advice }}</div>{% endif %}
+{% for case, outcome in report.failures %}
+<details {{ "open" if loop.index <= in_full }} style="margin-top: 0.5em">
+<summary style="cursor: pointer"><b style="color: #D55E00">FAILED</b> {{ case.name }}</summary>
+<pre style="margin: 0.4em 1.2em; padding: 0.5em; background: #8882">
+{{- program(case, outcome) }}</pre>
+<div style="margin: 0 1.2em; white-space: pre-wrap">{{ outcome.detail }}</div>
+<div style="margin: 0.2em 1.2em"><i>{{ prose(case.hint) }}</i></div>
+</details>
+{% endfor %}
+</div>""",
+    autoescape=True,
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `check` shows. `start_with` names a failing answer that this one calls."""
+
+    exercise: Exercise
+    outcomes: Outcomes
+    start_with: str | None = None
+
+    @property
+    def status(self) -> str:
+        return status(self.exercise, self.outcomes)
+
+    @property
+    def tally(self) -> str:
+        if self.status == "not_attempted":
+            return "not attempted"
+        passed = sum(outcome.passed for outcome in self.outcomes.values())
+        total = len(self.exercise.cases)
+        if passed == total:
+            return "the case passes" if total == 1 else f"all {total} cases pass"
+        return f"{passed} of {total} cases pass"
+
+    @property
+    def headline(self) -> str:
+        return f"{self.exercise.name}: {self.tally}"
+
+    @property
+    def advice(self) -> str:
+        if self.status == "not_attempted":
+            return next(iter(self.outcomes.values())).detail
+        if self.start_with:
+            return (
+                f"Start with {self.start_with}: this answer calls it, and it fails its own check."
+            )
+        return ""
+
+    @property
+    def failures(self) -> list[tuple[Case, Outcome]]:
+        if self.status == "not_attempted":
+            return []
+        tried = [(case, self.outcomes[case.id]) for case in self.exercise.cases]
+        return [(case, outcome) for case, outcome in tried if not outcome.passed]
+
+    def __repr__(self) -> str:
+        lines = [self.headline, self.advice]
+        for index, (case, outcome) in enumerate(self.failures):
+            lines.append(f"FAILED  {case.name}")
+            if index < FAILURES_IN_FULL:
+                lines.append(textwrap.indent(shown_program(case, outcome), "    "))
+                lines.append(textwrap.indent(f"{outcome.detail}\n{case.hint}", "  "))
+        return "\n".join(filter(None, lines))
+
+    def _repr_html_(self) -> str:
+        colour = _COLOURS.get(self.status, "#D55E00")
+        tools = {"program": shown_program, "prose": with_code_spans}
+        return _HTML.render(report=self, colour=colour, in_full=FAILURES_IN_FULL, **tools)
+
+
+def shown_program(case: Case, outcome: Outcome) -> str:
+    return f"{textwrap.indent(outcome.inputs, '# ')}\n{describe_program(case)}".strip()
+
+
+def with_code_spans(text: str) -> Markup:
+    """The text as HTML, with what stands between backticks set as code."""
+    return Markup(re.sub(r"`(.+?)`", r"<code>\1</code>", str(escape(text))))

@@ -1,0 +1,1 @@
+"""The visible cases: one module for each lab, which defines `LAB`."""

@@ -1,0 +1,323 @@
+"""Visible cases of lab 01."""
+
+import random
+from collections import Counter
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.fx import Interpreter, symbolic_trace
+
+from course_utils.checking.expect import expect, expect_equal, expect_same_behaviour
+from course_utils.checking.inputs import images, learnable, matrix
+from course_utils.checking.labs import Judge, Lab, Numbers, Program
+from course_utils.checking.passes import with_dynamo, with_symbolic_trace
+from course_utils.graphs import capture
+from course_utils.models import SmallCNN
+from course_utils.torch_private import fresh_compiler, graphs_compiled, tree_map_only
+
+LAB = Lab(
+    "01_dynamo_capture",
+    makers={
+        "x": matrix,
+        "model": lambda: SmallCNN().eval(),
+        "batch": images,
+        "sizes": lambda: random.sample(range(2, 30), 5),
+    },
+)
+op_histogram = LAB.exercise("op_histogram", points=3)
+recording_backend = LAB.exercise("RecordingBackend", points=4)
+annotate_shapes = LAB.exercise("annotate_shapes", points=4)
+clip_in_one_graph = LAB.exercise("clip_in_one_graph", points=5)
+predict_compiles = LAB.exercise("predict_compiles", points=4)
+LAB.question("why_parameters_are_inputs", points=2)
+
+
+# op_histogram
+
+
+def counts(trace=with_dynamo, **expected: int) -> Judge:
+    def try_on(answer, program: Program) -> None:
+        histogram = answer(trace(program)[0])
+        expect(isinstance(histogram, dict), f"Expected a Counter, got {histogram!r}.")
+        expect_equal(dict(+Counter(histogram)), expected, "the histogram")
+
+    return Judge(try_on)
+
+
+@op_histogram.case(counts(sin=2, add=1))
+def functions_and_operators(x):
+    """Placeholders and the output are not calls. A function's key is its `__name__`."""
+    return torch.sin(x) + torch.sin(x)
+
+
+@op_histogram.case(counts(relu=3, add_=1))
+def one_name_in_three_spellings(x):
+    """A method's target is already a string. `add_` is not `add`."""
+    return torch.relu(F.relu(x.relu())).add_(1)
+
+
+@op_histogram.case(counts(conv2d=2, batch_norm=2, sigmoid=2, mul=2, mean=1, linear=1))
+def the_running_model(model, batch):
+    """Node names are made unique (`sigmoid_1`) or taken from variables (`y`). Use the target."""
+    return model(batch)
+
+
+@op_histogram.case(
+    counts(with_symbolic_trace, Tanh=2, Softplus=1, neg=1),
+    layers=lambda: nn.Sequential(nn.Tanh(), nn.Sequential(nn.Softplus(), nn.Tanh())),
+)
+def modules_in_a_symbolic_trace(x, layers):
+    """A `call_module` target is a path such as `layers.1.0`. What is the class at that path?"""
+    return -layers(x)
+
+
+# RecordingBackend
+
+
+def in_two_pieces(x: Tensor) -> Tensor:
+    """Two graphs: one before the branch, and one for whichever side is taken."""
+    y = x.abs() + 1
+    return y.log() if x.sum() > 0 else y.sqrt()
+
+
+@recording_backend.case()
+def one_graph_run_three_times(RecordingBackend, x):
+    """The backend is called once for a graph. The function it returns is called for each run."""
+    backend = RecordingBackend()
+    compiled = torch.compile(lambda x: x.cos() * 2, backend=backend)
+    for _ in range(3):
+        expect_same_behaviour(lambda x: x.cos() * 2, compiled, [x], "The compiled function")
+    expect_equal([type(gm.graph) for gm in backend.graphs], [torch.fx.Graph], "the graphs")
+    expect_equal(backend.runs, [3], "runs")
+
+
+@recording_backend.case(weight=2)
+def graphs_that_take_turns(RecordingBackend, x):
+    """When an old graph runs again, which entry of `runs` does its function add to?"""
+    backend = RecordingBackend()
+    compiled = torch.compile(in_two_pieces, backend=backend)
+    for sign in (1, -1, 1):
+        compiled(sign * x.abs())
+    expect_equal(len(backend.graphs), 3, "the number of graphs")
+    expect("log" in backend.graphs[1].code, "The graphs are not in the order they arrived in.")
+    expect_equal(backend.runs, [3, 2, 1], "runs")
+
+
+@recording_backend.case()
+def two_backends(RecordingBackend, x):
+    """A list made in the class body belongs to the class, and every instance shares it."""
+    used, unused = RecordingBackend(), RecordingBackend()
+    torch.compile(lambda x: x + 1, backend=used)(x)
+    expect_equal((len(used.graphs), used.runs), (1, [1]), "the used backend's graphs and runs")
+    expect_equal((unused.graphs, unused.runs), ([], []), "the unused backend's graphs and runs")
+
+
+@recording_backend.case(weight=2, model=SmallCNN)
+def a_model_in_training_mode(RecordingBackend, model, batch):
+    """The example inputs are the real tensors. A run at compile time is one run too many."""
+    backend = RecordingBackend()
+    compiled = torch.compile(lambda model, batch: model(batch), backend=backend)
+    expect_same_behaviour(SmallCNN.forward, compiled, [model, batch], "The compiled model")
+    expect_equal(backend.runs, [1], "runs")
+
+
+# annotate_shapes
+
+
+def expect_annotated(gm, inputs) -> None:
+    """Compare the annotations with a real run."""
+    run = Interpreter(gm, garbage_collect_values=False)
+    run.run(*inputs)
+    for node, value in run.env.items():
+        if isinstance(value, Tensor) and node.op != "output":
+            expect("tensor_meta" in node.meta, f'The node {node.name} has no meta["tensor_meta"].')
+            found = node.meta["tensor_meta"]
+            what = f"the shape and dtype of {node.name}"
+            expect_equal((tuple(found.shape), found.dtype), (tuple(value.shape), value.dtype), what)
+
+
+def _annotates(answer, program: Program) -> None:
+    gm, inputs = with_dynamo(program)
+
+    def annotate(*inputs) -> None:
+        answer(gm, list(inputs))
+
+    # From outside, annotating must look exactly like doing nothing.
+    expect_same_behaviour(lambda *inputs: None, annotate, inputs, "Your function")
+    expect_annotated(gm, inputs)
+
+
+annotates = Judge(_annotates)
+
+
+@annotate_shapes.case(annotates)
+def shapes_and_dtypes(model, batch):
+    """Every node that holds a tensor is annotated, placeholders included."""
+    return model(batch).argmax(dim=1)
+
+
+@annotate_shapes.case()
+def inputs_of_another_size(annotate_shapes, x):
+    """`example_value` describes the inputs that Dynamo saw. These are different ones."""
+    gm, _ = capture(lambda x: x.T @ x.relu(), x)
+    inputs = [torch.randn(len(x) + 1, 3, dtype=torch.float64)]
+    annotate_shapes(gm, inputs)
+    expect_annotated(gm, inputs)
+
+
+@annotate_shapes.case(annotates, weight=2, model=SmallCNN)
+def writes_and_random_draws(x, model, batch):
+    """What does a real run do to `x`, to the running statistics and to the random generator?"""
+    x.add_(1)
+    return F.dropout(model(batch)), x
+
+
+@annotate_shapes.case(weight=2, model=SmallCNN)
+def a_graph_that_owns_its_layers(annotate_shapes, model, batch):
+    """A symbolically traced graph keeps its buffers inside. They are not among the inputs."""
+    gm = symbolic_trace(model)
+    annotate_shapes(gm, [batch])
+    expect_equal(model.bn1.num_batches_tracked.item(), 0, "bn1.num_batches_tracked")
+    expect_annotated(gm, [batch])
+
+
+@annotate_shapes.case(weight=2)
+def a_result_too_large_to_allocate(annotate_shapes, sizes):
+    """Running on copies is still running. Which kind of tensor has a shape and no data?"""
+    gm, _ = capture(lambda v: torch.outer(v, v), torch.zeros(2))
+    n = 2**26 + sizes[0]
+    annotate_shapes(gm, [torch.zeros(1).expand(n)])
+    (outer,) = gm.graph.output_node().all_input_nodes
+    expect("tensor_meta" in outer.meta, 'The result has no meta["tensor_meta"].')
+    expect_equal(tuple(outer.meta["tensor_meta"].shape), (n, n), "the result's shape")
+
+
+@annotate_shapes.case(annotates)
+def a_graph_that_turns_gradients_off(x):
+    """Grad mode is not a tensor, so this node has its effect even among fake ones."""
+    torch.set_grad_enabled(False)
+    return x * 2
+
+
+# clip_in_one_graph
+
+
+def clip_and_score(x: Tensor, limit: float) -> tuple[Tensor, Tensor]:
+    """Shrink x to a length of at most `limit`. Return it, and the mean of its positive entries."""
+    length = x.norm().item()
+    if length > limit:
+        x = x * (limit / length)
+    positive = x[x > 0]
+    if len(positive) == 0:
+        return x, x.sum() * 0
+    return x, positive.mean()
+
+
+def _copying(function):
+    """The original sometimes returns x itself. No single graph can, so sharing is not compared."""
+    return lambda *args: tree_map_only(Tensor, torch.clone, function(*args))
+
+
+def _as_one_graph(answer, program: Program) -> None:
+    x, limit = program.function(*program.args)
+    original = _copying(clip_and_score)
+    expect_same_behaviour(original, _copying(answer), [x, limit], "Your function")
+    before = graphs_compiled()
+    compiled = torch.compile(answer, backend="eager")
+    expect_same_behaviour(original, _copying(compiled), [x, limit], "Compiled, your function")
+    expect_equal(graphs_compiled() - before, 1, "the number of graphs")
+    # One graph could still be followed by a break and plain Python; this raises if it is.
+    capture(answer, x, limit)
+
+
+as_one_graph = Judge(_as_one_graph)
+
+
+@clip_in_one_graph.case(as_one_graph)
+def a_long_tensor_is_clipped(x):
+    """Anything that turns a tensor into a Python value, or data into a shape, ends the graph."""
+    return 10 * x, 1.5
+
+
+@clip_in_one_graph.case(as_one_graph)
+def a_short_tensor_is_left_alone(x):
+    """The mean is over the positive entries only, and a short tensor is not stretched."""
+    return x.relu().double() - 0.1 * (x < -1), 100.0
+
+
+@clip_in_one_graph.case(as_one_graph)
+def no_entry_is_positive(x):
+    """What does your mean divide by here?"""
+    return -x.abs(), 2.0
+
+
+@clip_in_one_graph.case(as_one_graph, x=learnable)
+def gradients_of_a_clipped_tensor(x):
+    """In the original, can a gradient flow through `length`?"""
+    return x, 0.5
+
+
+@clip_in_one_graph.case(as_one_graph)
+def gradients_at_zero(x):
+    """`torch.where` computes both sides, and 0 times infinity in the unused one is still NaN."""
+    return torch.zeros_like(x, requires_grad=True), 1.0
+
+
+# predict_compiles
+
+
+def observed_compiles(shapes) -> list[bool]:
+    """Call a newly compiled `x.sin()` with each shape, and report which calls compiled."""
+    compiles = []
+    with fresh_compiler():
+        compiled = torch.compile(lambda x: x.sin(), backend="eager")
+        for shape in shapes:
+            before = graphs_compiled()
+            compiled(torch.zeros(shape))
+            compiles.append(graphs_compiled() > before)
+    return compiles
+
+
+def _predicts(answer, program: Program) -> Numbers:
+    shapes = program.function(*program.args)
+    before = graphs_compiled()
+    predicted = list(answer(list(shapes)))
+    expect(graphs_compiled() == before, "Your function ran the compiler. It has to predict.")
+    expect_equal(len(predicted), len(shapes), "the number of predictions")
+    for index, compiled in enumerate(observed_compiles(shapes)):
+        did = "compiled" if compiled else "did not compile"
+        story = f"After {shapes[:index]}, Dynamo {did} for {shapes[index]}. You said otherwise."
+        expect(predicted[index] == compiled, story)
+    return {"compiles": sum(map(bool, predicted))}
+
+
+predicts = Judge(_predicts)
+
+
+@predict_compiles.case(predicts)
+def a_batch_size_that_keeps_changing(sizes):
+    """What does the second graph assume about the dimension that changed?"""
+    a, b, c, d, _ = sizes
+    return [(a, d), (a, d), (b, d), (c, d), (a, d)]
+
+
+@predict_compiles.case(predicts)
+def one_dimension_and_then_another(sizes):
+    """Dimensions become dynamic one by one, and stay so."""
+    a, b, c, d, e = sizes
+    return [(a, b), (c, b), (a, d), (e, e), (d, c)]
+
+
+@predict_compiles.case(predicts)
+def sizes_zero_and_one(sizes):
+    """A dynamic size is assumed to be at least 2."""
+    a, b, c, _, _ = sizes
+    return [(a,), (b,), (1,), (0,), (c,), (1,)]
+
+
+@predict_compiles.case(predicts)
+def an_old_graph_still_fits(sizes):
+    """Every graph in the cache is tried, not only the newest."""
+    a, b, c, d, e = sizes
+    return [(1, a), (b, a), (1, a), (1, c), (d, a), (1, e), (d, e)]

@@ -1,0 +1,1 @@
+"""`compile-course`, the student's command."""

@@ -1,0 +1,45 @@
+"""The command line. Each command imports what it needs, so that `doctor` needs no torch."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from course_utils.commands.app import App
+
+app = App("Work through Inside torch.compile.")
+
+
+@app.command()
+def start(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where you work.")] = Path("work"),
+    launch: Annotated[bool, typer.Option(help="Open JupyterLab there.")] = True,
+) -> None:
+    """Copy the notebooks to DIR, never over a file of yours, and open JupyterLab."""
+    from course_utils.commands.start import copy_notebooks, launch_jupyterlab
+
+    copied, kept = copy_notebooks(folder)
+    typer.echo(f"{folder}: {len(copied)} notebook(s) copied, {len(kept)} of yours kept.")
+    if launch:
+        launch_jupyterlab(folder)
+
+
+@app.command()
+def check(
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Notebooks or folders.")],
+    details: Annotated[bool, typer.Option(help="Explain each failed case.")] = False,
+) -> None:
+    """Load notebooks as the grader will, run the visible cases, and show progress by lab."""
+    from course_utils.commands.progress import show_progress
+
+    if not show_progress(paths, details):
+        raise typer.Exit(2)
+
+
+@app.command()
+def doctor() -> None:
+    """Say what this machine can run, and how to get the rest."""
+    from course_utils.commands.doctor import examine
+
+    if not examine():
+        raise typer.Exit(1)

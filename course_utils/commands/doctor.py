@@ -1,0 +1,88 @@
+"""Try each thing that the course needs, and say how to get what is missing."""
+
+import importlib.metadata
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import typer
+
+SUPPORTED_TORCH = ("2.13", "2.14")
+_REINSTALL = "In your clone of the course, run: pip install -c constraints.txt -e ."
+
+
+@dataclass(frozen=True)
+class Need:
+    name: str
+    probe: Callable[[], str]  # describes what it found, or raises
+    remedy: str = _REINSTALL
+    required: bool = True
+
+
+def _torch() -> str:
+    import torch
+
+    if ".".join(torch.__version__.split(".")[:2]) not in SUPPORTED_TORCH:
+        raise RuntimeError(f"{torch.__version__} is not {' or '.join(SUPPORTED_TORCH)}")
+    return str(torch.__version__)
+
+
+def _dynamo() -> str:
+    import torch
+
+    torch.compile(lambda x: x + 1, backend="eager", fullgraph=True)(torch.zeros(1))
+    return "captures a graph"
+
+
+def _graphviz() -> str:
+    import pygraphviz
+
+    pygraphviz.AGraph("digraph {}").draw(format="svg", prog="dot")
+    return f"pygraphviz {pygraphviz.__version__}"
+
+
+def _compiler() -> str:
+    candidates = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+    for name in candidates:
+        if shutil.which(name):
+            return name
+    raise RuntimeError(f"none of {', '.join(candidates)} is on PATH")
+
+
+def _installed(*names: str) -> Callable[[], str]:
+    return lambda: ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
+
+
+NEEDS = [
+    Need("torch", _torch),
+    Need("torch.compile", _dynamo),
+    Need("graph pictures", _graphviz),
+    Need("notebooks", _installed("jupyterlab", "ipykernel", "matplotlib")),
+    Need(
+        "grading",
+        _installed("nbgrader", "jupytext"),
+        "For instructors only. In your clone, run: pip install -e '.[instructor]'",
+        required=False,
+    ),
+    Need(
+        "C++ compiler",
+        _compiler,
+        "No lab needs one; torch.compile's default backend does. Install g++ or clang.",
+        required=False,
+    ),
+]
+
+
+def examine() -> bool:
+    """Print a line for each need. Return whether the labs can run."""
+    ready = True
+    for need in NEEDS:
+        try:
+            typer.echo(f"ok       {need.name}: {need.probe()}")
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0]
+            typer.echo(f"missing  {need.name}: {reason}\n         {need.remedy}")
+            ready = ready and not need.required
+    typer.echo("This machine can run the labs." if ready else "The labs cannot run here yet.")
+    return ready

@@ -1,0 +1,53 @@
+"""Show how far a student's notebooks have come."""
+
+import textwrap
+from pathlib import Path
+
+import typer
+
+from course_utils.checking.report import Report
+from course_utils.commands.app import complain
+from course_utils.errors import CourseError
+from course_utils.loading.reading import Notebook, find_notebooks, read_notebook
+from course_utils.loading.supervisor import Trial, run_notebook
+
+_COLOURS = {"passed": "green", "not_attempted": None}
+
+
+def show_progress(paths: list[Path], details: bool) -> bool:
+    """Report on every notebook that can be read. Return whether all of them could."""
+    problems = 0
+    for path in paths:
+        files = find_notebooks(path) if path.is_dir() else [path]
+        if not files or not path.exists():
+            complain(f"{path} holds no notebook." if path.exists() else f"{path} does not exist.")
+            problems += 1
+            continue
+        for file in files:
+            try:
+                _show(read_notebook(file), details)
+            except CourseError as error:
+                complain(error)
+                problems += 1
+    return problems == 0
+
+
+def _show(notebook: Notebook, details: bool) -> None:
+    lab, run = notebook.lab, run_notebook(notebook, Trial())
+    reports = [Report(exercise, run.outcomes[name]) for name, exercise in lab.exercises.items()]
+    done = sum(report.status == "passed" for report in reports)
+    typer.secho(f"{lab.name}: {done} of {len(reports)} exercises pass ({notebook.path})", bold=True)
+    width = max(map(len, [*lab.exercises, *lab.questions]))
+    for report in reports:
+        tally = typer.style(report.tally, fg=_COLOURS.get(report.status, "yellow"))
+        typer.echo(f"  {report.exercise.name:{width}}  {tally}")
+        if details and report.failures:
+            typer.echo(textwrap.indent(repr(report).partition("\n")[2], "    "))
+    for question in lab.questions:
+        text = notebook.written_answer(question)
+        state = (
+            "its marker line is missing" if text is None else "written" if text else "not written"
+        )
+        typer.echo(f"  {question:{width}}  {state}")
+    for note in notebook.notes + run.notes:
+        typer.echo(f"  note: {note}")

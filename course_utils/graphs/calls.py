@@ -1,0 +1,97 @@
+"""What a node calls and with which arguments, however the program spelled it."""
+
+import inspect
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import GraphModule, Node
+
+from course_utils.torch_private import schemas
+
+_AUGMENTED = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+_AUGMENTED_BITWISE = ("and", "or", "xor", "lshift", "rshift")
+_OP_SYNONYMS = {f"i{name}": f"{name}_" for name in _AUGMENTED}
+_OP_SYNONYMS |= {f"i{name}": f"bitwise_{name}_" for name in _AUGMENTED_BITWISE}
+# Python's `operator` module adds these underscores to avoid keywords. They do not mean in-place.
+_OP_SYNONYMS |= {"and_": "bitwise_and", "or_": "bitwise_or", "not_": "not", "is_": "is"}
+
+# torch's argument parser also takes NumPy's names.
+_KEYWORD_SYNONYMS = {"self": "input", "x": "input", "a": "input", "x1": "input", "x2": "other"}
+_KEYWORD_SYNONYMS |= {"axis": "dim", "keepdims": "keepdim"}
+
+
+def calls(gm: GraphModule) -> list[Node]:
+    """The nodes that call something, in order. The list stays valid while you edit the graph."""
+    return [node for node in gm.graph.nodes if node.op.startswith("call_")]
+
+
+def op_name(node: Node) -> str:
+    """One name for the operator, function and method forms of an op; "" for other nodes.
+
+    `a * b`, `torch.mul(a, b)` and `a.mul(b)` are "mul"; `a *= b` and `a.mul_(b)` are "mul_".
+    """
+    if node.op not in ("call_function", "call_method"):
+        return ""
+    name = _target_name(node).partition(".")[0]
+    if name.startswith("__") and name.endswith("__"):
+        name = name[2:-2]
+    return _OP_SYNONYMS.get(name, name)
+
+
+def spelling(node: Node) -> str:
+    """The call as a reader would write it: `F.silu`, `Tensor.mean`, `operator.mul`."""
+    name = _target_name(node)
+    if node.op == "call_method":
+        return f"Tensor.{name}"
+    if node.op != "call_function":
+        return name
+    if schemas(node.target):
+        return str(node.target)
+    if getattr(node.target, "__module__", None) == "_operator":
+        return f"operator.{name}"
+    for prefix, namespace in (("F", F), ("torch", torch)):
+        if getattr(namespace, name, None) is node.target:
+            return f"{prefix}.{name}"
+    return name
+
+
+def count_ops(gm: GraphModule) -> Counter[str]:
+    """How often each spelling is called in the graph."""
+    return Counter(spelling(node) for node in calls(gm))
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """The call's arguments by name, defaults filled in. A method's tensor is named "input"."""
+    if inspect.isfunction(node.target):
+        bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)
+        bound.apply_defaults()
+        return dict(bound.arguments)
+    overloads = schemas(node.target) or schemas(getattr(torch.ops.aten, op_name(node), None))
+    for schema, _ in overloads:
+        if (named := _bind(schema, node)) is not None:
+            return named
+    raise TypeError(f"No signature is known for the node {node.name} ({spelling(node)}).")
+
+
+def _bind(schema: Any, node: Node) -> dict[str, Any] | None:
+    """Name the node's arguments after one overload's schema, if they fit it."""
+    parameters = {_keyword(parameter.name): parameter for parameter in schema.arguments}
+    positional = [name for name, parameter in parameters.items() if not parameter.kwarg_only]
+    named = {name: p.default_value for name, p in parameters.items() if p.has_default_value()}
+    named |= dict(zip(positional, node.args, strict=False))
+    named |= {_keyword(name): value for name, value in node.kwargs.items()}
+    if named.get("out") is None:
+        named.pop("out", None)
+    if len(node.args) > len(positional) or named.keys() != parameters.keys():
+        return None
+    return {name: named[name] for name in parameters}
+
+
+def _keyword(name: str) -> str:
+    return _KEYWORD_SYNONYMS.get(name, name)
+
+
+def _target_name(node: Node) -> str:
+    return getattr(node.target, "__name__", None) or str(node.target)

@@ -1,0 +1,42 @@
+"""The models that the labs compile."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Norm = TypeVar("Norm", nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+def as_if_trained(norm: Norm) -> Norm:
+    """Give a batch norm random statistics and affine terms.
+
+    A new batch norm is nearly the identity, and would hide most mistakes made with it.
+    """
+    with torch.no_grad():
+        if norm.running_mean is not None and norm.running_var is not None:
+            norm.running_mean.normal_(std=0.5)
+            norm.running_var.uniform_(0.5, 2.0)
+        if norm.affine:
+            norm.weight.uniform_(0.5, 1.5)
+            norm.bias.normal_(std=0.5)
+    return norm
+
+
+class SmallCNN(nn.Module):
+    """Two blocks of convolution, batch norm and SiLU, then pooling and a linear layer."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(3, 8, 3, padding=1)
+        self.bn1 = as_if_trained(nn.BatchNorm2d(8))
+        self.conv2 = nn.Conv2d(8, 8, 3, padding=1)
+        self.bn2 = as_if_trained(nn.BatchNorm2d(8))
+        self.head = nn.Linear(8, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.bn1(self.conv1(x))
+        y = y * torch.sigmoid(y)
+        y = self.bn2(self.conv2(y))
+        y = y * torch.sigmoid(y)
+        return self.head(y.mean(dim=(2, 3)))

@@ -1,0 +1,84 @@
+"""The private torch names that the course relies on, so that an upgrade touches one file."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._dynamo.eval_frame import _debug_get_cache_entry_list
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = [
+    "BackendCompilerFailed",
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "fake_mode_of",
+    "fresh_compiler",
+    "graphs_compiled",
+    "has_hooks",
+    "schemas",
+    "storage_id",
+    "tensor_guards",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+_TENSOR_GUARD = r"check_tensor\(.*\), (torch\.\w+, )device=\w+, (.*), stride|(\d+ <= L\S+)"
+_DYNAMO_DEFAULTS = torch._dynamo.config.get_config_copy()
+
+
+def fake_mode_of(values: Iterable[Any]) -> FakeTensorMode | None:
+    """The mode that made the first fake tensor among the values."""
+    return next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None)
+
+
+@contextmanager
+def fresh_compiler() -> Iterator[None]:
+    """Run a block with Dynamo's caches empty and its settings at their defaults."""
+    current = torch._dynamo.config.get_config_copy()
+    changed = {key: value for key, value in _DYNAMO_DEFAULTS.items() if current[key] != value}
+    torch._dynamo.reset()
+    with torch._dynamo.config.patch(changed):
+        yield
+
+
+def graphs_compiled() -> int:
+    """How many graphs Dynamo has captured in this process."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def tensor_guards(function: Any) -> list[list[str]]:
+    """For each graph cached for a function, oldest first, what its guards ask of tensors."""
+    entries = _debug_get_cache_entry_list(function.__code__)
+    entries = sorted(entries, key=lambda entry: entry.compile_id.frame_compile_id)
+    found = [re.findall(_TENSOR_GUARD, str(entry.guard_manager)) for entry in entries]
+    return [["".join(parts).strip() for parts in guards] for guards in found]
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module runs a forward or backward hook of its own."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def schemas(op: Any) -> list[tuple[Any, list[Any]]]:
+    """The schema and tags of each overload of a `torch.ops` operator; none for anything else."""
+    if isinstance(op, torch._ops.OpOverload):
+        return [(op._schema, list(op.tags))]
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return [found for name in op.overloads() for found in schemas(getattr(op, name))]
+    return []
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """A number that tensors share exactly when they share memory. Fake tensors have one too."""
+    return tensor.untyped_storage()._cdata

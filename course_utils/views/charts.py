@@ -1,0 +1,50 @@
+"""Charts in the course's style."""
+
+import io
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from IPython.display import Image, display
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from course_utils.views.palette import SERIES
+from course_utils.watching import nobody_is_watching
+
+WIDTH_INCHES = 6.8
+PIXELS_PER_INCH = 90
+
+
+@contextmanager
+def chart(title: str, x: str, y: str = "", height: float = 3.4) -> Iterator[Axes]:
+    """Give matplotlib axes to draw on, and show them when the block ends."""
+    figure = Figure(figsize=(WIDTH_INCHES, height), layout="constrained", facecolor="white")
+    axes = figure.add_subplot(xlabel=x, ylabel=y)
+    axes.set_title(title, loc="left", fontsize=11)
+    axes.set_prop_cycle(color=SERIES)
+    axes.spines[["top", "right"]].set_visible(False)
+    yield axes
+    if nobody_is_watching():
+        return
+    if len(axes.get_legend_handles_labels()[1]) > 1:
+        axes.legend(frameon=False)
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=2 * PIXELS_PER_INCH)
+    display(Image(png.getvalue(), width=round(WIDTH_INCHES * PIXELS_PER_INCH), alt=title))
+
+
+def show_histogram(title: str = "Calls in the graph", **histograms: Mapping[str, int]) -> None:
+    """Draw op counts as bars, one series for each keyword: `before=..., after=...`."""
+    names = list(dict.fromkeys(name for counts in histograms.values() for name in counts))
+    thickness = 0.8 / max(len(histograms), 1)
+    height = 1.1 + len(names) * (0.16 + 0.12 * len(histograms))
+    with chart(title, x="calls (nodes)", height=height) as axes:
+        for index, (label, counts) in enumerate(histograms.items()):
+            rows = [row - 0.4 + (index + 0.5) * thickness for row in range(len(names))]
+            bars = axes.barh(rows, [counts.get(name, 0) for name in names], thickness, label=label)
+            axes.bar_label(bars, padding=3, fontsize=8)
+        axes.set_yticks(range(len(names)), names)
+        axes.invert_yaxis()
+        axes.margins(x=0.25)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))

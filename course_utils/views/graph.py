@@ -1,0 +1,155 @@
+"""FX graphs as pictures."""
+
+import html
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import pygraphviz
+import torch
+from IPython.display import SVG, display
+from torch.fx import GraphModule, Node
+
+from course_utils.graphs import example_value, spelling
+from course_utils.views.palette import BLUE, ORANGE
+from course_utils.views.selecting import changed_nodes, neighbourhood
+from course_utils.watching import nobody_is_watching
+
+MOST_NODES = 24
+
+_GREY = "#666666"
+_FONT = "Helvetica"
+_PLAIN = {"color": _GREY, "fillcolor": "white"}
+_EDGE_OF_GRAPH = {"color": "#BBBBBB", "fillcolor": "#EEEEEE"}
+_REMOVED = {
+    "color": ORANGE,
+    "fillcolor": "#FCEBC4",
+    "penwidth": 2,
+    "style": "rounded,filled,dashed",
+}
+_ADDED = {"color": BLUE, "fillcolor": "#D3E9F7", "penwidth": 2}
+_STATE = re.compile(r"_(?:modules|parameters|buffers)_")
+
+
+def show_graph(gm: GraphModule, around: str | None = None, limit: int = MOST_NODES) -> None:
+    """Draw a graph with its shapes. A large one is cut to `limit` nodes, `around` a named node."""
+    focus = [node for node in gm.graph.nodes if node.name == around]
+    if around is not None and not focus:
+        raise ValueError(f"The graph has no node named {around!r}.")
+    if not nobody_is_watching():
+        display(SVG(_side_by_side([_panel(gm, "", focus, _PLAIN, limit)])))
+
+
+def show_rewrite(before: GraphModule, after: GraphModule, limit: int = MOST_NODES) -> None:
+    """Draw a graph before and after a pass. Large graphs are cut to where they differ."""
+    if not nobody_is_watching():
+        display(SVG(rewrite_svg(before, after, limit)))
+
+
+def rewrite_svg(before: GraphModule, after: GraphModule, limit: int = MOST_NODES) -> str:
+    removed = changed_nodes(before.graph, after.graph)
+    added = changed_nodes(after.graph, before.graph)
+    left = _panel(before, f"before: {len(removed)} removed (dashed)", removed, _REMOVED, limit)
+    right = _panel(after, f"after: {len(added)} added (bold)", added, _ADDED, limit)
+    return _side_by_side([left, right])
+
+
+def _panel(
+    gm: GraphModule, title: str, focus: Sequence[Node], mark: dict[str, Any], limit: int
+) -> str:
+    nodes = [node for node in gm.graph.nodes if not _is_tucked_away(node)]
+    shown = neighbourhood(nodes, focus, limit)
+    if len(shown) < len(nodes):
+        title = f"{title}\n{len(shown)} of {len(nodes)} nodes shown".strip()
+    drawing = pygraphviz.AGraph(directed=True, label=title, labelloc="t", fontname=_FONT)
+    drawing.graph_attr.update(fontsize=11, ranksep=0.22, nodesep=0.2, pad=0.15)
+    drawing.node_attr.update(shape="box", style="rounded,filled", fontname=_FONT, fontsize=10)
+    drawing.node_attr.update(height=0.3, margin="0.12,0.05")
+    drawing.edge_attr.update(color=_GREY, arrowsize=0.6)
+    for node in shown:
+        style = _PLAIN if node.op.startswith("call_") else _EDGE_OF_GRAPH
+        drawing.add_node(node.name, label=_label(node), **(mark if node in focus else style))
+        _draw_edges(drawing, node, shown)
+    with _quiet_stderr():
+        svg = drawing.draw(format="svg", prog="dot").decode()
+    return svg[svg.index("<svg") :].replace(f'"{_FONT},sans-Serif"', '"Helvetica,Arial,sans-serif"')
+
+
+def _draw_edges(drawing: Any, node: Node, shown: list[Node]) -> None:
+    """Connect a node to its inputs, and to an ellipsis where a neighbour is not shown."""
+    state = [source for source in node.all_input_nodes if _is_tucked_away(source)]
+    if state:
+        label = "".join(f"{_short_name(source)}  {_shape(source)}\\l" for source in state)
+        drawing.add_node(f"{node.name} state", label=label, fontsize=8, **_EDGE_OF_GRAPH)
+        drawing.add_edge(f"{node.name} state", node.name, weight=0)
+    for source in node.all_input_nodes:
+        if source in shown:
+            drawing.add_edge(source.name, node.name)
+        elif source not in state:
+            drawing.add_node(f"{node.name} earlier", label="...", shape="plain", style="")
+            drawing.add_edge(f"{node.name} earlier", node.name, style="dotted")
+    if any(user not in shown for user in node.users):
+        drawing.add_node(f"{node.name} later", label="...", shape="plain", style="")
+        drawing.add_edge(node.name, f"{node.name} later", style="dotted")
+
+
+def _is_tucked_away(node: Node) -> bool:
+    """Parameters and buffers with one user are listed in one small box beside it."""
+    is_state = node.op == "get_attr" or (node.op == "placeholder" and _STATE.search(node.name))
+    return bool(is_state) and len(node.users) == 1
+
+
+def _label(node: Node) -> str:
+    if node.op == "output":
+        return "output"
+    is_call = node.op.startswith("call_")
+    title = spelling(node) if is_call else _short_name(node)
+    details = html.escape("  ".join(filter(None, [node.name if is_call else "", _shape(node)])))
+    below = f'<br/><font point-size="8" color="#444444">{details}</font>' if details else ""
+    return f"<{html.escape(title)}{below}>"
+
+
+def _short_name(node: Node) -> str:
+    """`l_self_modules_conv1_parameters_weight_` becomes `conv1.weight`."""
+    if node.op == "get_attr":
+        return str(node.target)
+    path = _STATE.sub(".", re.sub(r"^l_(.*)_$", r"\1", node.name))
+    return path.removeprefix("self.")
+
+
+def _shape(node: Node) -> str:
+    value = node.meta.get("tensor_meta", example_value(node))
+    if not hasattr(value, "shape"):
+        return ""
+    dtype = "" if value.dtype == torch.float32 else str(value.dtype).replace("torch.", " ")
+    return ("×".join(map(str, value.shape)) or "scalar") + dtype
+
+
+def _side_by_side(panels: list[str]) -> str:
+    placed, left, tallest = [], 0, 0
+    for panel in panels:
+        size = re.match(r'<svg width="(\d+)pt" height="(\d+)pt"', panel)
+        assert size is not None
+        width, height = int(size[1]), int(size[2])
+        placed.append(f'<svg x="{left}" width="{width}" height="{height}"{panel[size.end() :]}')
+        left, tallest = left + width, max(tallest, height)
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{left}pt" height="{tallest}pt" '
+        f'viewBox="0 0 {left} {tallest}"><rect width="100%" height="100%" fill="white"/>'
+        f"{''.join(placed)}</svg>"
+    )
+
+
+@contextmanager
+def _quiet_stderr() -> Iterator[None]:
+    """The font library in Graphviz's wheel warns about system settings, straight to stderr."""
+    original = os.dup(2)
+    try:
+        with open(os.devnull, "w") as sink:  # noqa: PTH123
+            os.dup2(sink.fileno(), 2)
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)

@@ -1,0 +1,1 @@
+"""The reference answers: one module for each lab, usable as a library."""
