@@ -2,7 +2,10 @@
 
 import json
 import logging
+import os
 import secrets
+import shutil
+import sysconfig
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -76,6 +79,9 @@ class Course:
 
 
 def open_course(root: Path) -> Course:
+    # To make a gradebook nbgrader runs `alembic` by name, and the environment may not be active.
+    if shutil.which("alembic") is None:
+        os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
     path = root / SETTINGS
     for needed in (path, root / CONFIG):
         if not needed.is_file():

@@ -5,21 +5,32 @@ It runs in the student's kernel, beside the references, with no limits of its ow
 
 import importlib
 import sys
+from collections.abc import Mapping
+from typing import Any
 
 from autograder.grading.comparing import held_to_reference
-from course_utils.checking.labs import all_labs, lab_of
-from course_utils.checking.outcomes import score
+from course_utils.checking.labs import Exercise, all_labs, lab_of
+from course_utils.checking.outcomes import Outcomes, score
 from course_utils.checking.running import run_case, run_exercise
 
 
 def marks(name: str, seed: int) -> float:
     """The points that the caller's answer earns. nbgrader reads a plain float as partial credit."""
-    lab = all_labs("autograder.hidden")[lab_of(name).name]
-    exercise = lab.exercises[name]
-    outcomes = run_exercise(exercise, sys._getframe(1).f_globals, seed)
-    references = vars(importlib.import_module(f"solutions.{lab.module}"))
+    outcomes = outcomes_beside_reference(name, sys._getframe(1).f_globals, seed)
+    return float(score(_with_hidden_cases(name), outcomes))
+
+
+def outcomes_beside_reference(name: str, namespace: Mapping[str, Any], seed: int) -> Outcomes:
+    """Run every case in this process, and hold the numbers returned to the reference's."""
+    exercise = _with_hidden_cases(name)
+    outcomes = run_exercise(exercise, namespace, seed)
+    references = vars(importlib.import_module(f"solutions.{lab_of(name).module}"))
     for case in exercise.cases:
         if outcomes[case.id].numbers:
             expected = run_case(name, case, references, seed)
             outcomes[case.id] = held_to_reference(case, outcomes[case.id], expected)
-    return float(score(exercise, outcomes))
+    return outcomes
+
+
+def _with_hidden_cases(name: str) -> Exercise:
+    return all_labs("autograder.hidden")[lab_of(name).name].exercises[name]

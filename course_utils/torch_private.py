@@ -19,6 +19,7 @@ __all__ = [
     "TorchDispatchMode",
     "fake_mode_of",
     "fresh_compiler",
+    "graph_breaks",
     "graphs_compiled",
     "has_hooks",
     "schemas",
@@ -47,6 +48,12 @@ def fresh_compiler() -> Iterator[None]:
         yield
 
 
+def graph_breaks(function: Any, *args: Any) -> list[str]:
+    """The source lines at which Dynamo ends a graph early."""
+    reasons = torch._dynamo.explain(function)(*args).break_reasons
+    return [reason.user_stack[-1].line or "" for reason in reasons if reason.user_stack]
+
+
 def graphs_compiled() -> int:
     """How many graphs Dynamo has captured in this process."""
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
@@ -55,7 +62,7 @@ def graphs_compiled() -> int:
 def tensor_guards(function: Any) -> list[list[str]]:
     """For each graph cached for a function, oldest first, what its guards ask of tensors."""
     entries = _debug_get_cache_entry_list(function.__code__)
-    entries = sorted(entries, key=lambda entry: entry.compile_id.frame_compile_id)
+    entries = sorted(entries, key=lambda entry: entry.compile_id.frame_compile_id or 0)
     found = [re.findall(_TENSOR_GUARD, str(entry.guard_manager)) for entry in entries]
     return [["".join(parts).strip() for parts in guards] for guards in found]
 

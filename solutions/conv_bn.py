@@ -145,9 +145,8 @@ class FusionBackend:
 
 when_folding_pays = """
 On every call the fold does work in proportion to the size of the weight, and saves work in
-proportion to the size of the convolution's output. It pays when activations are large beside the
-weights: big batches, big images, early layers. It can lose in a late layer with many channels, a
-small feature map and a batch of one. The baked fold has no cost per call, so it is the better one
-for deployment, where the weights are known never to change. The in-graph fold is the only right
-one for fine-tuning with frozen statistics, where weights change and need gradients.
+proportion to the size of the convolution's output. So it pays in the first row, where outputs far
+outnumber weights, and loses in the second. A larger batch multiplies the outputs and leaves the
+weights alone, so the second row would move towards a gain. The cost is worth accepting whenever
+the weights may change or need gradients, as in fine-tuning, because a baked fold is then wrong.
 """

@@ -67,6 +67,7 @@ def _mark(
 
 
 def _failure(case: Case, outcome: Outcome) -> FailedCase:
+    hint = case.hint if outcome.hint_applies else ""
     if case.hidden:
-        return FailedCase(case.name, case.hint, hidden=True)
-    return FailedCase(case.name, case.hint, False, shown_program(case, outcome), outcome.detail)
+        return FailedCase(case.name, hint, hidden=True)
+    return FailedCase(case.name, hint, False, shown_program(case, outcome), outcome.detail)

@@ -1,9 +1,11 @@
 """Record a result in the course as `nbgrader autograde` would."""
 
 import hashlib
+import warnings
 
 from nbgrader.api import MissingEntry
 from nbgrader.preprocessors import AssignLatePenalties, SaveAutoGrades
+from sqlalchemy.exc import SAWarning
 
 from autograder.build.writing import as_text
 from autograder.course import Course, quiet_log
@@ -19,7 +21,9 @@ def record_marks(course: Course, notebook: Notebook, result: Result) -> None:
     _file_submission(course, notebook, student)
     submitted = course.notebook("submitted", lab, student).parent
     timestamp = course.directory.get_existing_timestamp(str(submitted))
-    with course.gradebook() as gradebook:
+    # nbgrader builds a submission in an order that SQLAlchemy warns about. It is saved whole.
+    quietly = warnings.catch_warnings(action="ignore", category=SAWarning)
+    with course.gradebook() as gradebook, quietly:
         gradebook.update_or_create_student(student)
         when = {"timestamp": timestamp} if timestamp else {}
         gradebook.update_or_create_submission(lab, student, **when)

@@ -24,13 +24,13 @@ rewrite_conv_bn.again(visible.the_new_convolution_is_described, visible.two_pair
 fold_modules.again(visible.the_weights_are_baked_into_a_copy, visible.a_convolution_with_a_hook)
 
 
-def other_layers(sibling, name: str, hint: str = "", **makers) -> None:
+def other_layers(sibling, name: str, **makers) -> None:
     """Add `norm(conv(x))` on other layers to every exercise that has the sibling."""
 
     def program(x, conv, norm):
         return norm(conv(x))
 
-    program.__name__, program.__doc__ = name, hint
+    program.__name__ = name
     for exercise in LAB.exercises.values():
         if any(case.function is sibling for case in exercise.cases):
             exercise.like(sibling, **makers)(program)
@@ -75,9 +75,8 @@ other_layers(
     conv=convolution(nn.Conv1d),
 )
 other_layers(
-    visible.a_convolution_with_a_hook,
-    "a_subclass_that_computes_its_weight",
-    "A subclass of a convolution may do anything. `isinstance` lets it through.",
+    visible.a_subclass_of_a_convolution,
+    "a_convolution_under_weight_norm",
     conv=lambda: weight_norm(convolution()()),
 )
 

@@ -9,7 +9,7 @@ from torch import nn
 from course_utils.checking.expect import expect_equal
 from course_utils.checking.passes import with_symbolic_trace
 from course_utils.checks import dynamo_capture as visible
-from course_utils.checks.dynamo_capture import counts
+from course_utils.checks.dynamo_capture import counts, expect_predicted, expect_repaired
 
 LAB = visible.LAB.copy()
 op_histogram = LAB.exercises["op_histogram"]
@@ -69,24 +69,28 @@ def a_write_through_a_view_and_fresh_noise(x):
     return x + torch.rand(len(x))
 
 
-@clip_in_one_graph.like(visible.a_short_tensor_is_left_alone)
-def a_vector_with_zeros(x):
-    return torch.cat([x[0].abs(), torch.zeros(2), -x[1].abs()]), random.uniform(20, 30)
+@clip_in_one_graph.like(visible.a_short_tensor_of_float64)
+def a_vector_with_zeros(clip_in_one_graph, x):
+    vector = torch.cat([x[0].abs(), torch.zeros(2), -x[1].abs()])
+    expect_repaired(clip_in_one_graph, vector, random.uniform(20, 30))
 
 
 @clip_in_one_graph.like(visible.a_long_tensor_is_clipped)
-def three_dimensions_and_another_limit(x):
-    return torch.stack([x, 5 - x]), random.uniform(0.2, 3)
+def three_dimensions_and_another_limit(clip_in_one_graph, x):
+    expect_repaired(clip_in_one_graph, torch.stack([x, 5 - x]), random.uniform(0.2, 3))
 
 
 @predict_compiles.like(visible.one_dimension_and_then_another)
-def three_dimensions_in_turn(sizes):
+def three_dimensions_in_turn(predict_compiles, sizes):
     a, b, c, d, e = sizes
-    return [(a, b, c), (a, b, d), (a, b, e), (e, b, c), (d, b, a), (a, c, c), (b, a, e)]
+    expect_predicted(
+        predict_compiles,
+        [(a, b, c), (a, b, d), (a, b, e), (e, b, c), (d, b, a), (a, c, c), (b, a, e)],
+    )
 
 
 @predict_compiles.like(visible.an_old_graph_still_fits)
-def small_sizes_at_random(sizes):
+def small_sizes_at_random(predict_compiles, sizes):
     drawn = [(random.randint(0, 3), random.randint(1, 3)) for _ in range(4)]
     a, b, c, d, e = sizes
-    return [*drawn, (a, b), (c, d), drawn[0], (d, e)]
+    expect_predicted(predict_compiles, [*drawn, (a, b), (c, d), drawn[0], (d, e)])

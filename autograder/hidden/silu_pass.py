@@ -19,11 +19,11 @@ LAB.exercises["break_squares"].again()
 rewrite_silu.again(visible.the_new_node_is_described)
 
 
-@match_silu.like(visible.either_order)
+@match_silu.like(visible.a_sigmoid_of_a_sigmoid)
 @rewrite_silu.like(visible.either_order)
 def both_operands_are_sigmoids(y):
-    y = torch.sigmoid(y)
-    return y * torch.sigmoid(y), torch.sigmoid(y) * y
+    y = y.sigmoid()
+    return F.sigmoid(y) * y, y.mul(y.sigmoid())
 
 
 @match_silu.like(visible.functions_and_methods, matches(4), gate=nn.Sigmoid)
@@ -64,11 +64,11 @@ def operations_with_similar_names(y):
     return y @ y.sigmoid(), y * F.logsigmoid(y), F.hardsigmoid(y) * y
 
 
-@safe_to_fuse.like(visible.only_reads_between_the_halves, y=lambda: matrix().bfloat16())
-def half_precision_and_a_random_draw(y):
-    s = y.sigmoid()
-    noise = torch.rand_like(y)
-    return s * y, noise
+@safe_to_fuse.like(visible.half_precision_and_a_random_draw, y=lambda: matrix().double())
+def double_precision_and_dropout(y):
+    s = torch.sigmoid(y)
+    thinned = F.dropout(s)
+    return y * s, thinned
 
 
 @safe_to_fuse.like(visible.writes_before_and_after)
@@ -118,9 +118,9 @@ def a_write_to_a_view_of_the_sigmoid(y):
     return s * y
 
 
-@safe_to_fuse.like(visible.a_product_with_out)
-@rewrite_silu.like(visible.a_product_with_out)
-def a_sigmoid_with_out(y):
+@safe_to_fuse.like(visible.a_sigmoid_with_out)
+@rewrite_silu.like(visible.a_sigmoid_with_out)
+def a_sigmoid_into_a_buffer(y):
     buffer = torch.zeros_like(y)
     top = buffer[:2]
     return y * torch.sigmoid(y, out=buffer), top + 1
@@ -142,9 +142,9 @@ def a_boolean_intermediate(y):
     return torch.sigmoid(y) * y
 
 
-@rewrite_silu.like(visible.the_running_model, fuses(3, trace=with_dynamic_shapes))
-def a_chain_with_dynamic_shapes(batch):
-    y = batch.view(batch.shape[0] * 3, -1)
+@rewrite_silu.like(visible.one_silu_after_another, fuses(3, trace=with_dynamic_shapes))
+def a_chain_with_dynamic_shapes(y):
+    y = y.view(y.shape[0] * 2, -1)
     for _ in range(3):
         y = y * torch.sigmoid(y)
     return y

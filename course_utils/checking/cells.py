@@ -62,15 +62,21 @@ class needs:
     def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> bool:
         if not isinstance(error, Exception):
             return False
-        missing = unwritten(error, self.namespace)
-        if isinstance(error, NameError) and error.name in self.exercises:
-            missing = error.name
+        # Dynamo replaces the error of a function that it traces, so look at the answers too.
+        stubs = (name for name in self.exercises if _is_stub(self.namespace.get(name)))
+        missing = unwritten(error, self.namespace) or next(stubs, None)
         if missing is None:
             used = " and ".join(self.exercises)
             advice = f"This cell uses your {used}. Make the checks above pass, then run it again."
             raise CellError(f"{explain(error, self.namespace)}\n{advice}") from error
         print(f"This cell needs your {missing}. Write it above, then run this cell again.")
         return True
+
+
+def _is_stub(answer: Any) -> bool:
+    if inspect.isfunction(answer):
+        return answer.__code__.co_names == ("NotImplementedError",)
+    return answer is None
 
 
 def _report(lab: Lab, name: str, namespace: Mapping[str, Any]) -> Report:

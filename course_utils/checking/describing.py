@@ -31,6 +31,7 @@ def _describe(value: Any) -> str:
         tracked = ", requires grad" if value.requires_grad else ""
         return f"{dtype} tensor of shape {tuple(value.shape)}{tracked}"
     if isinstance(value, nn.Module):
-        mode = "training" if value.training else "eval"
-        return f"{type(value).__name__}({value.extra_repr()}) in {mode} mode"
+        inside = value.extra_repr() or ", ".join(name for name, _ in value.named_children())
+        mode = f" in {'training' if value.training else 'eval'} mode"
+        return f"{type(value).__name__}({inside}){mode if list(value.buffers()) else ''}"
     return repr(value)

@@ -10,9 +10,19 @@ class Failure(Exception):
     """The answer ran, and did not do what its contract says."""
 
 
+class BasicFailure(Failure):
+    """A failure that has nothing to do with what the case is about, so its hint would mislead."""
+
+
 def expect(condition: object, otherwise: str) -> None:
     if not condition:
         raise Failure(otherwise)
+
+
+def require(condition: object, otherwise: str) -> None:
+    """Like `expect`, for a rule that holds in every case."""
+    if not condition:
+        raise BasicFailure(otherwise)
 
 
 def expect_equal(actual: Any, expected: Any, what: str) -> None:

@@ -105,8 +105,7 @@ class Exercise:
 
         def declare(function: Function) -> Function:
             case = replace(model, function=function, judge=judge or model.judge, hidden=True)
-            hint = _hint(function) or model.hint
-            self._add(replace(case, makers={**model.makers, **makers}, hint=hint))
+            self._add(replace(case, makers={**model.makers, **makers}))
             return function
 
         return declare

@@ -14,6 +14,7 @@ class Outcome:
     status: str  # passed, failed, not_attempted, timeout or crashed
     detail: str = ""
     inputs: str = ""
+    hint_applies: bool = True
     numbers: Numbers = field(default_factory=dict)
 
     @property

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node, symbolic_trace
 
-from course_utils.checking.expect import Failure, expect, expect_equal
+from course_utils.checking.expect import Failure, expect, expect_equal, require
 from course_utils.checking.labs import Judge, Numbers, Program
 from course_utils.graphs import capture, example_value
 from course_utils.graphs.behaviour import difference, observe
@@ -41,14 +41,15 @@ def with_symbolic_trace(program: Program) -> tuple[GraphModule, list[Any]]:
 def apply_pass(a_pass: Pass, gm: GraphModule, inputs: list[Any]) -> int:
     """Run a pass, hold it to the contract that all passes share, and return its count."""
     before = observe(gm.forward, inputs)
-    count = a_pass(gm)
-    expect(type(count) is int, f"A pass returns its number of rewrites; yours returned {count!r}.")
+    with torch.random.fork_rng(devices=[]):  # a pass may make a layer, which draws its weights
+        count = a_pass(gm)
+    require(type(count) is int, f"A pass returns its number of rewrites; yours returned {count!r}.")
     try:
         gm.graph.lint()
     except RuntimeError as error:
         raise Failure(f"The graph is malformed: {str(error).splitlines()[0]}") from None
     current = gm.code == gm.graph.python_code("self").src
-    expect(current, "The graph has changed, but its Python code was not generated again.")
+    require(current, "The graph has changed, but its Python code was not generated again.")
     try:
         after = observe(gm.forward, inputs)
     except Exception as error:
@@ -108,7 +109,8 @@ def must_match(count: int, is_right: Callable[[Node, Any], bool]) -> Judge:
     def try_on(matcher: Callable[[Node], Any], program: Program) -> Numbers:
         gm, _ = with_dynamo(program)
         found = {node: match for node in gm.graph.nodes if (match := matcher(node)) is not None}
-        expect(len(found) == count, f"Expected {count} match(es), got {found or 'none'}.")
+        where = f"at {', '.join(node.name for node in found)}" if found else "nowhere"
+        expect(len(found) == count, f"Matches to find: {count}. Yours matched {where}.")
         for node, match in found.items():
             expect(is_right(node, match), f"For the node {node.name} you returned {match!r}.")
         return {"matches": len(found)}
@@ -117,20 +119,35 @@ def must_match(count: int, is_right: Callable[[Node, Any], bool]) -> Judge:
 
 
 def expect_miscompile(function: Callable[..., Any], x: Tensor, faulty: Pass, correct: Pass) -> None:
-    """`function` agrees with eager untouched and after `correct`, and differs after `faulty`."""
+    """`function` agrees with eager untouched and after `correct`, and differs after `faulty`.
+
+    A program may show that in its gradients alone, so it has a second try with x requiring one.
+    """
+    try:
+        _expect_miscompile(function, x, faulty, correct)
+    except Failure as first:
+        try:
+            _expect_miscompile(function, x.clone().requires_grad_(), faulty, correct)
+        except (Failure, RuntimeError):
+            raise first from None
+
+
+def _expect_miscompile(
+    function: Callable[..., Any], x: Tensor, faulty: Pass, correct: Pass
+) -> None:
     eager = observe(function, [x])
 
     def after(a_pass: Pass) -> tuple[int, str | None]:
         gm, inputs = capture(function, x)
         same_inputs = len(inputs) == 1 and inputs[0] is x
-        expect(same_inputs, "The program must use its argument, and no tensor from outside.")
+        require(same_inputs, "The program must use its argument, and no tensor from outside.")
         return a_pass(gm), difference(eager, observe(gm.forward, inputs))
 
     for a_pass, name in ((lambda gm: 0, "no pass at all"), (correct, "a correct pass")):
         _, found = after(a_pass)
-        expect(found is None, f"Even with {name}, the graph {found}. That proves nothing.")
+        require(found is None, f"Even with {name}, the graph {found}. That proves nothing.")
     count, found = after(faulty)
-    expect(count > 0, "The faulty pass found nothing to rewrite in your program.")
+    require(count > 0, "The faulty pass found nothing to rewrite in your program.")
     expect(found is not None, f"The faulty pass made {count} rewrite(s), and they did no harm.")
 
 
@@ -140,4 +157,4 @@ def without_gradients(judge: Judge) -> Judge:
 
 
 def _listed(ops: Counter[str]) -> str:
-    return ", ".join(f"{count} {name}" for name, count in sorted((+ops).items())) or "nothing"
+    return ", ".join(f"{name} ×{count}" for name, count in sorted((+ops).items())) or "nothing"

@@ -20,12 +20,14 @@ _HTML = Template(
 <b>{{ report.headline }}</b>
 {% if report.advice %}<div>{{ report.advice }}</div>{% endif %}
 {% for case, outcome in report.failures %}
-<details {{ "open" if loop.index <= in_full }} style="margin-top: 0.5em">
+<details {{ "open" if loop.index <= report.in_full }} style="margin-top: 0.5em">
 <summary style="cursor: pointer"><b style="color: #D55E00">FAILED</b> {{ case.name }}</summary>
 <pre style="margin: 0.4em 1.2em; padding: 0.5em; background: #8882">
 {{- program(case, outcome) }}</pre>
 <div style="margin: 0 1.2em; white-space: pre-wrap">{{ outcome.detail }}</div>
-<div style="margin: 0.2em 1.2em"><i>{{ prose(case.hint) }}</i></div>
+{% if outcome.hint_applies %}
+<div style="margin: 0.2em 1.2em">About this case: <i>{{ prose(case.hint) }}</i></div>
+{% endif %}
 </details>
 {% endfor %}
 </div>""",
@@ -76,19 +78,27 @@ class Report:
         tried = [(case, self.outcomes[case.id]) for case in self.exercise.cases]
         return [(case, outcome) for case, outcome in tried if not outcome.passed]
 
+    @property
+    def in_full(self) -> int:
+        """How many failures to unfold. The first case is the plainest: if it fails, start there."""
+        first_passes = self.outcomes[self.exercise.cases[0].id].passed
+        return FAILURES_IN_FULL if first_passes else 1
+
     def __repr__(self) -> str:
         lines = [self.headline, self.advice]
         for index, (case, outcome) in enumerate(self.failures):
             lines.append(f"FAILED  {case.name}")
-            if index < FAILURES_IN_FULL:
+            if index < self.in_full:
                 lines.append(textwrap.indent(shown_program(case, outcome), "    "))
-                lines.append(textwrap.indent(f"{outcome.detail}\n{case.hint}", "  "))
+                lines.append(textwrap.indent(outcome.detail, "  "))
+                if outcome.hint_applies:
+                    lines.append(f"  About this case: {case.hint}")
         return "\n".join(filter(None, lines))
 
     def _repr_html_(self) -> str:
         colour = _COLOURS.get(self.status, "#D55E00")
         tools = {"program": shown_program, "prose": with_code_spans}
-        return _HTML.render(report=self, colour=colour, in_full=FAILURES_IN_FULL, **tools)
+        return _HTML.render(report=self, colour=colour, **tools)
 
 
 def shown_program(case: Case, outcome: Outcome) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from course_utils.checking.describing import describe_inputs
-from course_utils.checking.expect import Failure
+from course_utils.checking.expect import BasicFailure, Failure
 from course_utils.checking.labs import Case, Exercise
 from course_utils.checking.outcomes import Outcome
 from course_utils.checking.tracebacks import explain, unwritten
@@ -39,10 +39,10 @@ def run_case(name: str, case: Case, namespace: Mapping[str, Any], seed: int = 0)
             if stub == name:
                 return Outcome("not_attempted", f"{name} still raises NotImplementedError.")
             if stub is not None:
-                detail = f"It calls {stub}, which is not written yet."
-            else:
-                detail = str(error) if isinstance(error, Failure) else explain(error, namespace)
-            return Outcome("failed", detail[:MOST_DETAIL_CHARACTERS], inputs)
+                return Outcome("failed", f"It calls {stub}, which is not written yet.", "", False)
+            detail = str(error) if isinstance(error, Failure) else explain(error, namespace)
+            hint_applies = not isinstance(error, BasicFailure | NameError)
+            return Outcome("failed", detail[:MOST_DETAIL_CHARACTERS], inputs, hint_applies)
     return Outcome("passed", numbers=numbers or {})
 
 

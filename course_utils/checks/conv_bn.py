@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node, symbolic_trace
 from torch.nn.utils import fuse_conv_bn_eval
+from torch.nn.utils.parametrizations import spectral_norm
 
 from course_utils.checking.expect import (
     expect,
@@ -111,7 +112,7 @@ modules_behave = without_gradients(must_behave(with_symbolic_trace))
 @rewrite_conv_bn.case(folds(1))
 @fold_modules.case(bakes(1))
 def a_plain_pair(x, conv, norm):
-    """Each output channel has its own scale, which applies to the bias and the mean too."""
+    """Nothing is unusual about these layers, so the fault is in the main path."""
     return norm(conv(x))
 
 
@@ -150,6 +151,22 @@ def one_dimension_with_groups_and_a_stride(x, conv, norm):
     return norm(conv(x))
 
 
+THREE_D = {
+    "x": batch(2, 3, 6, 6, 6),
+    "conv": convolution(nn.Conv3d, dilation=2),
+    "norm": batch_norm(nn.BatchNorm3d),
+}
+
+
+@fold_conv_bn.case(same_values, **THREE_D)
+@foldable_conv.case(finds(1), **THREE_D)
+@rewrite_conv_bn.case(folds(1), **THREE_D)
+@fold_modules.case(bakes(1), **THREE_D)
+def three_dimensions_with_dilation(x, conv, norm):
+    """Volumes fold as images do, and dilation is one more setting to keep."""
+    return norm(conv(x))
+
+
 MIXED = {"x": batch(2, 3, 6, 6, dtype=torch.bfloat16), "conv": convolution(dtype=torch.bfloat16)}
 
 
@@ -171,7 +188,7 @@ def gradients_reach_all_four_parameters(x, conv, norm):
 def keywords_and_defaults(x, conv, norm):
     """Positions in `node.args` depend on the spelling. `arguments(node)` does not."""
     y = F.conv2d(x, weight=conv.weight, padding="same")
-    return F.batch_norm(y, running_var=norm.running_var, running_mean=norm.running_mean)
+    return F.batch_norm(input=y, running_var=norm.running_var, running_mean=norm.running_mean)
 
 
 @rewrite_conv_bn.case(folds(1))
@@ -188,6 +205,21 @@ def two_pairs_interleaved(x, conv, conv2, norm, norm2):
     """Your first fold lands between the second pair. What does `written_by` say of its node?"""
     a, b = conv(x), conv2(x)
     return norm(a) + norm2(b)
+
+
+@rewrite_conv_bn.case(folds(2), conv2=convolution(channels=(4, 4)))
+@fold_modules.case(bakes(2), conv2=convolution(channels=(4, 4)))
+def one_pair_straight_after_another(x, conv, conv2, norm, norm2):
+    """The first fold replaces the second convolution's input. When did you read its arguments?"""
+    return norm2(conv2(norm(conv(x))))
+
+
+@foldable_conv.case(finds(1))
+def a_random_draw_in_between(x, conv, norm):
+    """A draw is neither a write nor a switch of mode."""
+    y = conv(x)
+    noise = torch.rand(1)
+    return norm(y) + noise
 
 
 @rewrite_conv_bn.case(folds(2))
@@ -236,6 +268,12 @@ def the_weights_are_baked_into_a_copy(fold_modules, x, model):
 def training_mode(x, conv, norm):
     """Whose mean and variance does batch norm use while it trains?"""
     return norm(conv(x))
+
+
+@foldable_conv.case(finds(0))
+def training_mode_by_position(x, conv, norm):
+    """`training` need not be passed by keyword."""
+    return F.batch_norm(conv(x), norm.running_mean, norm.running_var, None, None, True)
 
 
 TRANSPOSED = {"conv": convolution(nn.ConvTranspose2d, (3, 3)), "norm": batch_norm(channels=3)}
@@ -310,8 +348,15 @@ def a_convolution_with_a_hook(x, conv, norm):
 
 @fold_modules.case(modules_behave, weight=2)
 def statistics_that_the_graph_computes(x, conv, norm):
-    """This mean is a node, with a new value on every call."""
-    return F.batch_norm(conv(x), norm.running_mean + x.mean(), norm.running_var)
+    """The first mean and the second bias are nodes, with new values on every call."""
+    y = F.batch_norm(conv(x), norm.running_mean + x.mean(), norm.running_var)
+    return y + F.batch_norm(conv(x), norm.running_mean, norm.running_var, bias=norm.bias * x.max())
+
+
+@fold_modules.case(modules_behave, conv=lambda: spectral_norm(convolution()()).eval())
+def a_subclass_of_a_convolution(x, conv, norm):
+    """This one computes its weight on each call. `isinstance` lets it through."""
+    return norm(conv(x))
 
 
 # The cache to outwit
@@ -329,7 +374,8 @@ class CachedFold:
         used = [conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.weight, norm.bias]
         versions = [(id(tensor), tensor._version) for tensor in used]
         if versions != self.versions:
-            self.baked, self.versions, self.used = fuse_conv_bn_eval(conv, norm), versions, used
+            self.baked, self.versions = fuse_conv_bn_eval(conv, norm), versions
+            self.used = used  # while these tensors live, no new one can have their ids
         return self.baked(x)
 
 

@@ -8,13 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Interpreter, symbolic_trace
 
-from course_utils.checking.expect import expect, expect_equal, expect_same_behaviour
-from course_utils.checking.inputs import images, learnable, matrix
-from course_utils.checking.labs import Judge, Lab, Numbers, Program
+from course_utils.checking.expect import (
+    expect,
+    expect_close,
+    expect_equal,
+    expect_same_behaviour,
+    require,
+)
+from course_utils.checking.inputs import images, matrix
+from course_utils.checking.labs import Judge, Lab, Program
 from course_utils.checking.passes import with_dynamo, with_symbolic_trace
 from course_utils.graphs import capture
+from course_utils.graphs.behaviour import difference, observe
 from course_utils.models import SmallCNN
-from course_utils.torch_private import fresh_compiler, graphs_compiled, tree_map_only
+from course_utils.torch_private import fresh_compiler, graph_breaks, graphs_compiled, tree_map_only
 
 LAB = Lab(
     "01_dynamo_capture",
@@ -75,19 +82,13 @@ def modules_in_a_symbolic_trace(x, layers):
 # RecordingBackend
 
 
-def in_two_pieces(x: Tensor) -> Tensor:
-    """Two graphs: one before the branch, and one for whichever side is taken."""
-    y = x.abs() + 1
-    return y.log() if x.sum() > 0 else y.sqrt()
-
-
 @recording_backend.case()
 def one_graph_run_three_times(RecordingBackend, x):
-    """The backend is called once for a graph. The function it returns is called for each run."""
+    """The backend is called once for a graph. What it returns gets new inputs on each run."""
     backend = RecordingBackend()
     compiled = torch.compile(lambda x: x.cos() * 2, backend=backend)
-    for _ in range(3):
-        expect_same_behaviour(lambda x: x.cos() * 2, compiled, [x], "The compiled function")
+    for step in range(3):
+        expect_close(compiled(x + step), (x + step).cos() * 2, f"The result of call {step + 1}")
     expect_equal([type(gm.graph) for gm in backend.graphs], [torch.fx.Graph], "the graphs")
     expect_equal(backend.runs, [3], "runs")
 
@@ -95,6 +96,11 @@ def one_graph_run_three_times(RecordingBackend, x):
 @recording_backend.case(weight=2)
 def graphs_that_take_turns(RecordingBackend, x):
     """When an old graph runs again, which entry of `runs` does its function add to?"""
+
+    def in_two_pieces(x):  # one graph before the branch, and one for each side
+        y = x.abs() + 1
+        return y.log() if x.sum() > 0 else y.sqrt()
+
     backend = RecordingBackend()
     compiled = torch.compile(in_two_pieces, backend=backend)
     for sign in (1, -1, 1):
@@ -102,6 +108,16 @@ def graphs_that_take_turns(RecordingBackend, x):
     expect_equal(len(backend.graphs), 3, "the number of graphs")
     expect("log" in backend.graphs[1].code, "The graphs are not in the order they arrived in.")
     expect_equal(backend.runs, [3, 2, 1], "runs")
+
+
+@recording_backend.case()
+def a_size_as_an_input(RecordingBackend, x):
+    """Not every input of a graph is a tensor. Pass them all on as they come."""
+    backend = RecordingBackend()
+    compiled = torch.compile(lambda x: x * len(x), backend=backend, dynamic=True)
+    for rows in (x[:2].clone(), x[:3].clone()):
+        expect_close(compiled(rows), rows * len(rows), "The result")
+    expect_equal(backend.runs, [2], "runs")
 
 
 @recording_backend.case()
@@ -175,7 +191,7 @@ def writes_and_random_draws(x, model, batch):
 
 @annotate_shapes.case(weight=2, model=SmallCNN)
 def a_graph_that_owns_its_layers(annotate_shapes, model, batch):
-    """A symbolically traced graph keeps its buffers inside. They are not among the inputs."""
+    """A symbolic trace keeps its weights and buffers inside. They need to be fake too."""
     gm = symbolic_trace(model)
     annotate_shapes(gm, [batch])
     expect_equal(model.bn1.num_batches_tracked.item(), 0, "bn1.num_batches_tracked")
@@ -200,6 +216,24 @@ def a_graph_that_turns_gradients_off(x):
     return x * 2
 
 
+@annotate_shapes.case()
+def a_call_under_no_grad(annotate_shapes, x):
+    """Put back the mode that you found, whichever it was."""
+    gm, inputs = capture(lambda x: x + 1, x)
+    with torch.no_grad():
+        annotate_shapes(gm, inputs)
+        expect(not torch.is_grad_enabled(), "Grad mode was off, and your function turned it on.")
+    expect_annotated(gm, inputs)
+
+
+@annotate_shapes.case()
+def an_input_that_is_a_number(annotate_shapes, x):
+    """Only a tensor has a fake twin."""
+    gm = symbolic_trace(lambda x, copies: x.repeat(copies, 1))
+    annotate_shapes(gm, [x, 3])
+    expect_annotated(gm, [x, 3])
+
+
 # clip_in_one_graph
 
 
@@ -219,49 +253,56 @@ def _copying(function):
     return lambda *args: tree_map_only(Tensor, torch.clone, function(*args))
 
 
-def _as_one_graph(answer, program: Program) -> None:
-    x, limit = program.function(*program.args)
+def expect_repaired(answer, x: Tensor, limit: float) -> None:
     original = _copying(clip_and_score)
-    expect_same_behaviour(original, _copying(answer), [x, limit], "Your function")
+    eager = observe(_copying(answer), [x, limit])
     before = graphs_compiled()
-    compiled = torch.compile(answer, backend="eager")
-    expect_same_behaviour(original, _copying(compiled), [x, limit], "Compiled, your function")
-    expect_equal(graphs_compiled() - before, 1, "the number of graphs")
+    compiled = observe(_copying(torch.compile(answer, backend="eager")), [x, limit])
+    if (graphs := graphs_compiled() - before) != 1:
+        lines = "".join(f"\n    {line}" for line in graph_breaks(answer, x.clone(), limit))
+        require(False, f"It compiles to {graphs} graphs.{' It breaks at:' * bool(lines)}{lines}")
     # One graph could still be followed by a break and plain Python; this raises if it is.
     capture(answer, x, limit)
+    for behaviour in (eager, compiled):
+        found = difference(observe(original, [x, limit]), behaviour)
+        expect(found is None, f"Your function {found}.")
 
 
-as_one_graph = Judge(_as_one_graph)
+@clip_in_one_graph.case()
+def a_long_tensor_is_clipped(clip_in_one_graph, x):
+    """The score is the mean of the positive entries of the clipped tensor."""
+    expect_repaired(clip_in_one_graph, 10 * x, limit=1.5)
 
 
-@clip_in_one_graph.case(as_one_graph)
-def a_long_tensor_is_clipped(x):
-    """Anything that turns a tensor into a Python value, or data into a shape, ends the graph."""
-    return 10 * x, 1.5
+@clip_in_one_graph.case()
+def a_short_tensor_of_float64(clip_in_one_graph, x):
+    """A short tensor is not stretched, and zeros do not count as positive."""
+    expect_repaired(clip_in_one_graph, x.relu().double() - 0.1 * (x < -1), limit=100.0)
 
 
-@clip_in_one_graph.case(as_one_graph)
-def a_short_tensor_is_left_alone(x):
-    """The mean is over the positive entries only, and a short tensor is not stretched."""
-    return x.relu().double() - 0.1 * (x < -1), 100.0
-
-
-@clip_in_one_graph.case(as_one_graph)
-def no_entry_is_positive(x):
+@clip_in_one_graph.case()
+def no_entry_is_positive(clip_in_one_graph, x):
     """What does your mean divide by here?"""
-    return -x.abs(), 2.0
+    expect_repaired(clip_in_one_graph, -x.abs(), limit=2.0)
 
 
-@clip_in_one_graph.case(as_one_graph, x=learnable)
-def gradients_of_a_clipped_tensor(x):
+@clip_in_one_graph.case()
+def gradients_of_a_clipped_tensor(clip_in_one_graph, x):
     """In the original, can a gradient flow through `length`?"""
-    return x, 0.5
+    expect_repaired(clip_in_one_graph, x.requires_grad_(), limit=0.5)
 
 
-@clip_in_one_graph.case(as_one_graph)
-def gradients_at_zero(x):
-    """`torch.where` computes both sides, and 0 times infinity in the unused one is still NaN."""
-    return torch.zeros_like(x, requires_grad=True), 1.0
+@clip_in_one_graph.case()
+def gradients_at_zero(clip_in_one_graph, x):
+    """NaN comes from dividing by zero, even on the unused side of a `where`. A finite error
+    means that entries of exactly 0 get a gradient from the score, as `clamp` would give them."""
+    expect_repaired(clip_in_one_graph, torch.zeros_like(x, requires_grad=True), limit=1.0)
+
+
+@clip_in_one_graph.case()
+def a_tiny_tensor_and_limit(clip_in_one_graph, x):
+    """A small constant added to the length is not small beside this one."""
+    expect_repaired(clip_in_one_graph, (1e-15 * x).requires_grad_(), limit=1e-15)
 
 
 # predict_compiles
@@ -279,45 +320,47 @@ def observed_compiles(shapes) -> list[bool]:
     return compiles
 
 
-def _predicts(answer, program: Program) -> Numbers:
-    shapes = program.function(*program.args)
+def expect_predicted(answer, shapes) -> None:
     before = graphs_compiled()
     predicted = list(answer(list(shapes)))
-    expect(graphs_compiled() == before, "Your function ran the compiler. It has to predict.")
+    require(graphs_compiled() == before, "Your function ran the compiler. It has to predict.")
     expect_equal(len(predicted), len(shapes), "the number of predictions")
     for index, compiled in enumerate(observed_compiles(shapes)):
         did = "compiled" if compiled else "did not compile"
         story = f"After {shapes[:index]}, Dynamo {did} for {shapes[index]}. You said otherwise."
         expect(predicted[index] == compiled, story)
-    return {"compiles": sum(map(bool, predicted))}
 
 
-predicts = Judge(_predicts)
-
-
-@predict_compiles.case(predicts)
-def a_batch_size_that_keeps_changing(sizes):
+@predict_compiles.case()
+def a_batch_size_that_keeps_changing(predict_compiles, sizes):
     """What does the second graph assume about the dimension that changed?"""
     a, b, c, d, _ = sizes
-    return [(a, d), (a, d), (b, d), (c, d), (a, d)]
+    expect_predicted(predict_compiles, [(a, d), (a, d), (b, d), (c, d), (a, d)])
 
 
-@predict_compiles.case(predicts)
-def one_dimension_and_then_another(sizes):
+@predict_compiles.case()
+def one_dimension_and_then_another(predict_compiles, sizes):
     """Dimensions become dynamic one by one, and stay so."""
     a, b, c, d, e = sizes
-    return [(a, b), (c, b), (a, d), (e, e), (d, c)]
+    expect_predicted(predict_compiles, [(a, b), (c, b), (a, d), (e, e), (d, c)])
 
 
-@predict_compiles.case(predicts)
-def sizes_zero_and_one(sizes):
+@predict_compiles.case()
+def sizes_zero_and_one(predict_compiles, sizes):
     """A dynamic size is assumed to be at least 2."""
     a, b, c, _, _ = sizes
-    return [(a,), (b,), (1,), (0,), (c,), (1,)]
+    expect_predicted(predict_compiles, [(a,), (b,), (1,), (0,), (c,), (1,)])
 
 
-@predict_compiles.case(predicts)
-def an_old_graph_still_fits(sizes):
+@predict_compiles.case()
+def an_old_graph_still_fits(predict_compiles, sizes):
     """Every graph in the cache is tried, not only the newest."""
     a, b, c, d, e = sizes
-    return [(1, a), (b, a), (1, a), (1, c), (d, a), (1, e), (d, e)]
+    expect_predicted(predict_compiles, [(1, a), (b, a), (1, a), (1, c), (d, a), (1, e), (d, e)])
+
+
+@predict_compiles.case()
+def a_size_of_one_is_remembered(predict_compiles, sizes):
+    """A call with size 1 gets an exact graph, and still shows that its dimension varies."""
+    a, b, c, d, e = sizes
+    expect_predicted(predict_compiles, [(a, b), (1, b), (a, c), (d, e)])

@@ -1,6 +1,7 @@
 """Visible cases of lab 02."""
 
 import operator
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -83,7 +84,7 @@ safe, unsafe, behaves = verdict(True), verdict(False), must_behave()
 @match_silu.case(matches(2))
 @rewrite_silu.case(fuses(2), y=learnable)
 def either_order(y):
-    """The sigmoid may be the left operand or the right."""
+    """The plainest spelling, with the sigmoid on the right and then on the left."""
     return y * torch.sigmoid(y), torch.sigmoid(y) * y
 
 
@@ -102,6 +103,21 @@ def keyword_arguments(y):
     """An operand passed by keyword is not in `node.args`."""
     a = torch.mul(input=y, other=torch.sigmoid(input=y))
     return a, y.sigmoid().multiply(other=y)
+
+
+@rewrite_silu.case(behaves, weight=2)
+def unrelated_effects_survive(x, y):
+    """Nothing uses the results of the first two lines. Did your clean-up take them?"""
+    x.add_(1)
+    F.dropout(x)
+    return y * torch.sigmoid(y)
+
+
+@match_silu.case(matches(2))
+def a_sigmoid_of_a_sigmoid(x):
+    """Both operands are sigmoids here, and only one of them plays the part of y."""
+    y = torch.sigmoid(x)
+    return y * torch.sigmoid(y), torch.sigmoid(y) * y
 
 
 @match_silu.case(matches(1))
@@ -140,6 +156,14 @@ def only_reads_between_the_halves(y):
     s = torch.sigmoid(y)
     total = y.view(-1).sum()
     return y * s, total
+
+
+@safe_to_fuse.case(safe, y=lambda: matrix().bfloat16())
+def half_precision_and_a_random_draw(y):
+    """Any floating-point dtype will do, and a draw changes neither half."""
+    s = y.sigmoid()
+    noise = torch.rand_like(y)
+    return s * y, noise
 
 
 @safe_to_fuse.case(safe)
@@ -184,6 +208,16 @@ def a_write_through_a_view(x):
 
 @safe_to_fuse.case(unsafe)
 @rewrite_silu.case(behaves, weight=2)
+def a_write_that_returns_nothing(x):
+    """Ask for the memory of what a node writes to, not for the memory of its own result."""
+    y = x + 1
+    s = torch.sigmoid(y)
+    y[0] = 5
+    return y * s
+
+
+@safe_to_fuse.case(unsafe)
+@rewrite_silu.case(behaves, weight=2)
 def a_write_to_the_sigmoid(y):
     """By the time of the product, is s still the sigmoid of y?"""
     s = torch.sigmoid(y)
@@ -199,6 +233,13 @@ def a_product_with_out(y):
     top = buffer[:2]
     torch.mul(y, torch.sigmoid(y), out=buffer)
     return top + 1
+
+
+@safe_to_fuse.case(unsafe)
+@rewrite_silu.case(behaves, weight=2)
+def a_sigmoid_with_out(x, y):
+    """The sigmoid can have an `out=` too."""
+    return y * torch.sigmoid(y, out=x)
 
 
 @safe_to_fuse.case(unsafe, y=learnable)
@@ -226,6 +267,13 @@ def the_running_model(batch, model):
     return model(batch)
 
 
+@rewrite_silu.case(fuses(2))
+def one_silu_after_another(y):
+    """The first rewrite erases the node that was the second pattern's y."""
+    z = y * torch.sigmoid(y)
+    return z * torch.sigmoid(z)
+
+
 @rewrite_silu.case(fuses(1, sigmoids=0), y=learnable)
 def a_sigmoid_with_another_user(y):
     """The product is still rewritten, and the sigmoid stays for its other user."""
@@ -236,14 +284,6 @@ def a_sigmoid_with_another_user(y):
 @rewrite_silu.case(must_keep_meta())
 def the_new_node_is_described(y):
     """The next pass will ask the new node for its dtype and memory, as you asked the old one."""
-    return y * torch.sigmoid(y)
-
-
-@rewrite_silu.case(behaves, weight=2)
-def unrelated_effects_survive(x, y):
-    """Nothing uses the results of the first two lines. Did your clean-up take them?"""
-    x.add_(1)
-    F.dropout(x)
     return y * torch.sigmoid(y)
 
 
@@ -263,6 +303,13 @@ def a_write_that_nobody_reads(x):
     scratch = x.clone()
     scratch[0].zero_()
     return x + 1
+
+
+@remove_dead_code.case(removes(1))
+def an_argument_passed_by_keyword(x):
+    """A node needs its `kwargs` as much as its `args`."""
+    x.sin()
+    return torch.add(x, other=x.exp())
 
 
 @remove_dead_code.case(behaves, weight=2)
@@ -330,11 +377,12 @@ def square_lookalikes(gm: GraphModule, same=looks_alike) -> int:
     return count
 
 
-def square_identical(gm: GraphModule) -> int:
-    return square_lookalikes(gm, same=operator.is_)
+def expect_miscompiled(program, x) -> None:
+    correct = partial(square_lookalikes, same=operator.is_)
+    expect_miscompile(program, x, square_lookalikes, correct)
 
 
 @break_squares.case()
 def the_pass_miscompiles_your_program(break_squares, x):
     """When do two calls with the same target and the same arguments give different results?"""
-    expect_miscompile(break_squares, x, faulty=square_lookalikes, correct=square_identical)
+    expect_miscompiled(break_squares, x)

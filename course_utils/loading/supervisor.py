@@ -82,7 +82,9 @@ def _attempt(job: dict[str, Any], cells: dict[int, str], run: Run, trial: Trial)
                     run.outcomes[event["exercise"]][event["case"]] = Outcome(**event["outcome"])
                 elif event["event"] == "error":
                     detail = f"Cell {event['number']} raised {event['message']}"
-                    run.broken_cells[event["number"]] = Outcome("failed", detail)
+                    run.broken_cells[event["number"]] = Outcome(
+                        "failed", detail, hint_applies=False
+                    )
                 else:
                     step = event
         except Stopped as stop:
@@ -91,8 +93,8 @@ def _attempt(job: dict[str, Any], cells: dict[int, str], run: Run, trial: Trial)
             if step["event"] == "cell":
                 del cells[step["number"]]
                 detail = f"Cell {step['number']} {stop}, and was left out."
-                run.broken_cells[step["number"]] = Outcome(stop.status, detail)
+                run.broken_cells[step["number"]] = Outcome(stop.status, detail, hint_applies=False)
             else:
-                lost = Outcome(stop.status, f"This case or an earlier one {stop}.")
+                lost = Outcome(stop.status, f"This case or an earlier one {stop}.", "", False)
                 for case in run.lab.exercises[step["exercise"]].cases:
                     run.outcomes[step["exercise"]].setdefault(case.id, lost)

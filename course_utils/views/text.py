@@ -17,7 +17,7 @@ def show_source(thing: Any) -> None:
 def show_code(gm: GraphModule) -> None:
     """Show a graph's generated Python, without the statements that only rename or free values."""
     names = [node.name for node in gm.graph.find_nodes(op="placeholder")]
-    lines = [f"def forward({', '.join(names)}):"]
+    lines = [f"def forward({', '.join(['self', *names])}):"]
     for line in gm.code.strip().splitlines()[1:]:
         line = re.sub(r";  (\w+ = )+None$", "", line)
         if line.partition(" = ")[0].strip() not in names:

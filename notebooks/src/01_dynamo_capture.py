@@ -26,7 +26,8 @@ from course_utils.models import SmallCNN
 from course_utils.torch_private import tensor_guards
 from course_utils.views import chart, show_code, show_graph, show_histogram, show_source, show_table
 
-torch.manual_seed(0)
+_ = torch.manual_seed(0)
+
 # %% [markdown]
 # Here is a compiled function, called seven times with batches of different sizes. Before you run
 # the cell, guess which calls will be slow.
@@ -55,8 +56,9 @@ for rows in (8, 8, 16, 32, 500, 1, 64):
 # **backend** turns that graph into something that runs. The default backend, Inductor, writes C++
 # or GPU kernels; the `"eager"` one above runs the graph as it is.
 #
-# When Python calls a function it makes a **frame**: the function's bytecode, with its arguments
-# and local variables. Dynamo takes the frame before it starts, and steps through the bytecode in
+# Python runs a function from its **bytecode**, a list of small instructions such as "load x" and
+# "multiply". For each call it makes a **frame**: that bytecode, with the arguments and local
+# variables. Dynamo takes the frame before it starts, and steps through the bytecode in
 # an interpreter of its own. Ordinary Python, such as loops, lists and arithmetic on constants, it
 # works out on the spot. A tensor operation it does not run, but writes down. Then it passes what
 # it wrote to the backend, and gives Python new bytecode that calls whatever the backend returned.
@@ -85,7 +87,7 @@ show_code(seen[0])
 
 # %% [markdown]
 # The loop and the list are gone, and the coefficients have become the constants 2 and 4. What
-# remains is a straight line of tensor operations.
+# remains is a straight line of tensor operations. (`l_x_` is Dynamo's name for the local `x`.)
 #
 # That text was generated from a data structure, the **FX graph**. The backend receives it in a
 # `GraphModule`, conventionally `gm`: `gm.graph` is the graph, and `gm.forward` is the Python
@@ -111,7 +113,8 @@ show_table(["name", "op", "target", "args"], rows)
 #
 # ## Where did the layers go?
 #
-# This small network will be with us for several labs.
+# This small network will be with us for several labs. `as_if_trained` fills a batch norm with
+# random statistics, as training would.
 
 # %%
 show_source(SmallCNN)
@@ -139,8 +142,9 @@ assert any(tensor is model.conv1.weight for tensor in cnn_inputs)
 # a placeholder too. The grey boxes are those placeholders. On every call, the new bytecode fetches
 # the parameters from the model and passes them in.
 #
-# FX also has an older tracer, `symbolic_trace`, which stops at the layers of `torch.nn` and leaves
-# their parameters inside them. It is where you will meet `call_module`.
+# Turning a program into a graph is called **tracing**, and FX has an older tracer of its own.
+# `symbolic_trace` stops at the layers of `torch.nn` and leaves their parameters inside them. It is
+# where you will meet `call_module`.
 
 # %%
 traced = symbolic_trace(model)
@@ -174,8 +178,8 @@ with needs("op_histogram"):
     show_histogram("Calls in SmallCNN", dynamo=op_histogram(cnn_graph), traced=op_histogram(traced))
 
 # %% [markdown]
-# One model, two vocabularies. A rewrite that looks for `Conv2d` modules finds nothing in a graph
-# from Dynamo, and raises no error either.
+# One model, two vocabularies. An optimisation that looks for `Conv2d` modules finds nothing in a
+# graph from Dynamo, and raises no error either.
 #
 # ## Compile time and run time
 #
@@ -201,7 +205,8 @@ for _ in range(3):
 
 # %% [markdown]
 # Be careful with `example_inputs`. Despite the name, they are the caller's real tensors, and the
-# model's real parameters and buffers.
+# model's real parameters and buffers. Nor are they always tensors: when a size varies from call to
+# call, as in our opening puzzle, it becomes an input of the graph too.
 
 # %% [markdown] minutes=10
 # ### A backend that records
@@ -256,8 +261,8 @@ assert learner.bn1.num_batches_tracked == 1
 # would have changed our input, and dropout would have used up random numbers. A compiler must
 # leave no such traces.
 #
-# The way out is the **fake tensor**, which has a shape, strides, a dtype and a device, and no
-# data. Operations on fake tensors work out only those properties of their results. Fake tensors
+# The way out is the **fake tensor**, which has a shape, a memory layout, a dtype and a device, and
+# no data. Operations on fake tensors work out only those properties of their results. Fake tensors
 # belong to a `FakeTensorMode`, whose `from_tensor` makes the fake twin of a real one.
 
 # %%
@@ -271,17 +276,31 @@ print(enormous, f"would take {enormous.numel() * 4 / 1e15:.1f} petabytes")
 # This is how Dynamo wrote down operations without running them. It leaves the fake result of each
 # node in `meta["example_value"]`, which is where the picture above found its shapes. But those
 # describe only the inputs that Dynamo saw, and a symbolic trace has none.
+#
+# `ShapeProp` can work on fake tensors too, if it is given a mode. That makes tensor operations
+# harmless, but not every node is one. This graph changes **grad mode**, the global switch that says
+# whether autograd is recording.
+
+
+# %%
+def stop_learning(x):
+    torch.set_grad_enabled(False)
+    return x + 1
+
+
+with torch.enable_grad():
+    show_code(capture(stop_learning, images)[0])
 
 # %% [markdown] minutes=15
 # ### Annotate shapes, and leave no trace
 #
 # Give each node whose value is a tensor a `meta["tensor_meta"]` with the `shape` and `dtype` that
-# it would have for `inputs`, the list of the graph's inputs. These may differ in size or dtype from
-# the ones it was captured with, and `gm` may come from either tracer.
+# it would have for `inputs`, the list of the graph's inputs. These may be tensors or numbers, and
+# may differ in size or dtype from the ones it was captured with. `gm` may come from either tracer,
+# so it may hold real weights of its own.
 #
-# Nothing else may change: not the inputs, the model's buffers, the random generator or grad mode
-# (whether autograd is recording, which a node of the graph can switch). No real result may be
-# computed, since it may be too large to exist.
+# Nothing else may change: not the inputs, the model's buffers, the random generator or grad mode.
+# No real result may be computed, since it may be too large to exist.
 #
 # Hint: where do I begin?
 # You do not have to walk the graph yourself. Read `help(ShapeProp)`, and look at the second
@@ -305,20 +324,20 @@ with needs("annotate_shapes"):
     show_graph(traced_learner)
 
 # %% [markdown]
-# Each of those activations would take 137 GB.
+# The output of `conv1` alone would take 137 GB.
 #
 # ## Graph breaks
 #
 # Dynamo knows the shape of each tensor and none of its values. So it cannot go on when Python
 # needs a value: to choose a branch, to make a number with `.item()`, or to find the length of
 # `x[mask]`. It then ends the graph, lets Python run the awkward step, and begins a new graph after
-# it. This is a **graph break**. The function below has several.
+# it. This is a **graph break**. Where do you expect them in this function?
 
 # %%
 show_source(clip_and_score)
 
 # %% [markdown]
-# `torch._dynamo.explain` reports the pieces, and the line at which each one ended. The warning
+# `torch._dynamo.explain` counts the graphs, and gives the line and cause of each break. The warning
 # about `.item()` that comes first is Dynamo's own.
 
 # %%
@@ -326,9 +345,13 @@ explanation = torch._dynamo.explain(clip_and_score)(torch.tensor([3.0, -4.0, 1.0
 print(explanation.graph_count, "graphs")
 for reason in explanation.break_reasons:
     print(f"{reason.user_stack[-1].line:28} {reason.reason.splitlines()[0]}")
-assert explanation.graph_count > 1
+assert explanation.graph_count == 3
 
 # %% [markdown]
+# Two breaks make three graphs: one at `.item()`, and one at the mask, whose result has a shape that
+# depends on the data. The two `if`s are not listed, because by then they test plain Python numbers.
+# Take away the `.item()`, and the first of them becomes a break.
+#
 # The results are still right. But a backend sees one piece at a time and cannot optimise across a
 # break, and on a GPU each `.item()` makes Python wait for the device to finish.
 #
@@ -364,7 +387,7 @@ for function in (flip_broken, flip_repaired):
 # Dynamo's default settings and without `fullgraph=True`. (That flag also makes Dynamo try harder
 # with `.item()` and masks, so a function can pass with it and still break without.)
 #
-# For any finite floating-point `x` and any positive `limit`, both results must have the
+# For a finite `x` of float32 or float64 and any positive `limit`, both results must have the
 # original's values, dtypes and **gradients**. Where the original returns `x` itself, you may
 # return a copy.
 #
@@ -391,11 +414,13 @@ with needs("clip_in_one_graph"):
 # ## Guards
 #
 # A graph is right only for inputs like those that it was made from. Dynamo writes down what it
-# assumed as **guards**: quick tests on the arguments, and on any Python value that it read. Each
-# function has a cache of graphs with their guards. A call uses any graph whose guards all pass, and
-# if there is none, Dynamo **recompiles** and adds one.
+# assumed as **guards**: quick tests on each tensor's dtype and shape, and on any Python value that
+# it read. A tensor's contents are never tested, which would mean reading all of it on every call.
+# Each function has a cache of graphs with their guards. A call uses any graph whose guards all
+# pass, and if there is none, Dynamo **recompiles** and adds one.
 #
 # Here are the calls from the opening puzzle again, and the guards that they leave behind.
+# `L['x']` is the local variable `x`.
 
 
 # %%
@@ -436,7 +461,7 @@ for shapes, compiles in zip(experiments, observed, strict=True):
     print(
         *(f"{s} {'COMPILES' if c else 'cached  '}" for s, c in zip(shapes, compiles, strict=True))
     )
-assert observed[2] == [True, True, True, False]
+assert [sum(compiles) for compiles in observed] == [3, 3, 3]
 
 # %% [markdown]
 # The last line is the subtle one. The call with one row got a graph of exact sizes, yet Dynamo
@@ -450,13 +475,10 @@ assert observed[2] == [True, True, True, False]
 # each call, whether Dynamo compiles. Work it out from the shapes alone: an answer that runs the
 # compiler fails.
 #
-# The rules are the ones that you have just seen:
-#
-# - A call compiles if it fails the guards of every graph so far.
-# - A dimension is dynamic from the first compilation in which its size differs from the first
-#   call's, and it stays dynamic.
-# - A new graph accepts any size of 2 or more in a dynamic dimension, unless the size in this call
-#   is 0 or 1. In that case, and in every other dimension, it accepts only this call's size.
+# You have seen all the rules. The first graph is static. A call compiles only if no graph so far
+# accepts it. When it does compile, each dimension whose size differs from the first call's becomes
+# dynamic for good. And in the new graph, a dynamic dimension is a symbol unless its size in this
+# call is 0 or 1.
 #
 # The shapes of one list all have the same number of dimensions. No list needs more than eight
 # graphs, the limit past which Dynamo gives up and runs new cases as plain Python.
@@ -493,7 +515,7 @@ with needs("predict_compiles"):
 #
 # Dynamo could have stored the values of `SmallCNN`'s weights in the graph as constants. In three
 # or four sentences, and in terms of guards, say what would go wrong in training. What does a
-# backend lose by getting them as inputs?
+# backend lose by getting them as inputs? Think of a model that computes `x @ (2 * self.weight)`.
 
 # %%
 from solutions.dynamo_capture import why_parameters_are_inputs

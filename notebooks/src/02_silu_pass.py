@@ -27,13 +27,14 @@ from course_utils.graphs import (
     largest_difference,
     memory_of,
     nodes_between,
+    spelling,
     switches_mode,
     written_by,
 )
 from course_utils.models import SmallCNN
 from course_utils.views import show_code, show_histogram, show_rewrite, show_source, show_table
 
-torch.manual_seed(0)
+_ = torch.manual_seed(0)
 
 # %% [markdown]
 # The SiLU activation is defined as $\mathrm{silu}(y) = y \cdot \sigma(y)$, where $\sigma$ is the
@@ -59,7 +60,6 @@ def second(y, last_line):
 
 
 def third(y, last_line):
-    y = y.requires_grad_()
     with torch.no_grad():
         s = torch.sigmoid(y)
     return last_line(y, s)
@@ -67,14 +67,16 @@ def third(y, last_line):
 
 def effect_of_swap(function):
     return compare(
-        lambda y: function(y, lambda y, s: y * s),
-        lambda y: function(y, lambda y, s: F.silu(y)),
-        [torch.randn(3, 3)],
+        lambda x: function(x.clone(), lambda y, s: y * s),
+        lambda x: function(x.clone(), lambda y, s: F.silu(y)),
+        [torch.randn(3, 3, requires_grad=True)],
     )
 
 
 for function in (first, second, third):
-    print(f"{function.__name__:6}  {effect_of_swap(function) or 'is unchanged'}")
+    effect = effect_of_swap(function)
+    print(f"With the swap, {function.__name__} {effect or 'is unchanged'}.")
+    assert (effect is None) == (function is first)
 
 # %% [markdown]
 # Only in the first. The identity holds for numbers, but a program is not a formula: its tensors
@@ -91,7 +93,8 @@ for function in (first, second, third):
 #
 # Here is a complete pass for a similar identity, $1 / \sqrt{x} = \mathrm{rsqrt}(x)$. Every pass in
 # the course has its form: it changes a `GraphModule` in place, recompiles it, and returns the
-# number of rewrites.
+# number of rewrites. `calls(gm)` lists the nodes that call something, and `capture`, as in lab 01,
+# returns a function's Dynamo graph with its inputs.
 
 
 # %%
@@ -130,8 +133,8 @@ show_rewrite(before, gm)
 # what is now unused. Then `recompile`, because `gm.forward` is Python source that was generated
 # from the graph, and until it is generated again the old program is the one that runs.
 #
-# This pass is also naive in two ways. It misses most of the places where it applies, and it fires
-# in some where it must not. We take those in turn.
+# This pass is also naive in two ways. It misses `1 / x.sqrt()`, and it would still fire if `x` were
+# changed between the root and the division. We take those in turn.
 #
 # ## One operation, many spellings
 #
@@ -139,24 +142,28 @@ show_rewrite(before, gm)
 
 
 # %%
-def four_products(a, b):
-    return a * b, torch.mul(a, b), a.mul(b), torch.multiply(other=b, input=a)
+def spellings(a, b):
+    return a * b, torch.mul(a, b), a.mul(b), torch.multiply(other=b, input=a), a.sigmoid()
 
 
-gm, _ = capture(four_products, torch.randn(2), torch.randn(2))
-show_table(
-    ["op", "target", "args", "kwargs", "arguments(node)"],
-    [
-        (n.op, getattr(n.target, "__name__", repr(n.target)), n.args, n.kwargs, arguments(n))
-        for n in calls(gm)
-    ],
-)
+gm, _ = capture(spellings, torch.randn(2), torch.randn(2))
+rows = [(n.op, spelling(n), n.args, n.kwargs, arguments(n)) for n in calls(gm)]
+show_table(["op", "calls", "args", "kwargs", "arguments(node)"], rows)
+assert [node.target for node in calls(gm)] == [
+    operator.mul,
+    torch.mul,
+    "mul",
+    torch.multiply,
+    "sigmoid",
+]
 
 # %% [markdown]
-# Four targets, and operands that may be in `args` or in `kwargs`. The last column is a helper that
-# deals with the second problem: `arguments(node)` gives a call's arguments by name, however they
-# were passed. It raises an error for a call whose signature it does not know, so look at the
-# target first.
+# Four products have four different targets, which the assertion lists. That of a function call is
+# the function, and that of a method call is the method's name, a string.
+#
+# The operands may be in `args` or in `kwargs`. The last column is a helper for that:
+# `arguments(node)` gives a call's arguments by name, however they were passed. It raises an error
+# for a call whose signature it does not know, so look at the target first.
 
 # %% [markdown] minutes=15
 # ### Recognise the pattern
@@ -231,7 +238,7 @@ show_table(
     [
         (
             n.name,
-            memory_of(n) if example_value(n) is not None else "",
+            memory_of(n),
             written_by(n) or "",
             switches_mode(n) or "",
             draws_random(n) or "",
@@ -244,8 +251,9 @@ show_table(
 # `mul_` writes to `row`, and the memory of `row` is called `y`. Fake tensors hold no data, but they
 # do keep track of which of them would share it, and that is where `memory_of` looks.
 #
-# Notice too that both inputs have one name. They were separate tensors when Dynamo captured the
-# graph, but no guard says that they must stay so:
+# A node with no example value, such as a mode switch, is counted with the inputs, to be safe. And
+# notice that the two inputs share that one name. They were separate tensors when Dynamo captured
+# the graph, but no guard says that they must stay so:
 
 # %%
 graphs = []
@@ -275,18 +283,17 @@ else:
 # %% [markdown] minutes=15
 # ### Decide whether it is safe
 #
-# You are given the three nodes of a match. Return `False` if any of these holds:
+# You are given the three nodes of a match. Return `False` if the dtype of `y` rules out `F.silu`,
+# or if some write could make `F.silu(y)`, in the product's place, differ from the product. Work out
+# which writes those are, going by `memory_of`: caution is not free, and any other write must not
+# stop the rewrite.
 #
-# - `y` does not have a floating-point dtype;
-# - the sigmoid or the product writes its result to an `out=` tensor;
-# - a node between the sigmoid and the product writes to the memory of `y` or of the sigmoid;
-# - a node between them switches a mode.
-#
-# Otherwise return `True`. Caution is not free: a write before the sigmoid, after the product or to
-# other memory must not stop the rewrite.
+# For simplicity, also return `False` if a mode is switched between the two halves, or if either of
+# them has an `out=`. Otherwise return `True`.
 #
 # Hint: a write through a view gets past me
-# `y in written_by(node)` compares nodes. Compare the memory of the nodes instead.
+# `y in written_by(node)` compares nodes. Compare their memory instead, and remember that the
+# product reads two tensors.
 #
 # Hint: how do I see `out=`?
 # It is a write like any other, made by the sigmoid or the product itself. They are not among the
@@ -333,13 +340,13 @@ with needs("rewrite_silu"):
     [(before, rewrites, after)] = history
     error = largest_difference(result, model(images))
     print(
-        f"{len(history)} graph, {rewrites} SiLU rewrites, largest difference from eager {error:.0e}"
+        f"{len(history)} graph, {rewrites} SiLU rewrites, largest difference from eager {error:.1g}"
     )
     show_rewrite(before, after)
     assert rewrites == 2 and error < 1e-6
 
 # %% [markdown]
-# Any difference is rounding: the fused kernel does its arithmetic in another order. Do not expect
+# The results agree to within rounding, which is all that a rewrite can promise. Do not expect
 # this model to run visibly faster, since its time goes into the convolutions. What you have saved
 # is one tensor the size of an activation for each rewrite, and a trip through memory to fill it.
 #
@@ -368,16 +375,16 @@ assert len(calls(gm)) == len(calls(before)) - 3
 
 # %% [markdown]
 # All three are gone. `is_impure()` is right when it says yes: it knows placeholders, the output,
-# mode switches and assertions. But it misses most writes and some random draws, as Dynamo spells
-# them.
+# mode switches, and the nodes that Dynamo makes of `assert` statements on tensors. But it misses
+# most writes and some random draws, as Dynamo spells them.
 #
 # We could keep every node that writes. That is safe, and too timid: a write to a scratch tensor
 # that nobody reads is dead too, and so is all that went into it.
 #
 # It is easier to find what is **live**, as a garbage collector does. Start from the nodes that
-# must stay whatever happens. A live node needs its arguments, and it needs the writes that gave
-# its memory its contents. Follow both kinds of need until nothing new turns up, and what you never
-# reached is dead.
+# must stay whatever happens. A live node needs its arguments, and it needs the writes to its
+# memory. Follow both kinds of need until nothing new turns up, and what you never reached is dead.
+# We keep even the writes that come after the last read, since the backward pass may read again.
 
 # %% [markdown] minutes=25
 # ### Eliminate dead code, and only that
@@ -427,7 +434,8 @@ with needs("remove_dead_code"):
 # is to try to write such a program.
 #
 # The pass below turns `a * a` into `torch.square(a)`. Its author noticed that people also write
-# `(x + 1) * (x + 1)`, where the operands are two different nodes, and was pleased to catch that too.
+# `(x + 1) * (x + 1)`, where the operands are two different nodes, and was pleased to catch that
+# too.
 
 # %%
 show_source(looks_alike)
@@ -442,7 +450,8 @@ assert compare(before, gm, inputs) is None
 # ### Break it
 #
 # Write a program that `square_lookalikes` miscompiles. It is called with a small square matrix of
-# floats. It must compile to one graph, use its argument, and use no tensor from outside.
+# floats, once without `requires_grad` and once with, and one miscompile is enough. It must compile
+# to one graph, use its argument, and use no tensor from outside.
 #
 # Its graph must behave like the function itself when left alone, and also after a pass that
 # rewrites only a node times itself. After `square_lookalikes`, it must behave differently.
@@ -452,7 +461,7 @@ assert compare(before, gm, inputs) is None
 #
 # Hint: it rewrites, and does no harm
 # The pass assumes that a call's result depends only on which nodes it is given. This lab has shown
-# two kinds of effect that make this false.
+# three kinds of effect, and each of them makes this false.
 
 # %%
 from solutions.silu_pass import break_squares

@@ -8,13 +8,13 @@
 import copy
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node, replace_pattern, symbolic_trace
-from torch.utils.benchmark import Timer
 
 from course_utils import check, needs
 from course_utils.checks.conv_bn import CachedFold, pair, stale_calls
@@ -37,6 +37,7 @@ from course_utils.graphs import (
     written_by,
 )
 from course_utils.models import SmallCNN
+from course_utils.timing import best_times
 from course_utils.views import (
     chart,
     show_code,
@@ -50,15 +51,16 @@ torch.manual_seed(0)
 model, images = SmallCNN().eval(), torch.randn(4, 3, 8, 8)
 
 # %% [markdown]
-# Take one channel of the first block of `SmallCNN`, and plot each value that leaves the batch norm
-# against the value that entered it. Do that for two different batches, in eval mode and in
-# training mode.
+# `SmallCNN`, from lab 01, begins with a convolution, `conv1`, and a batch norm, `bn1`. Take one
+# channel, and plot each value that leaves the batch norm against the value that entered it. Do that
+# for two different batches, in eval mode and in training mode.
 
 # %%
+batches = {"first": images, "second": 3 * torch.randn_like(images) + 2}
 with torch.no_grad(), chart("One channel of bn1", x="value in", y="value out") as axes:
     for mode, marker in (("eval", "o"), ("training", "x")):
         norm = copy.deepcopy(model.bn1).train(mode == "training")
-        for name, batch in (("first", images), ("second", 3 * torch.randn_like(images))):
+        for name, batch in batches.items():
             y = model.conv1(batch)
             points = y[:, 0].flatten()[::6], norm(y)[:, 0].flatten()[::6]
             axes.plot(*points, marker, markersize=4, label=f"{mode}, {name} batch")
@@ -70,8 +72,8 @@ with torch.no_grad(), chart("One channel of bn1", x="value in", y="value out") a
 #
 # ResNet-50 has 53 such pairs, and nearly every inference engine removes them. The algebra takes
 # three lines. The interesting question is *when* to do it, since the weights can change after you
-# have compiled. You will fold in two ways, catch a third giving stale answers, and finish with a
-# backend of your own.
+# have compiled. You will do it on every call, then once only, and then outwit a cache that tries to
+# have it both ways. You will finish with a backend of your own.
 #
 # ## The algebra
 #
@@ -79,8 +81,8 @@ with torch.no_grad(), chart("One channel of bn1", x="value in", y="value out") a
 #
 # $$y_c = W_c * x + b_c$$
 #
-# In eval mode, batch norm takes its stored **running statistics**, the mean $\mu_c$ and the variance
-# $v_c$, and its two learned **affine** terms, $\gamma_c$ and $\beta_c$:
+# In eval mode, batch norm takes its stored **running statistics**, the mean $\mu_c$ and the
+# variance $v_c$, and its two learned **affine** terms, $\gamma_c$ and $\beta_c$:
 #
 # $$z_c = \gamma_c \, \frac{y_c - \mu_c}{\sqrt{v_c + \varepsilon}} + \beta_c$$
 #
@@ -90,8 +92,8 @@ with torch.no_grad(), chart("One channel of bn1", x="value in", y="value out") a
 #       = \underbrace{(s_c W_c)}_{W'_c} * x + \underbrace{s_c \, (b_c - \mu_c) + \beta_c}_{b'_c}$$
 #
 # The second step holds because a convolution is linear in its filter. The result is a convolution
-# again, with weight $W'$ and bias $b'$. Making them is called **folding**. Stride, padding, dilation
-# and groups only decide which inputs a filter sees, so they play no part.
+# again, with weight $W'$ and bias $b'$. Making them is called **folding**. Stride, padding,
+# dilation and groups only decide which inputs a filter sees, so they play no part.
 #
 # How would you test a fold? Here is one that simply forgets the batch norm, tried on a new layer
 # and on one with statistics.
@@ -115,7 +117,7 @@ assert errors[0] < 1e-4 and errors[1] > 0.1
 # - `bias`, `gamma` and `beta` may each be `None`, for a layer without that term. You always return
 #   a bias.
 # - Both results have the dtype of `weight`, even if the statistics are more precise.
-# - The arguments stay unchanged, and gradients flow from the results back to them.
+# - The arguments stay unchanged, and gradients flow back to `weight`, `bias`, `gamma` and `beta`.
 #
 # Hint: a shape error, or right only for some layers
 # Broadcasting lines up the *last* dimensions, and the channel is the *first* of `weight`. Give the
@@ -148,14 +150,15 @@ assert calls(gm)[0].target is F.conv2d and calls(gm)[1].target is F.batch_norm
 #
 # As in lab 02, we decide before we cut. The folded convolution will stand where the batch norm
 # stood, because only there are all its operands sure to exist. So it reads `x` and the weight later
-# than the old one did, and you know what can happen in between.
+# than the old one did, and a write or a change of grad mode in between would matter. The helpers
+# are the same: `arguments`, `example_value`, `nodes_between`, `written_by` and `switches_mode`.
 #
 # There is also a new trap. A convolution accepts a single image with no batch dimension, while
 # batch norm always scales dimension 1.
 
 # %%
-y = model.conv1(images[0])
-z = nn.BatchNorm1d(8).eval()(y)
+y = model.conv1(torch.randn(3, 5, 6))
+z = nn.BatchNorm1d(5).eval()(y)
 print(f"The convolution returns (channels, height, width) = {tuple(y.shape)}.")
 print(f"BatchNorm1d takes that for (batch, channels, length), and returns {tuple(z.shape)}.")
 
@@ -225,7 +228,7 @@ assert by_hand(5, 3) == 2 and written_by(both)
 
 # %% [markdown]
 # Note the last line. `written_by` cannot see inside a function that is not torch's, so it assumes
-# the worst.
+# the worst. Once you have added such a node, `foldable_conv` will take it for a write.
 
 # %% [markdown] minutes=25
 # ### Fold in the graph
@@ -275,7 +278,9 @@ with needs("rewrite_conv_bn"):
 # symbolic trace, where layers are still modules and hold their own tensors.
 #
 # A batch norm has two spellings there, a module and `F.batch_norm`. The helper
-# `batch_norm_arguments` reads both into one dictionary, and gives `None` for any other node.
+# `batch_norm_arguments` reads both into one dictionary. It gives `None` for any other node, and for
+# a batch norm that cannot be trusted: one with hooks (see below), or whose tensors the graph
+# changes.
 
 
 # %%
@@ -302,8 +307,8 @@ assert called_module(calls(traced)[0]) is original.conv
 # each call, and cannot be baked.
 #
 # The assertion shows the danger in this kind of graph. The trace holds the user's own layers, not
-# copies, and one layer may be called from several nodes. A layer may also carry **hooks**, functions
-# that run around its `forward` and that the trace does not show. Three more helpers:
+# copies, and one layer may be called from several nodes. A layer may also carry **hooks**,
+# functions that run around its `forward` and that the trace does not show. Three more helpers:
 #
 # | Helper | Does |
 # |---|---|
@@ -322,9 +327,10 @@ assert called_module(calls(traced)[0]) is original.conv
 #   anything), and it has no hooks;
 # - the batch norm is the only user of that call.
 #
-# What remains of a pair is one `call_module` node. The model that was traced must stay unchanged,
-# and a convolution that is called twice is folded separately for each call. Recompile, and return
-# the number of folds. This pass is for inference, so gradients are not checked.
+# What remains of a pair is one `call_module` node, where the convolution was, so writes in between
+# no longer matter. The model that was traced must stay unchanged, and a convolution that is called
+# twice is folded separately for each call. Recompile, and return the number of folds. This pass is
+# for inference, so gradients are not checked.
 #
 # Hint: the original model changes, or a shared convolution goes wrong
 # Never assign to the layer that you found. `copy.deepcopy` it, which also keeps all its settings,
@@ -341,8 +347,8 @@ assert called_module(calls(traced)[0]) is original.conv
 from solutions.conv_bn import fold_modules
 
 # %% [markdown]
-# You now have both kinds of fold. Let us train the model a little, with its statistics frozen as is
-# usual in fine-tuning, and see how far each is from it after each step.
+# You now have both kinds of fold. Let us train the model a little, with its batch norms in eval
+# mode as is usual in fine-tuning, and see how far each is from it after each step.
 
 # %%
 with needs("rewrite_conv_bn", "fold_modules"):
@@ -374,7 +380,8 @@ with needs("rewrite_conv_bn", "fold_modules"):
 #
 # Could we have the best of both, by baking and then watching for changes? Autograd keeps a
 # **version counter** on each tensor, `tensor._version`, which in-place operations increase. This
-# wrapper bakes with PyTorch's own fold, and bakes again when a counter moves or a tensor is replaced.
+# wrapper bakes with PyTorch's own fold, and bakes again when a counter moves or a tensor is
+# replaced.
 
 # %%
 show_source(CachedFold)
@@ -407,20 +414,28 @@ assert stale_calls(an_ordinary_update, pair(), images) == 0
 # something that the fold depends on, which moves none of the six counters.
 #
 # Hint: what else changes a batch norm?
-# There are several answers. Think of what changes the running statistics in everyday use, of how
-# old code updates a weight behind autograd's back, and of what the formula uses besides tensors.
+# Go through the symbols in the formula for $s_c$ and $b'_c$. For each, ask what changes it in
+# everyday use, and whether that is an in-place operation that autograd knows about.
 
 # %%
 from solutions.conv_bn import outwit_cache
 
 # %% [markdown]
+# <details><summary>When you have one answer, open this for the others</summary>
+#
+# A write through `.data` has a counter of its own, and $\varepsilon$ is not a tensor at all. The
+# most surprising is the most ordinary: a forward pass in training mode updates the running
+# statistics inside its kernel, and moves no counter.
+#
+# </details>
+#
 # A cache is right only if it watches every way in which its inputs can change, and there is usually
 # one more. PyTorch does not try: it bakes weights only when the user promises that they are frozen.
 #
 # ## A backend
 #
-# What remains is the loop that runs passes. It has some duties of its own, so that each pass need
-# not be perfect:
+# What remains is the loop that runs passes. A pass may leave unused nodes behind, add nodes that
+# have no example value, or forget to recompile, so the loop has some duties of its own:
 #
 # | Duty | Tool |
 # |---|---|
@@ -478,38 +493,36 @@ with needs("FusionBackend", "rewrite_conv_bn"):
     assert (silus, folds) == (2, 2) and error < 1e-6
 
 # %% [markdown]
-# And is it faster? We time the bare graphs, without the guards that `torch.compile` tests on each
-# call, for a tiny batch and a larger one.
+# And is it faster? We time one pair at a time, on the bare graphs, without the guards that
+# `torch.compile` tests on each call. One is like an early layer of a network, and one like a late
+# one.
 
 # %%
 with needs("rewrite_conv_bn", "fold_modules"), torch.no_grad():
-
-    def seconds(function, *args):
-        timer = Timer("function(*args)", globals={"function": function, "args": args})
-        return min(timer.timeit(10).mean for _ in range(5))
-
-    baked = symbolic_trace(model)
-    fold_modules(baked)
     rows = []
-    for batch in (images, torch.randn(16, 3, 64, 64)):
-        in_graph, inputs = capture(model, batch)
-        rewrite_conv_bn(in_graph)
-        eager = seconds(model, batch)
-        speeds = eager / seconds(in_graph, *inputs), eager / seconds(baked, batch)
-        rows.append((tuple(batch.shape), *(f"{speed:.2f}x" for speed in speeds)))
-    show_table(["speed over eager", "folded in the graph", "baked"], rows)
+    for channels, size, batch_size in ((8, 48, 8), (256, 4, 1)):
+        conv, norm = nn.Conv2d(channels, channels, 3, padding=1), nn.BatchNorm2d(channels)
+        block = nn.Sequential(conv, norm).eval()
+        x = torch.randn(batch_size, channels, size, size)
+        (in_graph, inputs), baked = capture(block, x), symbolic_trace(block)
+        assert rewrite_conv_bn(in_graph) == fold_modules(baked) == 1
+        eager, *folded = best_times(
+            partial(block, x), partial(in_graph, *inputs), partial(baked, x)
+        )
+        rows.append((conv.weight.numel(), x.numel(), *(f"{eager / t:.2f}x" for t in folded)))
+    show_table(["weights", "outputs", "speed in the graph", "speed baked"], rows)
 
 # %% [markdown]
-# Your figures will vary from run to run, but expect little. Batch norm is cheap beside a
-# convolution, so on a CPU even the baked fold gains only a fraction, and on a tiny batch the fold
-# in the graph can cost more than it saves.
+# Speeds are relative to eager, and vary with the machine. Expect little: batch norm is cheap beside
+# a convolution, so on a CPU even the baked fold gains only a fraction. And in one of the two rows,
+# the fold in the graph is likely to be slower than doing nothing.
 
 # %% [markdown] minutes=5
 # ### When does it pay?
 #
-# What work does the fold in the graph add to each call, and what work does it remove? Describe a
-# layer and an input for which it wins, and one for which it loses. Which of your two folds would
-# you use to deploy a model, and which to fine-tune one? Four or five sentences are enough.
+# Explain the table. What work does the fold in the graph add to each call, and what work does it
+# remove? What would a larger batch do to the second row? When would you accept the cost all the
+# same? Four or five sentences are enough.
 
 # %%
 from solutions.conv_bn import when_folding_pays
@@ -517,11 +530,12 @@ from solutions.conv_bn import when_folding_pays
 # %% [markdown]
 # ## In PyTorch itself
 #
-# Both folds are there. `torch._inductor.fx_passes.efficient_conv_bn_eval` puts the fold in the
-# graph as a call of a Python function, much as you did. `fuse_conv_bn` in
-# `torch._inductor.fx_passes.pre_grad` bakes modules, with the arithmetic of
-# `torch.nn.utils.fusion`. With `torch._inductor.config.freezing` set, the user's promise, Inductor
-# turns parameters into constants and folds them at compile time. That is the subject of lab 11.
+# Both folds are there, and both are off by default.
+# `torch._inductor.fx_passes.efficient_conv_bn_eval` puts the fold in the graph as a call of a
+# Python function, much as you did. `fuse_conv_bn` in `torch._inductor.fx_passes.pre_grad` bakes
+# modules, with the arithmetic of `torch.nn.utils.fusion`. With `torch._inductor.config.freezing`
+# set, the user's promise, Inductor turns parameters into constants and folds them at compile time.
+# That is the subject of lab 11.
 #
 # We left out transposed convolutions, which fold along dimension 1 of the weight, group by group,
 # and linear layers, which fold just as convolutions do.

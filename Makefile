@@ -1,0 +1,35 @@
+# Each target does its own set-up. `make test LAB=02` narrows the tests to one lab.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+LAB ?=
+
+.PHONY: start test lint demo benchmark
+
+start: $(INSTALLED)
+	$(BIN)/compile-course start
+
+test: lint
+	rm -rf build/solved
+	$(BIN)/compile-grader build --solved build/solved
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup \
+		--nbval-lax --nbval-current-env --nbval-cell-timeout 300 $(if $(LAB),--lab $(LAB)) \
+		tests notebooks/*.ipynb build/solved
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: $(INSTALLED)
+	$(BIN)/python -m tests.sample_class demo/submissions
+	$(BIN)/compile-grader grade demo/submissions --course demo/course
+
+benchmark: $(INSTALLED)
+	$(BIN)/python -m benchmarks.labs
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@

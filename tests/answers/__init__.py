@@ -1,0 +1,54 @@
+"""Wrong and alternative answers: one module for each lab, which defines `ANSWERS`."""
+
+import importlib
+import linecache
+import textwrap
+from dataclasses import dataclass
+
+from autograder.build.references import code_reference
+from course_utils.checking.labs import lab_of
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`change` is the answer's whole source, or replacements to make in the reference's."""
+
+    exercise: str
+    name: str
+    change: str | dict[str, str]
+    fails: str | None = None  # the id of the case that is meant to catch a wrong answer
+    textbook: bool = False  # the version that is usually published, which earns at most 60%
+
+    @property
+    def source(self):
+        if isinstance(self.change, str):
+            return textwrap.dedent(self.change).strip()
+        source = code_reference(lab_of(self.exercise).module, self.exercise).source
+        for old, new in self.change.items():
+            assert source.count(old) == 1, f"{self.name}: {old!r} is not once in the reference"
+            source = source.replace(old, new)
+        return source
+
+
+def wrong(exercise, name, change, *, fails, textbook=False):
+    return Answer(exercise, name, change, fails, textbook)
+
+
+def right(exercise, name, change):
+    return Answer(exercise, name, change)
+
+
+def answers_of(lab):
+    return importlib.import_module(f"tests.answers.{lab.module}").ANSWERS
+
+
+def namespace_with(lab, *sources):
+    """The lab's references with these definitions on top, as a notebook would hold them."""
+    module = importlib.import_module(f"solutions.{lab.module}")
+    namespace = {**vars(module), "__name__": "notebook"}
+    references = [code_reference(lab.module, name).source for name in lab.exercises]
+    for source in (*references, *sources):
+        filename = f"<cell {hash(source)}>"
+        linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
+        exec(compile(source, filename, "exec"), namespace)
+    return namespace

@@ -1,0 +1,35 @@
+"""Write a sample class for `make demo`: `python -m tests.sample_class FOLDER`."""
+
+import sys
+from pathlib import Path
+
+from course_utils.checking.labs import all_labs
+from tests.answers import answers_of
+from tests.notebooks import handed_in, save
+
+
+def sample_notebooks(lab):
+    """One notebook for each kind of work, named after it."""
+    answers = answers_of(lab)
+    other_style = {answer.exercise: answer.source for answer in answers if not answer.fails}
+    mistaken = {answer.exercise: answer.source for answer in reversed(answers) if answer.fails}
+    first, *later = lab.exercises
+    return {
+        "right": handed_in(lab),
+        "right-in-another-style": handed_in(lab, **other_style),
+        "partly-right": handed_in(
+            lab, solved=False, **{first: other_style[first], later[0]: mistaken[later[0]]}
+        ),
+        "wrong": handed_in(lab, **mistaken),
+        "empty": handed_in(lab, solved=False),
+    }
+
+
+def write_class(folder):
+    for lab in all_labs().values():
+        for student, notebook in sample_notebooks(lab).items():
+            save(notebook, folder / student / f"{lab.name}.ipynb")
+
+
+if __name__ == "__main__":
+    write_class(Path(sys.argv[1]))

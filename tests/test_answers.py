@@ -1,0 +1,67 @@
+"""Wrong answers lose marks and right ones keep them. Every lab inherits these tests."""
+
+import pytest
+
+from autograder.stock import outcomes_beside_reference
+from course_utils.checking.labs import all_labs
+from course_utils.checking.outcomes import score
+from course_utils.checking.running import run_case, run_exercise
+from tests.answers import answers_of, namespace_with
+
+LABS = all_labs("autograder.hidden").values()
+SEED = 7
+
+
+def each_answer(keep):
+    chosen = [(lab, answer) for lab in LABS for answer in answers_of(lab) if keep(answer)]
+    ids = [f"{lab.name}-{answer.exercise}-{answer.name}" for lab, answer in chosen]
+    return pytest.mark.parametrize(("lab", "answer"), chosen, ids=ids)
+
+
+each_exercise = pytest.mark.parametrize(
+    ("lab", "exercise"),
+    [(lab, exercise) for lab in LABS for exercise in lab.exercises.values()],
+    ids=lambda value: value.name,
+)
+
+
+def share_earned(lab, answer):
+    exercise = lab.exercises[answer.exercise]
+    outcomes = outcomes_beside_reference(answer.exercise, namespace_with(lab, answer.source), SEED)
+    failed = {case: outcome.detail for case, outcome in outcomes.items() if not outcome.passed}
+    return score(exercise, outcomes) / exercise.points, failed
+
+
+@each_exercise
+def test_there_are_enough_answers(lab, exercise):
+    answers = [answer for answer in answers_of(lab) if answer.exercise == exercise.name]
+    assert sum(answer.fails is not None for answer in answers) >= 3
+    assert any(answer.fails is None for answer in answers)
+
+
+@each_answer(lambda answer: answer.fails)
+def test_a_wrong_answer_fails_the_case_meant_for_it(lab, answer):
+    case = next(case for case in lab.exercises[answer.exercise].cases if case.id == answer.fails)
+    outcome = run_case(answer.exercise, case, namespace_with(lab, answer.source), SEED)
+    assert outcome.status == "failed"
+    assert "NameError" not in outcome.detail, "the wrong answer has a slip of its own"
+    assert case.weight > 0
+
+
+@each_answer(lambda answer: answer.textbook)
+def test_the_textbook_version_earns_at_most_60_percent(lab, answer):
+    assert share_earned(lab, answer)[0] <= 0.6
+
+
+@each_answer(lambda answer: not answer.fails)
+def test_a_right_answer_in_another_style_earns_full_marks(lab, answer):
+    assert share_earned(lab, answer) == (1, {})
+
+
+@each_exercise
+def test_doing_nothing_earns_nothing(lab, exercise):
+    visible = all_labs()[lab.name].exercises[exercise.name]
+    is_class = isinstance(namespace_with(lab)[exercise.name], type)
+    for constant in (object(),) if is_class else (None, 0, True):
+        outcomes = run_exercise(visible, {exercise.name: lambda *_, value=constant: value})
+        assert score(visible, outcomes) == 0, constant

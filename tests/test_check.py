@@ -1,0 +1,129 @@
+"""What a student sees from `check` and `needs`."""
+
+import pytest
+import torch
+
+from course_utils import check, needs
+from course_utils.checking.cells import CellError
+from course_utils.checking.labs import Judge, Lab, all_labs
+from course_utils.checking.outcomes import Outcome, score, status
+from course_utils.checking.report import Report
+from course_utils.checking.running import run_exercise
+from course_utils.errors import CourseError
+from tests.answers import answers_of, namespace_with
+
+LAB = all_labs()["02_silu_pass"]
+STUB = "def {}(*args):\n    raise NotImplementedError()"
+
+
+@pytest.fixture
+def run(capsys):
+    """Run cells on top of the references, and return what they print."""
+
+    def run_cells(*cells):
+        namespace_with(LAB, "from course_utils import check, needs", *cells)
+        return capsys.readouterr().out
+
+    return run_cells
+
+
+def answer(name):
+    return next(answer.source for answer in answers_of(LAB) if answer.name == name)
+
+
+def test_a_pass(run):
+    assert run('check("match_silu")') == "match_silu: all 8 cases pass\n"
+    assert run("check(break_squares, strict=True)") == "break_squares: the case passes\n"
+
+
+def test_a_stub_is_not_attempted(run):
+    shown = run(STUB.format("match_silu"), 'check("match_silu")')
+    assert shown.startswith("match_silu: not attempted")
+    assert "FAILED" not in shown
+
+
+def test_a_failure_shows_the_program_the_difference_and_a_hint(run):
+    shown = run(answer("no safety checks"), 'check("rewrite_silu")')
+    assert "FAILED  a write between the two halves" in shown
+    assert "    s = torch.sigmoid(y)\n    y.add_(1)\n    return y * s" in shown
+    assert "The rewritten graph returns other values (largest difference" in shown
+    assert "Which value of y did the sigmoid read" in shown
+
+
+def test_a_failure_points_to_its_first_cause(run):
+    assert "Start with match_silu" in run(answer("one order"), 'check("rewrite_silu")')
+
+
+def test_an_error_shows_only_the_students_frames(run):
+    broken = "def match_silu(node):\n    return node.args[7]"
+    shown = run(broken, 'check("match_silu")')
+    assert "In match_silu, line 2:\n      return node.args[7]\n  IndexError" in shown
+    assert "course_utils" not in shown
+
+
+def test_strict_and_nbgrader_validate_make_a_failure_an_error(run, monkeypatch):
+    with pytest.raises(CellError, match="not attempted"):
+        run(STUB.format("break_squares"), 'check("break_squares", strict=True)')
+    monkeypatch.setenv("NBGRADER_EXECUTION", "validate")
+    with pytest.raises(CellError, match="0 of 1"):
+        run(answer("nothing to rewrite"), 'check("break_squares")')
+
+
+def test_an_unknown_exercise_is_named():
+    for use in (check, needs):
+        with pytest.raises(CourseError, match="no_such_thing"):
+            use("no_such_thing")
+
+
+def test_needs_names_the_missing_answer_even_through_dynamo(run):
+    cell = (
+        'with needs("rewrite_silu"):\n'
+        "    torch.compile(lambda x: x + 1, backend=lambda gm, _: rewrite_silu(gm))(torch.ones(1))"
+    )
+    assert "needs your match_silu" in run(STUB.format("match_silu"), cell)
+
+
+def test_needs_does_not_swallow_other_errors(run):
+    with pytest.raises(CellError, match="ZeroDivisionError"):
+        run('with needs("rewrite_silu"):\n    1 / 0')
+
+
+def test_cases_neither_feel_nor_change_the_notebooks_settings():
+    exercise = LAB.exercises["safe_to_fuse"]
+    state = torch.get_rng_state()
+    torch.set_default_dtype(torch.float16)
+    try:
+        with torch.no_grad():
+            outcomes = run_exercise(exercise, namespace_with(LAB))
+            assert not torch.is_grad_enabled()
+        assert torch.get_default_dtype() == torch.float16
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert status(exercise, outcomes) == "passed"
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_the_html_report_keeps_a_students_text_as_text():
+    exercise = LAB.exercises["break_squares"]
+    outcomes = {exercise.cases[0].id: Outcome("failed", "<script>alert(1)</script>")}
+    page = Report(exercise, outcomes)._repr_html_()
+    assert "&lt;script&gt;" in page
+    assert "<script>" not in page
+
+
+def test_marks_follow_weights_and_need_a_record():
+    exercise = Lab("99_example").exercise("example", points=4)
+
+    @exercise.case(Judge(print, kind="rewrite"))
+    def acts():
+        pass
+
+    @exercise.case(Judge(print, pays_after="rewrite"), weight=2)
+    def declines():
+        pass
+
+    passed = Outcome("passed")
+    assert score(exercise, {}) == 0
+    assert score(exercise, {"declines": passed}) == 0
+    assert score(exercise, {"acts": passed}) == 1.33
+    assert score(exercise, {"acts": passed, "declines": passed}) == 4

@@ -1,0 +1,102 @@
+"""What holds for every lab's notebooks and cases. Every lab inherits these tests."""
+
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import course_utils
+from autograder.build.forms import solved_notebook, student_notebook
+from autograder.build.lessons import Task, read_lesson
+from autograder.build.references import code_reference, written_reference
+from autograder.build.writing import as_text
+from autograder.grading.engine import grade_notebook
+from course_utils.checking.labs import all_labs
+from course_utils.loading.reading import read_notebook
+from course_utils.loading.supervisor import Trial
+from course_utils.paths import NOTEBOOKS
+from course_utils.watching import LOADING
+from tests.notebooks import handed_in, save
+
+each_lab = pytest.mark.parametrize("lab", all_labs().values(), ids=lambda lab: lab.name)
+
+
+def text_of(lab):
+    notebook = nbformat.read(NOTEBOOKS / f"{lab.name}.ipynb", as_version=4)
+    return "\n".join(cell.source for cell in notebook.cells)
+
+
+@each_lab
+def test_the_committed_notebook_matches_its_sources(lab):
+    built = student_notebook(lab)
+    nbformat.validate(built)
+    assert (NOTEBOOKS / f"{lab.name}.ipynb").read_text(encoding="utf-8") == as_text(built)
+    assert not any(cell.get("outputs") for cell in built.cells)
+
+
+@each_lab
+def test_solved_earns_full_marks_and_untouched_earns_nothing(lab, tmp_path):
+    def grade(solved):
+        path = save(handed_in(lab, solved), tmp_path / "work.ipynb")
+        result = grade_notebook("s", read_notebook(path), Trial("autograder.hidden", seed=1))
+        assert (result.status, result.notes) == ("graded", [])
+        return {name: (mark.status, mark.score) for name, mark in result.exercises.items()}
+
+    assert grade(solved=True) == {name: ("passed", e.points) for name, e in lab.exercises.items()}
+    assert grade(solved=False) == dict.fromkeys(lab.exercises, ("not_attempted", 0))
+
+
+@each_lab
+def test_no_answer_reaches_a_student(lab):
+    package = Path(course_utils.__file__).parent
+    sources = [path.read_text(encoding="utf-8") for path in package.rglob("*.py")]
+    handed_out = re.sub(r"\s+", " ", " ".join([*sources, *map(text_of, all_labs().values())]))
+    for name in lab.exercises:
+        for body in re.findall(
+            r"BEGIN SOLUTION(.*?)### END", code_reference(lab.module, name).with_regions, re.DOTALL
+        ):
+            # A line or two may be an idiom that a worked example shows. Half of a body is not.
+            lines = [" ".join(line.split()) for line in body.splitlines() if len(line.strip()) > 24]
+            leaked = [line for line in lines if line in handed_out]
+            assert len(leaked) <= len(lines) // 2, (name, leaked)
+    for name in lab.questions:
+        assert " ".join(written_reference(lab.module, name).split()[:8]) not in handed_out
+
+
+@each_lab
+def test_no_hidden_case_reaches_a_student(lab):
+    text = text_of(lab)
+    assert not re.search(r"HIDDEN TESTS|SOLUTION|\b(from|import) (autograder|solutions)", text)
+    for exercise in all_labs("autograder.hidden")[lab.name].exercises.values():
+        assert any(case.hidden for case in exercise.cases)
+        assert not any(case.hidden for case in lab.exercises[exercise.name].cases)
+        assert not any(case.function.__name__ in text for case in exercise.cases if case.hidden)
+
+
+@each_lab
+def test_the_lab_has_the_shape_of_a_lab(lab):
+    tasks = [part for part in read_lesson(lab) if isinstance(part, Task)]
+    exercises = [task for task in tasks if task.name in lab.exercises]
+    assert [task.name for task in exercises] == list(lab.exercises)
+    assert 4 <= len(exercises) <= 7
+    assert sum(task.minutes for task in tasks) <= 120
+    for task in exercises:
+        assert 2 <= len(task.hints) <= 3, task.name
+        assert all(case.hint for case in lab.exercises[task.name].cases), task.name
+
+
+@each_lab
+def test_every_cell_can_be_run_twice(lab, monkeypatch, tmp_path):
+    monkeypatch.setenv(LOADING, "1")  # nbval has already run the checks and drawn the pictures
+    notebook = solved_notebook(lab)
+    code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    notebook.cells = [nbformat.v4.new_code_cell(source) for source in code for _ in range(2)]
+    NotebookClient(notebook, timeout=300).execute(cwd=tmp_path)
+    assert notebook.cells[-1].execution_count == 2 * len(code)
+
+
+def test_exercise_names_are_unique_in_the_course():
+    names = [name for lab in all_labs().values() for name in (*lab.exercises, *lab.questions)]
+    assert len(names) == len(set(names))

@@ -1,0 +1,85 @@
+"""The reference passes keep the behaviour of programs that nobody wrote by hand."""
+
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from course_utils.checking.passes import apply_pass
+from course_utils.checks.dynamo_capture import observed_compiles
+from course_utils.graphs import capture
+from course_utils.models import as_if_trained
+from solutions.conv_bn import rewrite_conv_bn
+from solutions.dynamo_capture import predict_compiles
+from solutions.silu_pass import remove_dead_code, rewrite_silu
+
+seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
+
+STEPS = [
+    "pass",
+    "y.add_(1)",
+    "view.mul_(2)",
+    "s.clamp_(max=0.5)",
+    "x[0] = 1",
+    "other += y",
+    "other = y.T",
+    "F.relu(other, inplace=True)",
+    "F.dropout(y)",
+    "y.exp().sum()",
+    "other = other * s",
+    "torch.set_grad_enabled(False)",
+]
+steps = st.lists(st.sampled_from(STEPS), max_size=2)
+
+
+def function_of(parameters, lines):
+    namespace = {"torch": torch, "F": F}
+    exec("\n    ".join([f"def program({parameters}):", *lines]), namespace)
+    return namespace["program"]
+
+
+@seeded
+@given(
+    y=st.sampled_from(["x", "x + 1", "x.T", "x * w"]),
+    between=steps,
+    after=steps,
+    product=st.sampled_from(["y * s", "s.mul(y)", "torch.mul(other=s, input=y)"]),
+    result=st.sampled_from(["r", "r, other", "other"]),
+    a_pass=st.sampled_from([rewrite_silu, remove_dead_code]),
+)
+def test_the_passes_of_02_silu_pass(y, between, after, product, result, a_pass):
+    start = [f"y = {y}", "view, other = y[1], x.clone()", "s = y.sigmoid()"]
+    lines = [*start, *between, f"r = {product}", *after, f"return {result}"]
+    torch.manual_seed(0)
+    inputs = torch.randn(3, 3), torch.randn(3, 3, requires_grad=True)
+    with torch.enable_grad():
+        gm, inputs = capture(function_of("x, w", lines), *inputs)
+    count = apply_pass(a_pass, gm, inputs)
+    if a_pass is rewrite_silu and not between:
+        assert count >= 1
+
+
+@seeded
+@given(
+    dims=st.integers(1, 3),
+    groups=st.sampled_from([1, 2]),
+    options=st.fixed_dictionaries({"bias": st.booleans(), "stride": st.integers(1, 2)}),
+    affine=st.booleans(),
+    training=st.booleans(),
+    between=st.sampled_from(["pass", "x.exp()", "y.relu_()", "norm.running_mean.add_(1)"]),
+)
+def test_the_pass_of_03_conv_bn(dims, groups, options, affine, training, between):
+    torch.manual_seed(0)
+    conv = getattr(nn, f"Conv{dims}d")(2, 4, 2, groups=groups, **options)
+    norm = as_if_trained(getattr(nn, f"BatchNorm{dims}d")(4, eps=0.1, affine=affine))
+    program = function_of("x, conv, norm", ["y = conv(x)", between, "return norm(y)"])
+    gm, inputs = capture(program, torch.randn(2, 2, *[4] * dims), conv, norm.train(training))
+    foldable = not training and between in ("pass", "x.exp()")
+    assert apply_pass(rewrite_conv_bn, gm, inputs) == foldable
+
+
+@settings(seeded, max_examples=20)
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=1, max_size=7))
+def test_the_prediction_of_01_dynamo_capture(shapes):
+    assert predict_compiles(shapes) == observed_compiles(shapes)

@@ -1,0 +1,113 @@
+"""Notebook files as people save them, and files that are no notebooks."""
+
+import contextlib
+import json
+
+import nbformat
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from autograder.build.writing import as_text
+from course_utils.checking.labs import all_labs
+from course_utils.errors import CourseError
+from course_utils.loading.reading import answer_marker, find_notebooks, read_notebook
+from tests.notebooks import cell_of, handed_in, save
+
+LAB = all_labs()["02_silu_pass"]
+QUESTION = "why_passes_decline"
+CLEAN = as_text(handed_in(LAB))
+
+
+def read(tmp_path, content):
+    path = tmp_path / "Übung (1).ipynb"
+    path.write_bytes(content)
+    return read_notebook(path)
+
+
+def without_metadata():
+    cells = json.loads(CLEAN)["cells"]
+    bare = [{"cell_type": cell["cell_type"], "source": "".join(cell["source"])} for cell in cells]
+    return json.dumps({"cells": bare}).encode()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n").replace('\\n"', '\\r\\n"').encode(),
+        without_metadata(),
+    ],
+    ids=["byte-order mark", "UTF-16", "CRLF", "no metadata"],
+)
+def test_a_saved_variant_reads_as_the_clean_file(tmp_path, content):
+    assert read(tmp_path, content) == read(tmp_path, CLEAN.encode())
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "not whole JSON"),
+        (CLEAN[:5000].encode(), "not whole JSON"),
+        (b"\x89PNG\xff\xfe", "not whole JSON"),
+        (b"[" * 100_000, "not whole JSON"),
+        (b"[1, 2]", "no list of cells"),
+        (b'{"cells": [{"source": 3}]}', "cell 1 does not hold text"),
+        (b'{"cells": [{"cell_type": "code", "source": "print(1)"}]}', "belongs to no lab"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_gets_one_line_with_its_cause(tmp_path, content, cause):
+    with pytest.raises(CourseError, match=cause) as error:
+        read(tmp_path, content)
+    assert "\n" not in str(error.value)
+    assert "Übung (1).ipynb" in str(error.value)
+
+
+json_values = st.recursive(
+    st.none() | st.integers() | st.text() | st.sampled_from(["code", "def match_silu(n): 0"]),
+    lambda inner: (
+        st.lists(inner) | st.dictionaries(st.sampled_from(["cell_type", "source"]), inner)
+    ),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(json_values)
+def test_any_json_is_a_notebook_or_a_course_error(tmp_path_factory, cells):
+    content = json.dumps({"cells": cells}).encode()
+    with contextlib.suppress(CourseError):
+        assert read(tmp_path_factory.getbasetemp(), content).lab is LAB
+
+
+def test_an_answer_in_a_text_cell_is_code_unless_a_code_cell_has_one(tmp_path):
+    notebook = handed_in(LAB)
+    cell = cell_of(notebook, "match_silu")
+    notebook.cells[notebook.cells.index(cell)] = nbformat.v4.new_markdown_cell(cell.source)
+    notebook.cells.append(nbformat.v4.new_markdown_cell("def rewrite_silu(gm): old_attempt"))
+    found = read_notebook(save(notebook, tmp_path / "a.ipynb"))
+    assert found.answer_cell("match_silu").source == cell.source
+    assert "old_attempt" not in found.answer_cell("rewrite_silu").source
+    assert found.notes == ["match_silu was in a text cell, which was run as code."]
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (f"{answer_marker(QUESTION)}\n\nYOUR ANSWER HERE", ""),
+        (f"{answer_marker(QUESTION)}\n\nYOUR ANSWER HERE\nBecause.", "Because."),
+        ("Because.", None),
+    ],
+)
+def test_a_written_answer_is_found_by_its_marker(tmp_path, source, expected):
+    path = save(handed_in(LAB, **{QUESTION: source}), tmp_path / "a.ipynb")
+    assert read_notebook(path).written_answer(QUESTION) == expected
+
+
+def test_checkpoints_and_resource_forks_are_not_work(tmp_path):
+    for name in ("a.ipynb", "sub/B.IPYNB", ".ipynb_checkpoints/a.ipynb", "._a.ipynb", "notes.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert [path.name for path in find_notebooks(tmp_path)] == ["a.ipynb", "B.IPYNB"]
