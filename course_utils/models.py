@@ -24,7 +24,7 @@ def as_if_trained(norm: Norm) -> Norm:
 
 
 class SmallCNN(nn.Module):
-    """Two blocks of convolution, batch norm and SiLU, then pooling and a linear layer."""
+    """Twice convolution, batch norm and SiLU; then pooling and a linear layer."""
 
     def __init__(self) -> None:
         super().__init__()

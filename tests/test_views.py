@@ -36,7 +36,7 @@ def long_chain(x):
 def test_a_graph_shows_calls_shapes_and_parameters(shown, capfd):
     show_graph(capture(SmallCNN().eval(), torch.zeros(4, 3, 8, 8))[0])
     text = " | ".join(text for text, _ in boxes(shown[0])).replace("\xa0", "")
-    assert "F.conv2d conv2d 4×8×8×8" in text
+    assert "F.conv2d conv2d: 4×8×8×8" in text
     assert "conv1.weight 8×3×3×3" in text
     assert capfd.readouterr().err == ""
 

@@ -363,7 +363,7 @@ def a_subclass_of_a_convolution(x, conv, norm):
 
 
 class CachedFold:
-    """Run a conv and batch norm as one baked convolution, baked again whenever a tensor changes."""
+    """One baked convolution, baked again whenever a tensor changes."""
 
     def __init__(self, model):
         self.model = model
@@ -371,7 +371,8 @@ class CachedFold:
 
     def __call__(self, x):
         conv, norm = self.model.conv, self.model.norm
-        used = [conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.weight, norm.bias]
+        used = [conv.weight, conv.bias, norm.weight, norm.bias]
+        used += [norm.running_mean, norm.running_var]
         versions = [(id(tensor), tensor._version) for tensor in used]
         if versions != self.versions:
             self.baked, self.versions = fuse_conv_bn_eval(conv, norm), versions

@@ -238,7 +238,7 @@ def an_input_that_is_a_number(annotate_shapes, x):
 
 
 def clip_and_score(x: Tensor, limit: float) -> tuple[Tensor, Tensor]:
-    """Shrink x to a length of at most `limit`. Return it, and the mean of its positive entries."""
+    """x shrunk to a length of at most `limit`, and the mean of its positive entries."""
     length = x.norm().item()
     if length > limit:
         x = x * (limit / length)

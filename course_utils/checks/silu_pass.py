@@ -356,16 +356,16 @@ def mode_switches_and_assertions(x):
 
 
 def looks_alike(a, b) -> bool:
-    """Whether two arguments are the same node, or the same call on arguments that look alike."""
+    """Whether a and b are the same call on arguments that look alike."""
     if not (isinstance(a, Node) and isinstance(b, Node)):
         return type(a) is type(b) and a == b
-    if (a.op, a.target, a.kwargs, len(a.args)) != (b.op, b.target, b.kwargs, len(b.args)):
+    if (a.op, a.target, a.kwargs) != (b.op, b.target, b.kwargs):
         return False
-    return all(map(looks_alike, a.args, b.args))
+    return len(a.args) == len(b.args) and all(map(looks_alike, a.args, b.args))
 
 
 def square_lookalikes(gm: GraphModule, same=looks_alike) -> int:
-    """Rewrite `a * b` to `torch.square(a)` where a and b are the same floating-point value."""
+    """Rewrite `a * b` to `torch.square(a)` where a and b are the same floats."""
     count = 0
     for node in calls(gm):
         if node.target is operator.mul and same(*node.args):

@@ -18,9 +18,10 @@ from course_utils.views.selecting import changed_nodes, neighbourhood
 from course_utils.watching import nobody_is_watching
 
 MOST_NODES = 24
+MOST_POINTS_WIDE = 620
 
 _GREY = "#666666"
-_FONT = "Helvetica"
+_FONT = "Courier"  # every monospaced font has its widths, so labels fit in any browser
 _PLAIN = {"color": _GREY, "fillcolor": "white"}
 _EDGE_OF_GRAPH = {"color": "#BBBBBB", "fillcolor": "#EEEEEE"}
 _REMOVED = {
@@ -43,7 +44,10 @@ def show_graph(gm: GraphModule, around: str | None = None, limit: int = MOST_NOD
 
 
 def show_rewrite(before: GraphModule, after: GraphModule, limit: int = MOST_NODES) -> None:
-    """Draw a graph before and after a pass. Large graphs are cut to where they differ."""
+    """Draw a graph before and after a pass, with the parameters of the changed nodes only.
+
+    Large graphs are cut to where they differ.
+    """
     if not nobody_is_watching():
         display(SVG(rewrite_svg(before, after, limit)))
 
@@ -64,30 +68,35 @@ def _panel(
     if len(shown) < len(nodes):
         title = f"{title}\n{len(shown)} of {len(nodes)} nodes shown".strip()
     drawing = pygraphviz.AGraph(directed=True, label=title, labelloc="t", fontname=_FONT)
-    drawing.graph_attr.update(fontsize=11, ranksep=0.22, nodesep=0.2, pad=0.15)
-    drawing.node_attr.update(shape="box", style="rounded,filled", fontname=_FONT, fontsize=10)
-    drawing.node_attr.update(height=0.3, margin="0.12,0.05")
+    drawing.graph_attr.update(fontsize=10, ranksep=0.22, nodesep=0.2, pad=0.15)
+    drawing.node_attr.update(shape="box", style="rounded,filled", fontname=_FONT, fontsize=9)
+    drawing.node_attr.update(height=0.3, margin="0.08,0.04")
     drawing.edge_attr.update(color=_GREY, arrowsize=0.6)
     for node in shown:
         style = _PLAIN if node.op.startswith("call_") else _EDGE_OF_GRAPH
         drawing.add_node(node.name, label=_label(node), **(mark if node in focus else style))
         _draw_edges(drawing, node, shown)
+        if mark is _PLAIN or node in focus:
+            _draw_state(drawing, node)
     with _quiet_stderr():
         svg = drawing.draw(format="svg", prog="dot").decode()
-    return svg[svg.index("<svg") :].replace(f'"{_FONT},sans-Serif"', '"Helvetica,Arial,sans-serif"')
+    return svg[svg.index("<svg") :].replace("Courier,monospace", "Menlo,Consolas,monospace")
+
+
+def _draw_state(drawing: Any, node: Node) -> None:
+    state = [source for source in node.all_input_nodes if _is_tucked_away(source)]
+    if state:
+        label = "".join(f"{_short_name(source)} {_shape(source)}\\l" for source in state)
+        drawing.add_node(f"{node.name} state", label=label, fontsize=7.5, **_EDGE_OF_GRAPH)
+        drawing.add_edge(f"{node.name} state", node.name)
 
 
 def _draw_edges(drawing: Any, node: Node, shown: list[Node]) -> None:
     """Connect a node to its inputs, and to an ellipsis where a neighbour is not shown."""
-    state = [source for source in node.all_input_nodes if _is_tucked_away(source)]
-    if state:
-        label = "".join(f"{_short_name(source)}  {_shape(source)}\\l" for source in state)
-        drawing.add_node(f"{node.name} state", label=label, fontsize=8, **_EDGE_OF_GRAPH)
-        drawing.add_edge(f"{node.name} state", node.name, weight=0)
     for source in node.all_input_nodes:
         if source in shown:
-            drawing.add_edge(source.name, node.name)
-        elif source not in state:
+            drawing.add_edge(source.name, node.name, weight=4)
+        elif not _is_tucked_away(source):
             drawing.add_node(f"{node.name} earlier", label="...", shape="plain", style="")
             drawing.add_edge(f"{node.name} earlier", node.name, style="dotted")
     if any(user not in shown for user in node.users):
@@ -106,8 +115,8 @@ def _label(node: Node) -> str:
         return "output"
     is_call = node.op.startswith("call_")
     title = spelling(node) if is_call else _short_name(node)
-    details = html.escape("  ".join(filter(None, [node.name if is_call else "", _shape(node)])))
-    below = f'<br/><font point-size="8" color="#444444">{details}</font>' if details else ""
+    details = html.escape(": ".join(filter(None, [node.name if is_call else "", _shape(node)])))
+    below = f'<br/><font point-size="7.5" color="#444444">{details}</font>' if details else ""
     return f"<{html.escape(title)}{below}>"
 
 
@@ -135,8 +144,10 @@ def _side_by_side(panels: list[str]) -> str:
         width, height = int(size[1]), int(size[2])
         placed.append(f'<svg x="{left}" width="{width}" height="{height}"{panel[size.end() :]}')
         left, tallest = left + width, max(tallest, height)
+    zoom = min(1.1, MOST_POINTS_WIDE / left)
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{left}pt" height="{tallest}pt" '
+        '<svg xmlns="http://www.w3.org/2000/svg" '
+        f'width="{zoom * left:.0f}pt" height="{zoom * tallest:.0f}pt" '
         f'viewBox="0 0 {left} {tallest}"><rect width="100%" height="100%" fill="white"/>'
         f"{''.join(placed)}</svg>"
     )

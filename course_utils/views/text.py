@@ -6,7 +6,16 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from IPython.display import Markdown, display
+from jinja2 import Template
 from torch.fx import GraphModule
+
+_TABLE = Template(
+    """<table>{% for row in cells %}{% set tag = "th" if loop.first else "td" %}<tr>
+{% for cell in row %}<{{ tag }} style="text-align: left; font-family: monospace">
+{{- cell }}</{{ tag }}>{% endfor %}
+</tr>{% endfor %}</table>""",
+    autoescape=True,
+)
 
 
 def show_source(thing: Any) -> None:
@@ -26,12 +35,11 @@ def show_code(gm: GraphModule) -> None:
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Print rows in aligned columns."""
+    """Show rows of values under a header."""
     cells = [[str(value) for value in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    plain = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    display({"text/plain": plain, "text/html": _TABLE.render(cells=cells)}, raw=True)
 
 
 def _show_python(code: str) -> None:

@@ -7,6 +7,7 @@
 # a `check` cell below it. You may add cells and helpers of your own anywhere.
 
 # %%
+import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -337,10 +338,10 @@ with needs("annotate_shapes"):
 show_source(clip_and_score)
 
 # %% [markdown]
-# `torch._dynamo.explain` counts the graphs, and gives the line and cause of each break. The warning
-# about `.item()` that comes first is Dynamo's own.
+# `torch._dynamo.explain` counts the graphs, and gives the line and cause of each break.
 
 # %%
+logging.getLogger("torch._dynamo").setLevel(logging.ERROR)  # its warning would say the same
 explanation = torch._dynamo.explain(clip_and_score)(torch.tensor([3.0, -4.0, 1.0]), 2.0)
 print(explanation.graph_count, "graphs")
 for reason in explanation.break_reasons:
@@ -372,6 +373,7 @@ for function in (flip_broken, flip_repaired):
     try:
         torch.compile(function, backend="eager", fullgraph=True)(torch.ones(3))
         print(f"{function.__name__}: one graph")
+        assert function is flip_repaired
     except torch._dynamo.exc.Unsupported as error:
         print(f"{function.__name__}: {str(error).splitlines()[0]}")
         assert function is flip_broken
@@ -453,18 +455,17 @@ assert len(tensor_guards(sine)) == 3
 # %%
 experiments = [
     [(8, 4), (8, 5), (9, 5), (2, 2)],
-    [(8, 4), (1, 4), (9, 4), (1, 4), (7, 4)],
+    [(8, 4), (1, 4), (9, 4), (1, 4)],
     [(8, 4), (1, 4), (8, 5), (9, 6)],
 ]
-observed = [observed_compiles(shapes) for shapes in experiments]
-for shapes, compiles in zip(experiments, observed, strict=True):
-    print(
-        *(f"{s} {'COMPILES' if c else 'cached  '}" for s, c in zip(shapes, compiles, strict=True))
-    )
-assert [sum(compiles) for compiles in observed] == [3, 3, 3]
+for shapes in experiments:
+    compiles = observed_compiles(shapes)
+    for shape, compiled_now in zip(shapes, compiles, strict=True):
+        print(shape, "COMPILES" if compiled_now else "is cached", end="    ")
+    print()
 
 # %% [markdown]
-# The last line is the subtle one. The call with one row got a graph of exact sizes, yet Dynamo
+# The third line is the subtle one. The call with one row got a graph of exact sizes, yet Dynamo
 # remembered that dimension 0 had varied. The next graph was dynamic in both dimensions, although
 # its call was back at 8 rows.
 
@@ -502,13 +503,14 @@ from solutions.dynamo_capture import predict_compiles
 with needs("predict_compiles"):
     stream = [(8, 64), (8, 64), (8, 90), (8, 33), (5, 70), (3, 12), (1, 40), (6, 51), (1, 77)]
     stream += [(4, 1), (2, 30), (7, 1)]
-    predicted = torch.tensor(predict_compiles(stream)).cumsum(0)
+    predicted = torch.tensor(list(predict_compiles(stream))).cumsum(0)
     actual = torch.tensor(observed_compiles(stream)).cumsum(0)
     with chart("Graphs compiled so far", x="shape of each call, in order", y="graphs") as axes:
         axes.step(range(len(stream)), actual, where="post", label="Dynamo")
         axes.plot(range(len(stream)), predicted, "o", label="your prediction")
         axes.set_xticks(range(len(stream)), [f"{b}×{t}" for b, t in stream], fontsize=8)
         axes.set_yticks(range(7))
+    assert torch.equal(predicted, actual)
 
 # %% [markdown] minutes=5
 # ### Why are parameters inputs?

@@ -17,22 +17,11 @@ from torch.fx import GraphModule, Node
 from course_utils import check, needs
 from course_utils.checks.silu_pass import looks_alike, square_lookalikes
 from course_utils.graphs import (
-    arguments,
-    calls,
-    capture,
-    compare,
-    count_ops,
-    draws_random,
-    example_value,
-    largest_difference,
-    memory_of,
-    nodes_between,
-    spelling,
-    switches_mode,
-    written_by,
+    arguments, calls, capture, compare, draws_random, example_value, largest_difference,
+    memory_of, nodes_between, spelling, switches_mode, written_by,
 )
 from course_utils.models import SmallCNN
-from course_utils.views import show_code, show_histogram, show_rewrite, show_source, show_table
+from course_utils.views import show_code, show_rewrite, show_source, show_table
 
 _ = torch.manual_seed(0)
 
@@ -41,9 +30,8 @@ _ = torch.manual_seed(0)
 # sigmoid. Written that way it takes two trips through memory and a temporary tensor, where
 # `F.silu` takes one trip. A compiler should make the swap.
 #
-# Each function below takes the sigmoid of `y` and returns `y * s`. In which may the last line
-# become `return F.silu(y)`?
-
+# Each function below computes `s`, the sigmoid of `y`. We run each with `y * s` as its last line,
+# and again with `F.silu(y)`. For which of them does that make no difference?
 
 # %%
 def first(y, last_line):
@@ -79,7 +67,7 @@ for function in (first, second, third):
     assert (effect is None) == (function is first)
 
 # %% [markdown]
-# Only in the first. The identity holds for numbers, but a program is not a formula: its tensors
+# Only for the first. The identity holds for numbers, but a program is not a formula: its tensors
 # change under it, and its results carry gradients.
 #
 # `compare` is this course's definition of **behaves as before**. It runs two functions on copies of
@@ -149,13 +137,8 @@ def spellings(a, b):
 gm, _ = capture(spellings, torch.randn(2), torch.randn(2))
 rows = [(n.op, spelling(n), n.args, n.kwargs, arguments(n)) for n in calls(gm)]
 show_table(["op", "calls", "args", "kwargs", "arguments(node)"], rows)
-assert [node.target for node in calls(gm)] == [
-    operator.mul,
-    torch.mul,
-    "mul",
-    torch.multiply,
-    "sigmoid",
-]
+targets = [node.target for node in calls(gm)]
+assert targets == [operator.mul, torch.mul, "mul", torch.multiply, "sigmoid"]
 
 # %% [markdown]
 # Four products have four different targets, which the assertion lists. That of a function call is
@@ -233,19 +216,9 @@ def eventful(x, other):
 
 
 gm, _ = capture(eventful, torch.randn(3, 3), torch.randn(3, 3))
-show_table(
-    ["node", "memory_of", "written_by", "switches_mode", "draws_random"],
-    [
-        (
-            n.name,
-            memory_of(n),
-            written_by(n) or "",
-            switches_mode(n) or "",
-            draws_random(n) or "",
-        )
-        for n in list(gm.graph.nodes)[:-1]
-    ],
-)
+helpers = [memory_of, written_by, switches_mode, draws_random]
+rows = [(node.name, *(helper(node) or "" for helper in helpers)) for node in gm.graph.nodes]
+show_table(["node", *(helper.__name__ for helper in helpers)], rows[:-1])
 
 # %% [markdown]
 # `mul_` writes to `row`, and the memory of `row` is called `y`. Fake tensors hold no data, but they
@@ -339,9 +312,7 @@ with needs("rewrite_silu"):
     result = torch.compile(model, backend=silu_backend)(images)
     [(before, rewrites, after)] = history
     error = largest_difference(result, model(images))
-    print(
-        f"{len(history)} graph, {rewrites} SiLU rewrites, largest difference from eager {error:.1g}"
-    )
+    print(f"{len(history)} graph, {rewrites} SiLU rewrites, largest difference {error:.1g}")
     show_rewrite(before, after)
     assert rewrites == 2 and error < 1e-6
 
@@ -425,8 +396,8 @@ with needs("remove_dead_code"):
     show_rewrite(before, gm)
 
 # %% [markdown]
-# Neither `mul_` nor `add_` has an arrow leaving it. One was dead and the other was not, and nothing
-# in the edges could have told you which.
+# Neither `mul_` nor `add_` has an arrow leaving it. One was dead and the other was not, and no count
+# of users could have told them apart.
 #
 # ## Think like the bug
 #

@@ -19,32 +19,14 @@ from torch.fx import GraphModule, Node, replace_pattern, symbolic_trace
 from course_utils import check, needs
 from course_utils.checks.conv_bn import CachedFold, pair, stale_calls
 from course_utils.graphs import (
-    arguments,
-    batch_norm_arguments,
-    called_module,
-    calls,
-    capture,
-    compare,
-    count_ops,
-    example_value,
-    has_effect,
-    has_hooks,
-    largest_difference,
-    nodes_between,
-    propagate_shapes,
-    replace_module,
-    switches_mode,
-    written_by,
+    arguments, batch_norm_arguments, called_module, calls, capture, compare, count_ops,
+    example_value, has_effect, has_hooks, largest_difference, nodes_between, propagate_shapes,
+    replace_module, switches_mode, written_by,
 )
 from course_utils.models import SmallCNN
 from course_utils.timing import best_times
 from course_utils.views import (
-    chart,
-    show_code,
-    show_histogram,
-    show_rewrite,
-    show_source,
-    show_table,
+    chart, show_code, show_histogram, show_rewrite, show_source, show_table,
 )
 
 torch.manual_seed(0)
@@ -56,7 +38,7 @@ model, images = SmallCNN().eval(), torch.randn(4, 3, 8, 8)
 # for two different batches, in eval mode and in training mode.
 
 # %%
-batches = {"first": images, "second": 3 * torch.randn_like(images) + 2}
+batches = {"first": images, "second": 0.4 * torch.randn_like(images) + 1}
 with torch.no_grad(), chart("One channel of bn1", x="value in", y="value out") as axes:
     for mode, marker in (("eval", "o"), ("training", "x")):
         norm = copy.deepcopy(model.bn1).train(mode == "training")
@@ -260,9 +242,8 @@ with needs("rewrite_conv_bn"):
     gm, inputs = capture(model, images)
     before = copy.deepcopy(gm)
     rewrites = rewrite_conv_bn(gm)
-    print(
-        f"{rewrites} conv-BN rewrites; the graph {compare(before, gm, inputs) or 'behaves as before'}"
-    )
+    verdict = compare(before, gm, inputs) or "behaves as before"
+    print(f"{rewrites} conv-BN rewrites, and the graph {verdict}")
     propagate_shapes(gm)  # gives the new nodes example values, for the picture
     show_rewrite(before, gm)
     assert rewrites == 2
@@ -367,9 +348,7 @@ with needs("rewrite_conv_bn", "fold_modules"):
         F.cross_entropy(eager, torch.arange(4)).backward()
         optimiser.step()
 
-    with chart(
-        "Error against eager", x="optimiser steps", y="largest difference in a logit"
-    ) as axes:
+    with chart("Error against eager", x="optimiser steps", y="largest error in a logit") as axes:
         for label, values in errors.items():
             axes.semilogy(torch.tensor(values).clamp(min=1e-9), "o-", label=label)
     assert max(errors["folded in the graph"]) < 1e-5 < errors["baked"][-1]
@@ -421,13 +400,8 @@ assert stale_calls(an_ordinary_update, pair(), images) == 0
 from solutions.conv_bn import outwit_cache
 
 # %% [markdown]
-# <details><summary>When you have one answer, open this for the others</summary>
-#
-# A write through `.data` has a counter of its own, and $\varepsilon$ is not a tensor at all. The
-# most surprising is the most ordinary: a forward pass in training mode updates the running
-# statistics inside its kernel, and moves no counter.
-#
-# </details>
+# There are at least three quite different answers, and one of them needs nothing but everyday use of
+# the model. Try for a second before you go on.
 #
 # A cache is right only if it watches every way in which its inputs can change, and there is usually
 # one more. PyTorch does not try: it bakes weights only when the user promises that they are frozen.
