@@ -1,0 +1,1 @@
+"""Measurements that the docs quote. No test and no mark depends on them."""

@@ -50,6 +50,16 @@ def test_a_failure_shows_the_program_the_difference_and_a_hint(run):
     assert "Which value of y did the sigmoid read" in shown
 
 
+def test_passes_that_earn_nothing_say_why(run):
+    assert "as they would for a constant answer" in run(answer("always"), 'check("safe_to_fuse")')
+
+
+def test_a_general_fault_gets_no_hint_about_the_case(run):
+    shown = run(answer("no recompile"), 'check("rewrite_silu")')
+    assert shown.count("was not generated again") == 1
+    assert "About this case" not in shown
+
+
 def test_a_failure_points_to_its_first_cause(run):
     assert "Start with match_silu" in run(answer("one order"), 'check("rewrite_silu")')
 

@@ -86,7 +86,8 @@ def test_a_students_text_stays_text(graded):
     assert "&lt;script&gt;" in page(graded, "=1+1")
     marked = nbformat.read(graded.notebook("autograded", LAB.name, "=1+1"), as_version=4)
     html = cell_of(marked, QUESTION).source.splitlines()[-1]
-    assert html.startswith('<pre style="white-space: pre-wrap">&lt;script&gt;')
+    assert html.startswith("<pre ")
+    assert html.partition(">")[2].startswith("&lt;script&gt;")
     assert html.endswith("alert(1))</pre>")
 
 

@@ -22,7 +22,7 @@ def boxes(picture):
     """The text of each node in an SVG, and whether it is marked."""
     groups = ElementTree.fromstring(picture.data).iterfind(".//{*}g[@class='node']")
     return [
-        (" ".join(text.text for text in g.iterfind("{*}text")), g[1].get("stroke-width") == "2")
+        (" ".join(text.text for text in g.iterfind("{*}text")), g[1].get("stroke-width") == "4")
         for g in groups
     ]
 

@@ -56,4 +56,4 @@ def _other_cells(submitted: Notebook, result: Result) -> list[Cell]:
 def _as_text(text: str) -> str:
     """One line of HTML, so that nothing in it can start Markdown or a script."""
     escaped = html.escape(text).replace("\n", "&#10;")
-    return f'<pre style="white-space: pre-wrap">{escaped}</pre>'
+    return f'<pre style="white-space: pre-wrap; word-break: normal; font: inherit">{escaped}</pre>'

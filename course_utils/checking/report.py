@@ -9,7 +9,7 @@ from markupsafe import Markup, escape
 
 from course_utils.checking.describing import describe_program
 from course_utils.checking.labs import Case, Exercise
-from course_utils.checking.outcomes import Outcome, Outcomes, status
+from course_utils.checking.outcomes import Outcome, Outcomes, score, status
 
 FAILURES_IN_FULL = 3
 
@@ -55,7 +55,8 @@ class Report:
         total = len(self.exercise.cases)
         if passed == total:
             return "the case passes" if total == 1 else f"all {total} cases pass"
-        return f"{passed} of {total} cases pass"
+        unpaid = passed > 0 and score(self.exercise, self.outcomes) == 0
+        return f"{passed} of {total} cases pass" + unpaid * ", as they would for a constant answer"
 
     @property
     def headline(self) -> str:

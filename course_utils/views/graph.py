@@ -27,10 +27,10 @@ _EDGE_OF_GRAPH = {"color": "#BBBBBB", "fillcolor": "#EEEEEE"}
 _REMOVED = {
     "color": ORANGE,
     "fillcolor": "#FCEBC4",
-    "penwidth": 2,
+    "penwidth": 4,
     "style": "rounded,filled,dashed",
 }
-_ADDED = {"color": BLUE, "fillcolor": "#D3E9F7", "penwidth": 2}
+_ADDED = {"color": BLUE, "fillcolor": "#D3E9F7", "penwidth": 4}
 _STATE = re.compile(r"_(?:modules|parameters|buffers)_")
 
 
@@ -68,10 +68,10 @@ def _panel(
     if len(shown) < len(nodes):
         title = f"{title}\n{len(shown)} of {len(nodes)} nodes shown".strip()
     drawing = pygraphviz.AGraph(directed=True, label=title, labelloc="t", fontname=_FONT)
-    drawing.graph_attr.update(fontsize=10, ranksep=0.22, nodesep=0.2, pad=0.15)
-    drawing.node_attr.update(shape="box", style="rounded,filled", fontname=_FONT, fontsize=9)
-    drawing.node_attr.update(height=0.3, margin="0.08,0.04")
-    drawing.edge_attr.update(color=_GREY, arrowsize=0.6)
+    drawing.graph_attr.update(fontsize=22, ranksep=0.44, nodesep=0.4, pad=0.3)
+    drawing.node_attr.update(shape="box", style="rounded,filled", fontname=_FONT, fontsize=20)
+    drawing.node_attr.update(height=0.6, margin="0.18,0.08", penwidth=2)
+    drawing.edge_attr.update(color=_GREY, arrowsize=1.2, penwidth=2)
     for node in shown:
         style = _PLAIN if node.op.startswith("call_") else _EDGE_OF_GRAPH
         drawing.add_node(node.name, label=_label(node), **(mark if node in focus else style))
@@ -87,7 +87,7 @@ def _draw_state(drawing: Any, node: Node) -> None:
     state = [source for source in node.all_input_nodes if _is_tucked_away(source)]
     if state:
         label = "".join(f"{_short_name(source)} {_shape(source)}\\l" for source in state)
-        drawing.add_node(f"{node.name} state", label=label, fontsize=7.5, **_EDGE_OF_GRAPH)
+        drawing.add_node(f"{node.name} state", label=label, fontsize=15, **_EDGE_OF_GRAPH)
         drawing.add_edge(f"{node.name} state", node.name)
 
 
@@ -116,8 +116,9 @@ def _label(node: Node) -> str:
     is_call = node.op.startswith("call_")
     title = spelling(node) if is_call else _short_name(node)
     details = html.escape(": ".join(filter(None, [node.name if is_call else "", _shape(node)])))
-    below = f'<br/><font point-size="7.5" color="#444444">{details}</font>' if details else ""
-    return f"<{html.escape(title)}{below}>"
+    below = f'<font point-size="15" color="#444444">{details}</font>' if details else ""
+    rows = "".join(f"<tr><td>{text}</td></tr>" for text in (html.escape(title), below) if text)
+    return f'<<table border="0" cellspacing="0" cellpadding="1">{rows}</table>>'
 
 
 def _short_name(node: Node) -> str:
@@ -144,7 +145,8 @@ def _side_by_side(panels: list[str]) -> str:
         width, height = int(size[1]), int(size[2])
         placed.append(f'<svg x="{left}" width="{width}" height="{height}"{panel[size.end() :]}')
         left, tallest = left + width, max(tallest, height)
-    zoom = min(1.1, MOST_POINTS_WIDE / left)
+    # Graphviz rounds the widths of small letters, so the panels are laid out at twice their size.
+    zoom = min(0.5, MOST_POINTS_WIDE / left)
     return (
         '<svg xmlns="http://www.w3.org/2000/svg" '
         f'width="{zoom * left:.0f}pt" height="{zoom * tallest:.0f}pt" '

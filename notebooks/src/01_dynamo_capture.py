@@ -321,11 +321,11 @@ from solutions.dynamo_capture import annotate_shapes
 # %%
 with needs("annotate_shapes"):
     traced_learner = symbolic_trace(SmallCNN())
-    annotate_shapes(traced_learner, [torch.zeros(1).expand(4096, 3, 1024, 1024)])
+    annotate_shapes(traced_learner, [torch.zeros(1).expand(10**6, 3, 4096, 4096)])
     show_graph(traced_learner)
 
 # %% [markdown]
-# The output of `conv1` alone would take 137 GB.
+# The output of `conv1` alone would take 537 terabytes.
 #
 # ## Graph breaks
 #
