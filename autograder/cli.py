@@ -75,7 +75,7 @@ def grade(
     from autograder.grading.intake import take_in
     from autograder.reports.export import export_course
 
-    intake = take_in(submissions)
+    intake = take_in(submissions, course)
     for stray in intake.strays:
         typer.echo(f"{stray} is in no student's folder, and was left out.", err=True)
     opened = open_course(course) if (course / SETTINGS).exists() else init_course(course)

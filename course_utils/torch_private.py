@@ -88,4 +88,6 @@ def schemas(op: Any) -> list[tuple[Any, list[Any]]]:
 
 def storage_id(tensor: torch.Tensor) -> int:
     """A number that tensors share exactly when they share memory. Fake tensors have one too."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # inside vmap or grad
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor.untyped_storage()._cdata

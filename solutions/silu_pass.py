@@ -81,7 +81,7 @@ def remove_dead_code(gm: GraphModule) -> int:
             writers[memory_of(target)].append(node)
 
     # Placeholders count as impure, so marking them keeps every write to an input.
-    pending = [node for node in gm.graph.nodes if node.is_impure() or draws_random(node)]
+    pending = [n for n in gm.graph.nodes if n.is_impure() or draws_random(n) or switches_mode(n)]
     live = set()
     while pending:
         node = pending.pop()

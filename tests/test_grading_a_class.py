@@ -128,7 +128,8 @@ def test_intake_reports_strays_and_empty_folders(tmp_path):
     save(answers_only(LAB), tmp_path / "s01" / FILE)
     stray = save(answers_only(LAB), tmp_path / FILE)
     (tmp_path / "s02").mkdir()
-    intake = take_in(tmp_path)
+    save(answers_only(LAB), tmp_path / "course" / "source" / FILE)
+    intake = take_in(tmp_path, tmp_path / "course")
     assert [student for student, _ in intake.accepted] == ["s01"]
     assert [(result.student, result.lab) for result in intake.refused] == [("s02", None)]
     assert intake.strays == [stray]

@@ -1,14 +1,16 @@
 """The reference passes keep the behaviour of programs that nobody wrote by hand."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from course_utils.checking.passes import apply_pass
 from course_utils.checks.dynamo_capture import observed_compiles
-from course_utils.graphs import capture
+from course_utils.graphs import calls, capture, switches_mode
 from course_utils.models import as_if_trained
 from solutions.conv_bn import rewrite_conv_bn
 from solutions.dynamo_capture import predict_compiles
@@ -58,6 +60,29 @@ def test_the_passes_of_02_silu_pass(y, between, after, product, result, a_pass):
     count = apply_pass(a_pass, gm, inputs)
     if a_pass is rewrite_silu and not between:
         assert count >= 1
+
+
+def attention_on_one_kernel(x):
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(x, x, x)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: torch.vmap(lambda y: y * y.sigmoid())(x),
+        lambda x: torch.func.grad(lambda y: (y * y.sigmoid()).sum())(x),
+        attention_on_one_kernel,
+    ],
+    ids=["vmap", "grad", "sdpa_kernel"],
+)
+def test_02_silu_pass_keeps_modes_that_fx_does_not_know(program):
+    gm, inputs = capture(program, torch.randn(2, 3, 3))
+    switches = [node for node in calls(gm) if switches_mode(node)]
+    apply_pass(remove_dead_code, gm, inputs)
+    apply_pass(rewrite_silu, gm, inputs)
+    assert len(switches) >= 2
+    assert set(switches) <= set(calls(gm))
 
 
 @seeded

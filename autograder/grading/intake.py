@@ -17,14 +17,16 @@ class Intake:
     strays: list[Path] = field(default_factory=list)  # notebooks in no student's folder
 
 
-def take_in(folder: Path) -> Intake:
-    """Read `folder/<student>/**/*.ipynb`."""
+def take_in(folder: Path, course: Path) -> Intake:
+    """Read `folder/<student>/**/*.ipynb`. The course may lie in the folder, and is no student."""
     if not folder.is_dir():
         raise CourseError(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}.")
     students = sorted(
         path for path in folder.iterdir() if path.is_dir() and not path.name.startswith(HIDDEN)
     )
     files = {student.name: find_notebooks(student) for student in students}
+    if course.resolve().parent == folder.resolve():
+        files.pop(course.resolve().name, None)
     if not any(files.values()):
         raise CourseError(f"{folder} has no submissions. The layout is <student>/<name>.ipynb.")
     intake = Intake(strays=sorted(folder.glob("*.ipynb")))

@@ -202,7 +202,7 @@ def a_write_through_a_view(x):
     y = x + 1
     row = y[0]
     s = torch.sigmoid(y)
-    row.zero_()
+    row.add_(1)
     return y * s
 
 

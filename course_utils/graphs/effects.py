@@ -5,6 +5,7 @@ torch) is taken to write to all of its arguments and to draw random numbers.
 """
 
 import inspect
+import re
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from course_utils.graphs.calls import arguments, op_name
+from course_utils.graphs.values import example_value
 from course_utils.torch_private import schemas
 
 _TRANSPARENT_MODULES = ("torch", "_operator", "builtins", "math")
 _RUNS_A_SUBGRAPH = ("torch.ops.higher_order", "torch._higher_order_ops", "torch._functorch")
-_MODE_SWITCHES = ("_set_", "set_", "_enter_", "_exit_")
+_MODE_SWITCH = re.compile(r"^_?(set|enter|exit)_|_nesting$")
 _WRITES_FIRST_ARGUMENT = ("setitem", "delitem", "setattr")
 # These update running statistics, and neither their names nor their schemas say so.
 _UPDATES_STATISTICS = ("batch_norm", "native_batch_norm", "instance_norm")
@@ -63,9 +65,16 @@ def draws_random(node: Node) -> bool:
 
 
 def switches_mode(node: Node) -> bool:
-    """Whether this call changes how later calls run: grad mode, inference mode or autocast."""
+    """Whether this call changes how later calls run, as grad mode, autocast and vmap do."""
     name = op_name(node)
-    return node.op == "call_function" and name.startswith(_MODE_SWITCHES) and name[-1] != "_"
+    if node.op != "call_function" or _is_opaque(node) or hasattr(torch.ops.aten, name):
+        return False
+    if _MODE_SWITCH.search(name):
+        return True
+    # A torch function that neither takes nor gives a tensor can only be there for its effect.
+    of_torch = (getattr(node.target, "__module__", None) or "").startswith("torch")
+    gives_tensor = isinstance(example_value(node), torch.Tensor)
+    return of_torch and not gives_tensor and all(map(switches_mode, node.all_input_nodes))
 
 
 def has_effect(node: Node) -> bool:

@@ -346,7 +346,7 @@ assert len(calls(gm)) == len(calls(before)) - 3
 
 # %% [markdown]
 # All three are gone. `is_impure()` is right when it says yes: it knows placeholders, the output,
-# mode switches, and the nodes that Dynamo makes of `assert` statements on tensors. But it misses
+# grad mode, and the nodes that Dynamo makes of `assert` statements on tensors. But it misses
 # most writes and some random draws, as Dynamo spells them.
 #
 # We could keep every node that writes. That is safe, and too timid: a write to a scratch tensor
@@ -362,7 +362,7 @@ assert len(calls(gm)) == len(calls(before)) - 3
 #
 # Erase every node that is not live, recompile, and return the number erased. A node is live if:
 #
-# - `node.is_impure()` is true, or it draws random numbers; or
+# - `node.is_impure()` is true, or it draws random numbers or switches a mode; or
 # - a live node has it as an argument; or
 # - it writes to the memory of a live node. Placeholders are live, so this covers writes to inputs.
 #

@@ -1,6 +1,7 @@
 from tests.answers import right, wrong
 
 SCENARIO = "def outwit_cache(model, run, x):\n    run(x)\n    {}\n    run(x)"
+ANY_WEIGHTED_INPUT = 'norm.target is F.batch_norm and "weight" in arguments(conv := norm.args[0])'
 STALE = "some call is stale"
 
 ANSWERS = [
@@ -207,6 +208,38 @@ ANSWERS = [
         "takes subclasses",
         {"type(conv) not in (nn.Conv1d, nn.Conv2d, nn.Conv3d)": "not isinstance(conv, nn.Conv2d)"},
         fails="a subclass of a convolution",
+    ),
+    wrong(
+        "rewrite_conv_bn",
+        "folds whatever has a weight",
+        {"(conv := foldable_conv(norm))": ANY_WEIGHTED_INPUT},
+        fails="a transposed convolution",
+    ),
+    wrong(
+        "rewrite_conv_bn",
+        "takes a matrix for a batch",
+        {"(conv := foldable_conv(norm))": ANY_WEIGHTED_INPUT},
+        fails="no batch dimension in one dimension (hidden)",
+    ),
+    wrong(
+        "rewrite_conv_bn",
+        "leaves the weight in full precision",
+        {
+            "call_function(fold_conv_bn,": "call_function(lambda *a: [t.float() for t in fold_conv_bn(*a)],"
+        },
+        fails="half precision weights and full precision statistics",
+    ),
+    wrong(
+        "fold_modules",
+        "takes transposed convolutions",
+        {"nn.Conv3d)": "nn.Conv3d, nn.ConvTranspose2d)"},
+        fails="a transposed convolution",
+    ),
+    wrong(
+        "fold_modules",
+        "only the mean and variance must be constants",
+        {"for value in statistics)": "for value in statistics[:2])"},
+        fails="statistics that the graph computes",
     ),
     right(
         "fold_conv_bn",

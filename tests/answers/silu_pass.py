@@ -125,7 +125,7 @@ ANSWERS = [
     wrong(
         "remove_dead_code",
         "keeps every write",
-        {"or draws_random(node)": "or draws_random(node) or written_by(node)"},
+        {"or draws_random(n)": "or draws_random(n) or written_by(n)"},
         fails="a write that nobody reads",
     ),
     wrong(
@@ -140,7 +140,7 @@ ANSWERS = [
     wrong(
         "remove_dead_code",
         "drops random draws",
-        {" or draws_random(node)": ""},
+        {" or draws_random(n)": ""},
         fails="an unused random draw",
     ),
     wrong(
@@ -160,6 +160,26 @@ ANSWERS = [
         "differs with no pass at all",
         "def break_squares(x): return (x + 1) * (x + 1) + torch.compiler.is_compiling()",
         fails="the pass miscompiles your program",
+    ),
+    wrong(
+        "rewrite_silu",
+        "any tensor times a sigmoid",
+        {"match_silu(product)": "product.args if product.target is operator.mul else None"},
+        fails="operands that only look alike",
+    ),
+    wrong(
+        "remove_dead_code",
+        "follows args only",
+        {
+            "node.all_input_nodes +": "[n for n in node.all_input_nodes if n not in node.kwargs.values()] +"
+        },
+        fails="an argument passed by keyword",
+    ),
+    wrong(
+        "remove_dead_code",
+        "drops mode switches",
+        {"n.is_impure()": '"call" not in n.op', " or switches_mode(n)": ""},
+        fails="mode switches and assertions",
     ),
     right(
         "break_squares",
