@@ -66,15 +66,16 @@ def draws_random(node: Node) -> bool:
 
 def switches_mode(node: Node) -> bool:
     """Whether this call changes how later calls run, as grad mode, autocast and vmap do."""
-    name = op_name(node)
-    if node.op != "call_function" or _is_opaque(node) or hasattr(torch.ops.aten, name):
+    name, module = op_name(node), getattr(node.target, "__module__", None) or ""
+    if node.op != "call_function" or module.split(".")[0] != "torch":
+        return False
+    if hasattr(torch.ops.aten, name):
         return False
     if _MODE_SWITCH.search(name):
         return True
-    # A torch function that neither takes nor gives a tensor can only be there for its effect.
-    of_torch = (getattr(node.target, "__module__", None) or "").startswith("torch")
-    gives_tensor = isinstance(example_value(node), torch.Tensor)
-    return of_torch and not gives_tensor and all(map(switches_mode, node.all_input_nodes))
+    # A function that neither takes nor gives a tensor can only be there for its effect.
+    gives_nothing = not isinstance(example_value(node), torch.Tensor) and not _is_opaque(node)
+    return gives_nothing and all(map(switches_mode, node.all_input_nodes))
 
 
 def has_effect(node: Node) -> bool:
