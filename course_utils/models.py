@@ -3,6 +3,7 @@
 from typing import TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 Norm = TypeVar("Norm", nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -39,4 +40,4 @@ class SmallCNN(nn.Module):
         y = y * torch.sigmoid(y)
         y = self.bn2(self.conv2(y))
         y = y * torch.sigmoid(y)
-        return self.head(y.mean(dim=(2, 3)))
+        return self.head(F.adaptive_avg_pool2d(y, 1).flatten(1))

@@ -64,7 +64,9 @@ def one_name_in_three_spellings(x):
     return torch.relu(F.relu(x.relu())).add_(1)
 
 
-@op_histogram.case(counts(conv2d=2, batch_norm=2, sigmoid=2, mul=2, mean=1, linear=1))
+@op_histogram.case(
+    counts(conv2d=2, batch_norm=2, sigmoid=2, mul=2, adaptive_avg_pool2d=1, flatten=1, linear=1)
+)
 def the_running_model(model, batch):
     """Node names are made unique (`sigmoid_1`) or taken from variables (`y`). Use the target."""
     return model(batch)

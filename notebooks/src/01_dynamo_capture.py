@@ -131,7 +131,7 @@ cnn_graph, cnn_inputs = capture(model, images)
 show_graph(cnn_graph)
 
 kinds = Counter(node.op for node in cnn_graph.graph.nodes)
-assert kinds == {"placeholder": 15, "call_function": 9, "call_method": 1, "output": 1}
+assert kinds == {"placeholder": 15, "call_function": 10, "call_method": 1, "output": 1}
 assert any(tensor is model.conv1.weight for tensor in cnn_inputs)
 
 # %% [markdown]
