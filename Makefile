@@ -29,6 +29,7 @@ demo: $(INSTALLED)
 benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks.labs
 	$(BIN)/python -m benchmarks.small_cnn
+	$(BIN)/python -m benchmarks.attention
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -1,15 +1,11 @@
-"""What the reference passes do to `SmallCNN`: `python -m benchmarks.small_cnn [PICTURE.svg]`."""
+"""What the reference passes do to `SmallCNN`: `python -m benchmarks.small_cnn`."""
 
-import copy
 import statistics
-import sys
-from pathlib import Path
 
 import torch
 
-from course_utils.graphs import capture, largest_difference, propagate_shapes
+from course_utils.graphs import largest_difference
 from course_utils.models import SmallCNN
-from course_utils.views.graph import rewrite_svg
 from solutions.conv_bn import FusionBackend, rewrite_conv_bn
 from solutions.silu_pass import rewrite_silu
 
@@ -34,16 +30,5 @@ def measure() -> None:
     print(f"difference from eager, {SEEDS} seeds: median {middle:.0e}, {low:.0e} to {high:.0e}")
 
 
-def draw(path: Path) -> None:
-    """The picture of lab 03's fold that the README shows."""
-    gm, _ = capture(*seeded(0))
-    before = copy.deepcopy(gm)
-    rewrite_conv_bn(gm)
-    propagate_shapes(gm)
-    path.write_text(rewrite_svg(before, gm), encoding="utf-8")
-
-
 if __name__ == "__main__":
     measure()
-    if len(sys.argv) > 1:
-        draw(Path(sys.argv[1]))

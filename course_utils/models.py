@@ -41,3 +41,18 @@ class SmallCNN(nn.Module):
         y = self.bn2(self.conv2(y))
         y = y * torch.sigmoid(y)
         return self.head(F.adaptive_avg_pool2d(y, 1).flatten(1))
+
+
+class GatedBlock(nn.Module):
+    """The feed-forward half of a Llama-style layer: RMSNorm, a SwiGLU network and a residual."""
+
+    def __init__(self, width: int = 64) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(width))
+        self.gate = nn.Linear(width, 4 * width, bias=False)
+        self.up = nn.Linear(width, 4 * width, bias=False)
+        self.down = nn.Linear(4 * width, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6) * self.scale
+        return x + self.down(F.silu(self.gate(h)) * self.up(h))

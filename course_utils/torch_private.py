@@ -7,8 +7,12 @@ from typing import Any
 
 import torch
 import torch._dynamo
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo.exc import BackendCompilerFailed
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
+from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -16,12 +20,17 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 __all__ = [
     "BackendCompilerFailed",
     "FakeTensorMode",
+    "OpOverload",
     "TorchDispatchMode",
+    "aot_autograd",
+    "default_partition",
     "fake_mode_of",
     "fresh_compiler",
     "graph_breaks",
     "graphs_compiled",
     "has_hooks",
+    "make_boxed_func",
+    "min_cut_rematerialization_partition",
     "schemas",
     "storage_id",
     "tensor_guards",
@@ -79,7 +88,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 def schemas(op: Any) -> list[tuple[Any, list[Any]]]:
     """The schema and tags of each overload of a `torch.ops` operator; none for anything else."""
-    if isinstance(op, torch._ops.OpOverload):
+    if isinstance(op, OpOverload):
         return [(op._schema, list(op.tags))]
     if isinstance(op, torch._ops.OpOverloadPacket):
         return [found for name in op.overloads() for found in schemas(getattr(op, name))]

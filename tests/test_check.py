@@ -51,7 +51,7 @@ def test_a_failure_shows_the_program_the_difference_and_a_hint(run):
 
 
 def test_passes_that_earn_nothing_say_why(run):
-    assert "as they would for a constant answer" in run(answer("always"), 'check("safe_to_fuse")')
+    assert "earn nothing on their own" in run(answer("always"), 'check("safe_to_fuse")')
 
 
 def test_a_general_fault_gets_no_hint_about_the_case(run):

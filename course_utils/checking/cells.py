@@ -4,7 +4,7 @@ import inspect
 import os
 import sys
 from collections.abc import Mapping
-from types import CodeType, TracebackType
+from types import CodeType, FunctionType, TracebackType
 from typing import Any
 
 from IPython.display import display
@@ -74,9 +74,15 @@ class needs:
 
 
 def _is_stub(answer: Any) -> bool:
-    if inspect.isfunction(answer):
-        return answer.__code__.co_names == ("NotImplementedError",)
-    return answer is None
+    stubs = (f.__code__.co_names == ("NotImplementedError",) for f in _functions_of(answer))
+    return answer is None or any(stubs)
+
+
+def _functions_of(answer: Any) -> list[FunctionType]:
+    """The function itself, a class's methods, or a custom op's kernel."""
+    parts = [answer] if inspect.isfunction(answer) else getattr(answer, "__dict__", {}).values()
+    unwrapped = (getattr(part, "__func__", part) for part in parts)
+    return [part for part in unwrapped if inspect.isfunction(part)]
 
 
 def _report(lab: Lab, name: str, namespace: Mapping[str, Any]) -> Report:
@@ -85,9 +91,7 @@ def _report(lab: Lab, name: str, namespace: Mapping[str, Any]) -> Report:
 
 def _first_cause(lab: Lab, name: str, namespace: Mapping[str, Any]) -> str | None:
     """The first other exercise that this answer calls and that does not pass."""
-    answer = namespace[name]
-    functions = vars(answer).values() if inspect.isclass(answer) else [answer]
-    used = {used for f in functions if inspect.isfunction(f) for used in _names_in(f.__code__)}
+    used = {used for f in _functions_of(namespace[name]) for used in _names_in(f.__code__)}
     for other in lab.exercises:
         if other != name and other in used and _report(lab, other, namespace).status != "passed":
             return other

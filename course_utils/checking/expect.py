@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from course_utils.graphs.behaviour import compare, mismatch
 
 
@@ -40,3 +42,18 @@ def expect_same_behaviour(
 ) -> None:
     found = compare(original, answer, inputs)
     expect(found is None, f"{what} {found}.")
+
+
+def expect_rounded_once(actual: Tensor, exact: Tensor, what: str) -> None:
+    """A half-precision result is, on average, about as near to `exact` as its dtype can be."""
+    best = (exact.to(actual.dtype) - exact).abs().mean().item()
+    error = (actual - exact).abs().mean().item()
+    expect(error <= 1.1 * best, f"{what} is off by {error:.2g} on average; {best:.2g} is possible.")
+
+
+def expect_error(kind: type[Exception], function: Callable[..., Any], *args: Any) -> None:
+    try:
+        function(*args)
+    except kind:
+        return
+    raise Failure(f"Expected a {kind.__name__}, and the call went through.")

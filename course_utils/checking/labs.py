@@ -38,6 +38,7 @@ class Judge:
     try_on: Callable[[Any, Program], Numbers | None]
     kind: str = ""
     pays_after: str = ""
+    caption: str = ""  # shown above the program, where its role would not be plain
 
 
 # The judge of a case that takes the answer as its first parameter and tests it itself.
@@ -66,7 +67,7 @@ class Case:
 
     def make_program(self) -> Program:
         names = list(inspect.signature(self.function).parameters)
-        if self.judge is DIRECT:
+        if self.judge.try_on is DIRECT.try_on:
             names = names[1:]
         return Program(self.function, {name: self.makers[name]() for name in names})
 

@@ -41,7 +41,7 @@ def status(exercise: Exercise, outcomes: Outcomes) -> str:
     for fatal in ("crashed", "timeout"):
         if fatal in seen:
             return fatal
-    if seen == {"not_attempted"}:
+    if "not_attempted" in seen and "passed" not in seen:
         return "not_attempted"
     earned = score(exercise, outcomes)
     return "passed" if earned == exercise.points else "partial" if earned else "failed"

@@ -56,7 +56,7 @@ class Report:
         if passed == total:
             return "the case passes" if total == 1 else f"all {total} cases pass"
         unpaid = passed > 0 and score(self.exercise, self.outcomes) == 0
-        return f"{passed} of {total} cases pass" + unpaid * ", as they would for a constant answer"
+        return f"{passed} of {total} cases pass" + unpaid * ", but these earn nothing on their own"
 
     @property
     def headline(self) -> str:
@@ -65,7 +65,7 @@ class Report:
     @property
     def advice(self) -> str:
         if self.status == "not_attempted":
-            return next(iter(self.outcomes.values())).detail
+            return next(o.detail for o in self.outcomes.values() if o.status == self.status)
         if self.start_with:
             return (
                 f"Start with {self.start_with}: this answer calls it, and it fails its own check."
@@ -103,7 +103,8 @@ class Report:
 
 
 def shown_program(case: Case, outcome: Outcome) -> str:
-    return f"{textwrap.indent(outcome.inputs, '# ')}\n{describe_program(case)}".strip()
+    comments = textwrap.indent(f"{outcome.inputs}\n{case.judge.caption}".strip(), "# ")
+    return f"{comments}\n{describe_program(case)}".strip()
 
 
 def with_code_spans(text: str) -> Markup:

@@ -11,10 +11,12 @@ from course_utils.graphs.effects import (
     written_by,
 )
 from course_utils.graphs.modules import batch_norm_arguments, called_module, replace_module
+from course_utils.graphs.training import Partition, partitions
 from course_utils.graphs.values import example_value, memory_of, propagate_shapes
-from course_utils.torch_private import has_hooks
+from course_utils.torch_private import has_hooks, storage_id
 
 __all__ = [
+    "Partition",
     "arguments",
     "batch_norm_arguments",
     "called_module",
@@ -30,9 +32,11 @@ __all__ = [
     "memory_of",
     "nodes_between",
     "op_name",
+    "partitions",
     "propagate_shapes",
     "replace_module",
     "spelling",
+    "storage_id",
     "switches_mode",
     "written_by",
 ]

@@ -94,8 +94,9 @@ def mismatch(expected: Any, actual: Any, tolerance: float = 0) -> str | None:
         elif have.dtype != want.dtype:
             return f"dtype {have.dtype} instead of {want.dtype}"
         elif (gap := largest_difference(want, have)) > _allowance(want, tolerance):
-            size = "NaN or infinity" if gap == float("inf") else f"{gap:.2g}"
-            return f"other values (largest difference {size})"
+            if gap == float("inf"):
+                return "other values, with NaN or infinity on one side only"
+            return f"other values (largest difference {gap:.2g})"
     return None
 
 

@@ -1,14 +1,18 @@
 """Measure the work that a function really does, whatever its graph looks like."""
 
 import copy
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from course_utils.torch_private import TorchDispatchMode, storage_id, tree_leaves
+
+_MATRIX_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "addbmm")
 
 
 def ops_run_on(source: Tensor, function: Callable[..., Any], inputs: Sequence[Any]) -> Counter[str]:
@@ -20,6 +24,50 @@ def ops_run_on(source: Tensor, function: Callable[..., Any], inputs: Sequence[An
     with _Following(source) as meter, torch.set_grad_enabled(torch.is_grad_enabled()):
         function(*inputs)
     return meter.ops
+
+
+@dataclass
+class Usage:
+    """What a call allocated and computed. Its inputs are not counted."""
+
+    largest: int = 0  # elements in the largest allocation
+    peak_bytes: int = 0
+    held_bytes: int = 0  # still alive at the end: the result, and what autograd saved
+    multiply_adds: int = 0  # in matrix products
+
+
+def measure(function: Callable[..., Any], *args: Any) -> tuple[Any, Usage]:
+    """Return the function's result, and what it took to get it."""
+    with _Metering() as meter:
+        result = function(*args)
+    return result, replace(meter.usage, held_bytes=meter.live_bytes)
+
+
+class _Metering(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.usage, self.live_bytes = Usage(), 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = _by_storage((args, kwargs))
+        for key, tensor in _by_storage(result).items():
+            if key not in given:
+                self._allocated(tensor)
+        if func.overloadpacket.__name__.rstrip("_") in _MATRIX_PRODUCTS:
+            left, right = [arg for arg in args if isinstance(arg, Tensor)][-2:]
+            self.usage.multiply_adds += left.numel() * right.shape[-1]
+        return result
+
+    def _allocated(self, tensor: Tensor) -> None:
+        storage, usage = tensor.untyped_storage(), self.usage
+        self.live_bytes += storage.nbytes()
+        weakref.finalize(storage, self._freed, storage.nbytes())
+        usage.largest = max(usage.largest, storage.nbytes() // tensor.element_size())
+        usage.peak_bytes = max(usage.peak_bytes, self.live_bytes)
+
+    def _freed(self, size: int) -> None:
+        self.live_bytes -= size
 
 
 class _Following(TorchDispatchMode):

@@ -9,8 +9,8 @@ from course_utils.torch_private import fake_mode_of, storage_id
 
 
 def example_value(node: Node) -> Any:
-    """The fake tensor or other value that Dynamo recorded for the node, or None."""
-    return node.meta.get("example_value")
+    """The fake tensor or other value that Dynamo or aot_autograd recorded for the node, or None."""
+    return node.meta.get("example_value", node.meta.get("val"))
 
 
 def memory_of(node: Node) -> str | None:

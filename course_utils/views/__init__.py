@@ -1,15 +1,17 @@
 """Pictures for notebooks. Each has its own white ground, so it reads in light and dark themes."""
 
-from course_utils.views.charts import chart, show_histogram
-from course_utils.views.graph import show_graph, show_rewrite
+from course_utils.views.charts import chart, show_histogram, show_tiles
+from course_utils.views.graph import show_cut, show_graph, show_rewrite
 from course_utils.views.text import show_code, show_source, show_table
 
 __all__ = [
     "chart",
     "show_code",
+    "show_cut",
     "show_graph",
     "show_histogram",
     "show_rewrite",
     "show_source",
     "show_table",
+    "show_tiles",
 ]

@@ -3,13 +3,17 @@
 import io
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import product
 
 from IPython.display import Image, display
 from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
+from torch import Tensor
 
-from course_utils.views.palette import SERIES
+from course_utils.views.palette import SERIES, SKY
 from course_utils.watching import nobody_is_watching
 
 WIDTH_INCHES = 6.8
@@ -48,3 +52,23 @@ def show_histogram(title: str = "Calls in the graph", **histograms: Mapping[str,
         axes.invert_yaxis()
         axes.margins(x=0.25)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+
+def show_tiles(allowed: Tensor, block: int, title: str) -> None:
+    """Draw a query-by-key mask under its grid of tiles, hatching those that allow nothing."""
+    queries, keys = allowed.shape
+    with chart(title, x="key position", y="query position", height=4.4) as axes:
+        shades = ListedColormap(["white", SKY])
+        axes.imshow(allowed, cmap=shades, vmin=0, vmax=1, extent=(0, keys, queries, 0))
+        for row, column in product(range(0, queries, block), range(0, keys, block)):
+            tile = allowed[row : row + block, column : column + block]
+            hatch = None if tile.any() else "////"
+            size = tile.shape[1], tile.shape[0]
+            axes.add_patch(Rectangle((column, row), *size, fill=False, hatch=hatch, ec="#777777"))
+        axes.set(xticks=range(0, keys, block), yticks=range(0, queries, block))
+        legend = [
+            Patch(color=SKY, label="allowed"),
+            Patch(fill=False, label="computed, masked"),
+            Patch(fill=False, hatch="////", label="skipped"),
+        ]
+        axes.legend(handles=legend, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))

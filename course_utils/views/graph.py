@@ -3,8 +3,9 @@
 import html
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any
 
 import pygraphviz
@@ -12,7 +13,7 @@ import torch
 from IPython.display import SVG, display
 from torch.fx import GraphModule, Node
 
-from course_utils.graphs import example_value, spelling
+from course_utils.graphs import Partition, example_value, spelling
 from course_utils.views.palette import BLUE, ORANGE
 from course_utils.views.selecting import changed_nodes, neighbourhood
 from course_utils.watching import nobody_is_watching
@@ -31,6 +32,7 @@ _REMOVED = {
     "style": "rounded,filled,dashed",
 }
 _ADDED = {"color": BLUE, "fillcolor": "#D3E9F7", "penwidth": 4}
+_BACKWARD = {"color": ORANGE, "fillcolor": "#FCEBC4", "style": "filled"}
 _STATE = re.compile(r"_(?:modules|parameters|buffers)_")
 
 
@@ -48,21 +50,38 @@ def show_rewrite(before: GraphModule, after: GraphModule, limit: int = MOST_NODE
 
     Large graphs are cut to where they differ.
     """
-    if not nobody_is_watching():
-        display(SVG(rewrite_svg(before, after, limit)))
-
-
-def rewrite_svg(before: GraphModule, after: GraphModule, limit: int = MOST_NODES) -> str:
+    if nobody_is_watching():
+        return
     removed = changed_nodes(before.graph, after.graph)
     added = changed_nodes(after.graph, before.graph)
     left = _panel(before, f"before: {len(removed)} removed (dashed)", removed, _REMOVED, limit)
     right = _panel(after, f"after: {len(added)} added (bold)", added, _ADDED, limit)
-    return _side_by_side([left, right])
+    display(SVG(_side_by_side([left, right])))
+
+
+def show_cut(partition: Partition, limit: int = MOST_NODES) -> None:
+    """Draw a joint graph, marking what the forward graph saves and what only backward runs."""
+    if nobody_is_watching():
+        return
+    in_forward = {node.name for node in partition.forward.graph.nodes}
+    in_backward = {node.name for node in partition.backward.graph.nodes}
+    passed = {node.name for node in partition.backward.graph.find_nodes(op="placeholder")}
+    nodes = [node for node in partition.joint.graph.nodes if node.op != "output"]
+    saved = [node for node in nodes if node.name in passed & in_forward]
+    later = dict.fromkeys((node for node in nodes if node.name in in_backward), _BACKWARD)
+    title = f"{len(saved)} saved (bold)\nrun by backward (square)"
+    display(SVG(_side_by_side([_panel(partition.joint, title, saved, _ADDED, limit, later)])))
 
 
 def _panel(
-    gm: GraphModule, title: str, focus: Sequence[Node], mark: dict[str, Any], limit: int
+    gm: GraphModule,
+    title: str,
+    focus: Sequence[Node],
+    mark: dict[str, Any],
+    limit: int,
+    styles: Mapping[Node, dict[str, Any]] = MappingProxyType({}),
 ) -> str:
+    """One graph, with `mark` on the nodes in focus and `styles` on any others."""
     nodes = [node for node in gm.graph.nodes if not _is_tucked_away(node)]
     shown = neighbourhood(nodes, focus, limit)
     if len(shown) < len(nodes):
@@ -73,7 +92,7 @@ def _panel(
     drawing.node_attr.update(height=0.6, margin="0.18,0.08", penwidth=2)
     drawing.edge_attr.update(color=_GREY, arrowsize=1.2, penwidth=2)
     for node in shown:
-        style = _PLAIN if node.op.startswith("call_") else _EDGE_OF_GRAPH
+        style = styles.get(node, _PLAIN if node.op.startswith("call_") else _EDGE_OF_GRAPH)
         drawing.add_node(node.name, label=_label(node), **(mark if node in focus else style))
         _draw_edges(drawing, node, shown)
         if mark is _PLAIN or node in focus:

@@ -28,7 +28,7 @@ def show_code(gm: GraphModule) -> None:
     names = [node.name for node in gm.graph.find_nodes(op="placeholder")]
     lines = [f"def forward({', '.join(['self', *names])}):"]
     for line in gm.code.strip().splitlines()[1:]:
-        line = re.sub(r";  (\w+ = )+None$", "", line)
+        line = re.sub(r";  (\w+ = )+None$", "", line).replace("torch.ops.", "")
         if line.partition(" = ")[0].strip() not in names:
             lines.append(line)
     _show_python("\n".join(lines))

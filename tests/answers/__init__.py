@@ -45,7 +45,7 @@ def answers_of(lab):
 def namespace_with(lab, *sources):
     """The lab's references with these definitions on top, as a notebook would hold them."""
     module = importlib.import_module(f"solutions.{lab.module}")
-    namespace = {**vars(module), "__name__": "notebook"}
+    namespace = {**vars(module), "__name__": "notebook", "NAMESPACE": "notebook"}
     references = [code_reference(lab.module, name).source for name in lab.exercises]
     for source in (*references, *sources):
         filename = f"<cell {hash(source)}>"

@@ -1,0 +1,53 @@
+"""Get aot_autograd's graphs of a training step in hand."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from course_utils.torch_private import (
+    aot_autograd,
+    default_partition,
+    fresh_compiler,
+    make_boxed_func,
+)
+
+
+@dataclass(frozen=True)
+class Partition:
+    """One joint graph and its two halves."""
+
+    joint: GraphModule
+    forward: GraphModule
+    backward: GraphModule
+    results: int  # the forward graph's outputs after this many are saved for backward
+    state: list[int]  # the positions of the forward graph's inputs that are parameters or buffers
+
+
+def partitions(
+    program: Callable[..., Any],
+    *args: Any,
+    partitioner: Callable[..., tuple[GraphModule, GraphModule]] = default_partition,
+    dynamic: bool = False,
+) -> list[Partition]:
+    """Run a copy of `program(*args)` forwards, and return a partition for each of its graphs."""
+    found = []
+
+    def partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
+        # Copying a joint graph trips a deprecation inside torch, which no user can act on.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            whole = copy.deepcopy(joint)
+        forward, backward = partitioner(joint, inputs, **options)
+        results, state = options["num_fwd_outputs"], options["static_lifetime_input_indices"]
+        found.append(Partition(whole, forward, backward, results, list(state or [])))
+        return forward, backward
+
+    backend = aot_autograd(fw_compiler=lambda gm, _: make_boxed_func(gm), partition_fn=partition)
+    program, args = copy.deepcopy((program, args))
+    with fresh_compiler(), torch.random.fork_rng(devices=[]):
+        torch.compile(program, backend=backend, dynamic=dynamic)(*args)
+    return found
