@@ -85,6 +85,15 @@ def test_an_unknown_exercise_is_named():
             use("no_such_thing")
 
 
+def test_a_custom_op_can_be_checked_as_an_object(capsys):
+    namespace_with(
+        all_labs()["05_custom_ops"], "import course_utils; course_utils.check(fused_bias_gelu)"
+    )
+    assert capsys.readouterr().out.startswith("fused_bias_gelu: all ")
+    with pytest.raises(CourseError, match="does not have the name of any exercise"):
+        check(print)
+
+
 def test_needs_names_the_missing_answer_even_through_dynamo(run):
     cell = (
         'with needs("rewrite_silu"):\n'

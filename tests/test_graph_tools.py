@@ -24,6 +24,7 @@ from course_utils.graphs import (
     switches_mode,
     written_by,
 )
+from course_utils.graphs.meters import measure
 from course_utils.models import SmallCNN
 
 STATEMENTS = [
@@ -185,3 +186,14 @@ def test_compare_sees_an_output_that_became_an_alias():
 def test_compare_allows_rounding_and_equal_nans():
     x = torch.tensor([0.1, 3.0, torch.nan, torch.inf])
     assert compare(lambda x: x / 3 * 3, lambda x: x * 1, [x]) is None
+
+
+def test_the_meter_follows_memory_and_products():
+    def work(a, b):
+        for _ in range(3):
+            product = a @ b
+        return product.view(-1).add_(1), torch.zeros(1, 2, 5).baddbmm_(a[None], b[None]).sum()
+
+    _, usage = measure(work, torch.ones(2, 3), torch.ones(3, 5))
+    assert (usage.largest, usage.multiply_adds) == (10, 4 * 30)
+    assert (usage.peak_bytes, usage.held_bytes) == (84, 44)

@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from course_utils.graphs.meters import measure
 from solutions.custom_ops import fused_bias_gelu
 from solutions.tiled_attention import tiled_attention, tuned_attention
 
@@ -26,14 +25,3 @@ def test_the_op_of_05_custom_ops_is_fully_registered():
     x = torch.randn(4, 3, dtype=torch.bfloat16).T.requires_grad_()
     report = torch.library.opcheck(fused_bias_gelu, (x, torch.randn(4, requires_grad=True)))
     assert set(report.values()) == {"SUCCESS"}
-
-
-def test_the_meter_follows_memory_and_products():
-    def work(a, b):
-        for _ in range(3):
-            product = a @ b
-        return product.view(-1).add_(1), torch.zeros(1, 2, 5).baddbmm_(a[None], b[None]).sum()
-
-    _, usage = measure(work, torch.ones(2, 3), torch.ones(3, 5))
-    assert (usage.largest, usage.multiply_adds) == (10, 4 * 30)
-    assert (usage.peak_bytes, usage.held_bytes) == (84, 44)

@@ -9,10 +9,11 @@ from typing import Any
 
 from IPython.display import display
 
-from course_utils.checking.labs import Lab, lab_of
+from course_utils.checking.labs import Lab, all_labs, lab_of
 from course_utils.checking.report import Report
 from course_utils.checking.running import run_exercise
 from course_utils.checking.tracebacks import explain, unwritten
+from course_utils.errors import CourseError
 from course_utils.watching import nobody_is_watching
 
 
@@ -26,15 +27,13 @@ class CellError(Exception):
 def check(exercise: Any, *, strict: bool = False) -> None:
     """Run an exercise's visible cases on the caller's answer and show the result.
 
-    `exercise` is the exercise's name, or the function or class of that name. With `strict`, and
+    `exercise` is the exercise's name, or the answer that has that name. With `strict`, and
     under `nbgrader validate`, anything short of a pass is also an error.
     """
     if nobody_is_watching():
         return
-    name = exercise if isinstance(exercise, str) else exercise.__name__
     namespace = sys._getframe(1).f_globals
-    if not isinstance(exercise, str) and namespace.get(name) is not exercise:
-        namespace = {**namespace, name: exercise}
+    name = exercise if isinstance(exercise, str) else _name_of(exercise, namespace)
     lab = lab_of(name)
     report = _report(lab, name, namespace)
     if report.failures:
@@ -71,6 +70,14 @@ class needs:
             raise CellError(f"{explain(error, self.namespace)}\n{advice}") from error
         print(f"This cell needs your {missing}. Write it above, then run this cell again.")
         return True
+
+
+def _name_of(answer: Any, namespace: Mapping[str, Any]) -> str:
+    for lab in all_labs().values():
+        for name in lab.exercises:
+            if name in namespace and namespace[name] is answer:
+                return name
+    raise CourseError(f"{answer!r} does not have the name of any exercise.")
 
 
 def _is_stub(answer: Any) -> bool:
