@@ -192,7 +192,7 @@ with needs("NumelRecorder"):
 # merge.
 #
 # In **causal** attention, query $i$ sees only keys $0$ to $i$, so the other scores are set to
-# $-\infty$. A tile in which that is true of every score need not be computed at all.
+# $-\infty$. A tile whose scores would all be $-\infty$ need not be computed at all.
 
 # %%
 show_tiles(torch.ones(97, 97).tril().bool(), 16, "Causal attention, T = 97, block 16")
@@ -363,12 +363,12 @@ with needs("decoding_mask"):
 # %% [markdown] minutes=20
 # ### Any mask
 #
-# Generalise your function. Return `(out, lse, tiles)`, where `lse` has the shape (B, H, Tq) and the
-# dtype that you compute in. A row with no allowed key has an `out` of zeros and an `lse` of
-# $-\infty$.
+# Generalise your function. Return `(out, lse, tiles)`, where `lse` has the shape (B, H, Tq) and is
+# float32, or float64 if the inputs are. A row with no allowed key has an `out` of zeros and an
+# `lse` of $-\infty$.
 #
-# Call `allowed` for one tile at a time, and skip the tile if it allows nothing for any batch or
-# head. The rules on precision, memory and work are as before.
+# Call `allowed` for one tile at a time, and skip the tile only if the mask is false throughout, in
+# every batch and head. The rules on precision, memory and work are as before.
 #
 # Hint: NaN appears at the edge of the mask
 # A row that is empty within this tile has the maximum $-\infty$. You met this in `merge_softmax`.
