@@ -39,7 +39,8 @@ def run_case(name: str, case: Case, namespace: Mapping[str, Any], seed: int = 0)
             if stub == name:
                 return Outcome("not_attempted", f"{name} still raises NotImplementedError.")
             if stub is not None:
-                return Outcome("failed", f"It calls {stub}, which is not written yet.", "", False)
+                detail = f"It calls {stub}, which is not written yet."
+                return Outcome("failed", detail, hint_applies=False)
             detail = str(error) if isinstance(error, Failure) else explain(error, namespace)
             hint_applies = not isinstance(error, BasicFailure | NameError)
             return Outcome("failed", detail[:MOST_DETAIL_CHARACTERS], inputs, hint_applies)

@@ -256,7 +256,7 @@ def _copying(function):
 
 
 def expect_repaired(answer, x: Tensor, limit: float) -> None:
-    original = _copying(clip_and_score)
+    original = observe(_copying(clip_and_score), [x, limit])
     eager = observe(_copying(answer), [x, limit])
     before = graphs_compiled()
     compiled = observe(_copying(torch.compile(answer, backend="eager")), [x, limit])
@@ -266,7 +266,7 @@ def expect_repaired(answer, x: Tensor, limit: float) -> None:
     # One graph could still be followed by a break and plain Python; this raises if it is.
     capture(answer, x, limit)
     for behaviour in (eager, compiled):
-        found = difference(observe(original, [x, limit]), behaviour)
+        found = difference(original, behaviour)
         expect(found is None, f"Your function {found}.")
 
 

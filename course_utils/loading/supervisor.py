@@ -95,6 +95,7 @@ def _attempt(job: dict[str, Any], cells: dict[int, str], run: Run, trial: Trial)
                 detail = f"Cell {step['number']} {stop}, and was left out."
                 run.broken_cells[step["number"]] = Outcome(stop.status, detail, hint_applies=False)
             else:
-                lost = Outcome(stop.status, f"This case or an earlier one {stop}.", "", False)
+                detail = f"This case or an earlier one {stop}."
+                lost = Outcome(stop.status, detail, hint_applies=False)
                 for case in run.lab.exercises[step["exercise"]].cases:
                     run.outcomes[step["exercise"]].setdefault(case.id, lost)
