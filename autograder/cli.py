@@ -1,7 +1,7 @@
 """`compile-grader`, the instructor's command. Each command imports what it needs."""
 
+import gc
 import importlib.util
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -68,23 +68,16 @@ def grade(
     jobs: Annotated[
         int | None, typer.Option(min=1, help="Notebooks at a time. By default one for each core.")
     ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Grade unchanged work again.")] = False,
 ) -> None:
     """Grade a class into the course's gradebook, making the course if it is new."""
-    from autograder.course import SETTINGS, init_course, open_course
-    from autograder.grading.batch import grade_batch
-    from autograder.grading.intake import take_in
-    from autograder.reports.export import export_course
+    from course_utils.isolation.workers import Workers
 
-    intake = take_in(submissions, course)
-    for stray in intake.strays:
-        typer.echo(f"{stray} is in no student's folder, and was left out.", err=True)
-    opened = open_course(course) if (course / SETTINGS).exists() else init_course(course)
-    for result in grade_batch(intake, opened, jobs or os.cpu_count() or 1):
-        marks = result.exercises.values()
-        earned = f"{sum(m.score for m in marks):g} of {sum(m.max_score for m in marks):g}"
-        outcome = earned if result.graded else f"not graded: {' '.join(result.notes)}"
-        typer.echo(f"{result.student}  {result.lab or 'unknown lab'}  {outcome}")
-    export_course(opened)
+    with Workers() as workers:  # first, so that its imports run beside those of the next lines
+        gc.disable()  # until the imports are done: nothing that they make is garbage
+        from autograder.grading.command import grade_folder
+
+        grade_folder(submissions, course, workers, jobs, force)
     _say_where(course)
 
 

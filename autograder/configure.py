@@ -4,7 +4,8 @@ from traitlets.config import Config
 
 
 def use_course_grader(c: Config) -> None:
-    """Send `nbgrader autograde` and `nbgrader generate_feedback` through this package."""
+    """Send nbgrader's `autograde`, `generate_feedback` and `export` through this package."""
+    c.Autograde.pre_convert_hook = "autograder.plugins.expect_the_labs_notebook"
     c.Autograde.exporter_class = "autograder.plugins.GradingExporter"
     c.Autograde.sanitize_preprocessors = []
     c.Autograde.autograde_preprocessors = [
@@ -13,3 +14,4 @@ def use_course_grader(c: Config) -> None:
     ]
     c.GenerateFeedback.exporter_class = "autograder.plugins.FeedbackExporter"
     c.GenerateFeedback.preprocessors = []
+    c.ExportApp.plugin_class = "autograder.plugins.TableExport"

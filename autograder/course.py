@@ -1,15 +1,16 @@
 """An nbgrader course directory, and the few things that this grader keeps in it."""
 
-import json
+import contextlib
 import logging
 import os
-import secrets
 import shutil
 import sysconfig
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from filelock import FileLock, Timeout
 from nbgrader.api import Gradebook
 from nbgrader.converters import GenerateAssignment
 from nbgrader.coursedir import CourseDirectory
@@ -18,11 +19,11 @@ from traitlets.config import Config, PyFileConfigLoader
 from autograder.build.forms import source_notebook
 from autograder.build.writing import as_text
 from autograder.files import write_whole
+from autograder.settings import SETTINGS, read_settings, write_settings
 from course_utils.checking.labs import Lab, all_labs
 from course_utils.errors import CourseError
-from course_utils.loading.supervisor import Trial
+from course_utils.loading.trial import Trial
 
-SETTINGS = "course.json"
 CONFIG = "nbgrader_config.py"
 _CONFIG_TEXT = '''\
 """nbgrader's settings for this course. Run nbgrader from this folder."""
@@ -62,6 +63,19 @@ class Course:
     def gradebook(self) -> Gradebook:
         return Gradebook(self.directory.db_url, self.directory.course_id)
 
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        """Be the only one grading. The system lets go of the lock if the process is killed."""
+        lock = FileLock(self.root / ".grading.lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise CourseError(f"Another compile-grader is grading into {self.root}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
     def notebook(self, step: str, lab: str, student: str = ".") -> Path:
         """Where nbgrader keeps a notebook: source, release, submitted, autograded or feedback."""
         folder = getattr(self.directory, f"{step}_directory")
@@ -82,23 +96,15 @@ def open_course(root: Path) -> Course:
     # To make a gradebook nbgrader runs `alembic` by name, and the environment may not be active.
     if shutil.which("alembic") is None:
         os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
-    path = root / SETTINGS
-    for needed in (path, root / CONFIG):
-        if not needed.is_file():
-            raise CourseError(f"{root} is not a course: it has no {needed.name}.")
-    try:
-        settings = json.loads(path.read_bytes())
-        if settings["format"] != 1:
-            raise CourseError(f"{path} has format {settings['format']}. Upgrade the grader.")
-        seed = int(settings["seed"])
-        limits = float(settings["cell_seconds"]), float(settings["case_seconds"])
-    except KeyError as error:
-        raise CourseError(f"{path} lacks the setting {error}.") from None
-    except (ValueError, TypeError) as error:
-        raise CourseError(f"{path} cannot be read: {error}.") from None
-    if not all(0 < limit < 1e6 for limit in limits):
-        raise CourseError(f"{path}: a time limit must be between 0 and a million seconds.")
-    return Course(root.resolve(), Trial("autograder.hidden", seed, *limits))
+    for needed in (SETTINGS, CONFIG):
+        if not (root / needed).is_file():
+            raise CourseError(f"{root} is not a course: it has no {needed}.")
+    return Course(root.resolve(), read_settings(root))
+
+
+def open_or_init_course(root: Path) -> Course:
+    is_whole = (root / SETTINGS).exists() and (root / CONFIG).exists()
+    return open_course(root) if is_whole else init_course(root)
 
 
 def init_course(root: Path, seed: int | None = None) -> Course:
@@ -108,13 +114,7 @@ def init_course(root: Path, seed: int | None = None) -> Course:
     if not (root / SETTINGS).exists():
         if (root / CONFIG).exists():
             raise CourseError(f"{root} already holds another nbgrader course. Name a new folder.")
-        settings = {
-            "format": 1,
-            "seed": secrets.randbelow(2**31) if seed is None else seed,
-            "cell_seconds": Trial.cell_seconds,
-            "case_seconds": Trial.case_seconds,
-        }
-        write_whole(root / SETTINGS, json.dumps(settings, indent=2) + "\n")
+        write_settings(root, seed)
     if not (root / CONFIG).exists():
         write_whole(root / CONFIG, _CONFIG_TEXT)
         (root / "exchange").mkdir(exist_ok=True)

@@ -1,19 +1,35 @@
-"""nbgrader's way in to the grading engine and the feedback page."""
+"""nbgrader's ways in to intake, the grading engine, the feedback page and the tables."""
 
+import atexit
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import nbformat
 from nbconvert.exporters import Exporter, NotebookExporter
+from nbgrader.api import Gradebook
+from nbgrader.plugins import ExportPlugin
 
 from autograder.course import Course, open_course
-from autograder.grading.engine import grade_notebook
-from autograder.grading.gradebook import clear_marks
+from autograder.files import write_whole
+from autograder.grading.engine import Grader
+from autograder.grading.intake import take_student
 from autograder.grading.marked import marked_notebook
-from autograder.grading.results import load_result, not_graded, save_result
+from autograder.grading.recording import record_refusal
+from autograder.grading.results import Result, load_result, not_graded, save_result
+from autograder.reports.export import as_csv, graded_submissions
 from autograder.reports.feedback import feedback_page
 from autograder.reports.marks import read_marks
-from course_utils.errors import CourseError
-from course_utils.loading.reading import read_notebook
+from course_utils.checking.labs import all_labs
+from course_utils.errors import CourseError, cause_of
+from course_utils.isolation.workers import Workers
+
+
+def expect_the_labs_notebook(notebooks: list[str], **_: Any) -> None:
+    """Autograde drops files with other names, so give it the one it expects, there or not."""
+    folder = Path(notebooks[0]).parent
+    if lab := next((part for part in reversed(folder.parts) if part in all_labs()), None):
+        notebooks[:] = [str(folder / f"{lab}.ipynb")]
 
 
 class GradingExporter(NotebookExporter):
@@ -23,32 +39,62 @@ class GradingExporter(NotebookExporter):
     """
 
     def from_filename(self, filename: str, resources: Any = None, **kw: Any) -> Any:
-        course, student, lab = _place(self, resources)
+        course, (student, lab) = self._course, _place(resources)
         if Path(filename).resolve() == course.notebook("autograded", lab, student).resolve():
             return super().from_filename(filename, resources, **kw)
         try:
-            notebook = read_notebook(Path(filename))
-            if notebook.lab.name != lab:
-                raise CourseError(f"{notebook.path.name} holds lab {notebook.lab.name}.")
-            result = grade_notebook(student, notebook, course.trial)
-        except CourseError as error:
-            result = not_graded(student, lab, [str(error)])
-        save_result(course, result)
+            result, marked = self._grade(student, lab, Path(filename).parent)
+        except Exception as error:
+            with course.gradebook() as gradebook:
+                record_refusal(course, gradebook, not_graded(student, lab, [cause_of(error)]))
+            raise CourseError(f"Not graded: {cause_of(error)}") from None
+        save_result(course.root, result)
+        return self.from_notebook_node(nbformat.reads(marked, as_version=4), resources, **kw)
+
+    def _grade(self, student: str, lab: str, folder: Path) -> tuple[Result, str]:
+        intake = take_student(student, [folder], expected=lab)
+        notebook = next((found for _, found in intake.accepted if found.lab.name == lab), None)
+        if notebook is None:
+            causes = [note for result in intake.refused for note in result.notes]
+            causes += [f"{n.path.name} holds lab {n.lab.name}." for _, n in intake.accepted]
+            raise CourseError(" ".join(causes))
+        result = self._grader.grade(student, notebook)
         if not result.graded:
-            clear_marks(course, result)
             raise CourseError(" ".join(result.notes))
-        return self.from_notebook_node(marked_notebook(course, notebook, result), resources, **kw)
+        return result, marked_notebook(self._course, notebook, result)
+
+    @cached_property
+    def _course(self) -> Course:
+        return _course_of(self)
+
+    @cached_property
+    def _grader(self) -> Grader:
+        workers = Workers()
+        atexit.register(workers.close)
+        return Grader(self._course.trial, workers, self.log.warning)
 
 
 class FeedbackExporter(Exporter):
     def from_filename(self, filename: str, resources: Any = None, **kw: Any) -> Any:
-        course, student, lab = _place(self, resources)
-        result = load_result(course, student, lab)
+        course = _course_of(self)
+        result = load_result(course.root, *_place(resources))
         with course.gradebook() as gradebook:
             page = feedback_page(result, read_marks(gradebook, result))
         return page, {**resources, "output_extension": ".html"}
 
 
-def _place(exporter: Any, resources: Any) -> tuple[Course, str, str]:
-    course = open_course(Path(exporter.parent.coursedir.root))
-    return course, resources["nbgrader"]["student"], resources["nbgrader"]["assignment"]
+class TableExport(ExportPlugin):
+    """`nbgrader export` writes the same table as `compile-grader export`."""
+
+    def export(self, gradebook: Gradebook) -> None:
+        students, labs = map(str, self.student), map(str, self.assignment)
+        chosen = graded_submissions(_course_of(self), gradebook, set(students), set(labs))
+        write_whole(Path(self.to or "grades.csv"), as_csv(chosen))
+
+
+def _course_of(plugin: Any) -> Course:
+    return open_course(Path(plugin.parent.coursedir.root))
+
+
+def _place(resources: Any) -> tuple[str, str]:
+    return resources["nbgrader"]["student"], resources["nbgrader"]["assignment"]

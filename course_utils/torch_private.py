@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch._dynamo
+import torch._dynamo.guards
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo.exc import BackendCompilerFailed
@@ -53,7 +55,9 @@ def fresh_compiler() -> Iterator[None]:
     current = torch._dynamo.config.get_config_copy()
     changed = {key: value for key, value in _DYNAMO_DEFAULTS.items() if current[key] != value}
     torch._dynamo.reset()
-    with torch._dynamo.config.patch(changed):
+    # To log how fast its guards are, Dynamo flushes the CPU's cache: half of a small compilation.
+    untimed = patch.object(torch._dynamo.guards, "profile_guard_manager", lambda *_: 0.0)
+    with torch._dynamo.config.patch(changed), untimed:
         yield
 
 

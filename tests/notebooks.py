@@ -1,13 +1,22 @@
 """Make notebooks as students would hand them in."""
 
+import copy
+from functools import cache
+
 import nbformat
 
 from autograder.build.forms import solved_notebook, student_notebook
+from course_utils.checking.labs import all_labs
+
+
+@cache
+def _built(name, solved):
+    return (solved_notebook if solved else student_notebook)(all_labs()[name])
 
 
 def handed_in(lab, solved=True, **answers):
     """The solved or the untouched notebook, with these sources in the answer cells."""
-    notebook = solved_notebook(lab) if solved else student_notebook(lab)
+    notebook = copy.deepcopy(_built(lab.name, solved))
     for name, source in answers.items():
         cell_of(notebook, name).source = source
     return notebook
@@ -15,7 +24,10 @@ def handed_in(lab, solved=True, **answers):
 
 def answers_only(lab, **answers):
     """The solved notebook without the lesson's cells, which is quick to load."""
-    notebook = handed_in(lab, **answers)
+    return without_lesson(handed_in(lab, **answers))
+
+
+def without_lesson(notebook):
     notebook.cells = [cell for cell in notebook.cells if "nbgrader" in cell.metadata]
     return notebook
 

@@ -1,11 +1,12 @@
 """Write a sample class for `make demo`: `python -m tests.sample_class FOLDER`."""
 
+import random
 import sys
 from pathlib import Path
 
 from course_utils.checking.labs import all_labs
 from tests.answers import answers_of
-from tests.notebooks import handed_in, save
+from tests.notebooks import cell_of, handed_in, save
 
 
 def sample_notebooks(lab):
@@ -23,6 +24,19 @@ def sample_notebooks(lab):
         "wrong": handed_in(lab, **mistaken),
         "empty": handed_in(lab, solved=False),
     }
+
+
+def distinct_answers(lab, count):
+    """Answers for a class in which no two students agree on every exercise. 70% are right."""
+    chance, choices, students = random.Random(0), {}, {}
+    for name in lab.exercises:
+        answers = [answer for answer in answers_of(lab) if answer.exercise == name]
+        right = [cell_of(handed_in(lab), name).source, *(a.source for a in answers if not a.fails)]
+        choices[name] = right, [answer.source for answer in answers if answer.fails]
+    while len(students) < count:
+        own = {name: chance.choice(kinds[chance.random() > 0.7]) for name, kinds in choices.items()}
+        students[tuple(own.values())] = own
+    return list(students.values())
 
 
 def write_class(folder):

@@ -1,42 +1,57 @@
 """Grade a class: many notebooks at a time, and one writer of the gradebook."""
 
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from itertools import groupby
 
 from autograder.course import Course
-from autograder.grading.engine import grade_notebook, reference_run
-from autograder.grading.gradebook import clear_marks, record_marks
+from autograder.grading.engine import Grader
 from autograder.grading.intake import Intake
-from autograder.grading.results import Result, result_path, save_result
+from autograder.grading.recording import record, record_refusal, standing_result
+from autograder.grading.results import Result, result_path
+from course_utils.loading.reading import Notebook
 
 
-def grade_batch(intake: Intake, course: Course, jobs: int) -> Iterator[Result]:
-    """Yield each result once it is recorded."""
-    labs = {notebook.lab.name: notebook.lab for _, notebook in intake.accepted}
-    for lab in labs.values():
+def grade_batch(
+    intake: Intake,
+    course: Course,
+    grader: Grader,
+    done: Callable[[Result, bool], None],
+    *,
+    jobs: int,
+    force: bool = False,
+) -> None:
+    """Call `done` with each result once it is recorded, and with whether it stood unchanged."""
+    for lab in {notebook.lab.name: notebook.lab for _, notebook in intake.accepted}.values():
         course.add_lab(lab)
-    for student, _ in intake.accepted:
-        result_path(course, student, lab=None).unlink(missing_ok=True)
-    for result in intake.refused:
-        clear_marks(course, result)
-        save_result(course, result)
-        yield result
-
     # The threads only wait: each notebook runs in a process of its own.
     pool = ThreadPoolExecutor(jobs)
     try:
-        list(pool.map(lambda lab: reference_run(lab, course.trial), labs))
-        running = {
-            pool.submit(grade_notebook, student, notebook, course.trial): notebook
-            for student, notebook in intake.accepted
-        }
-        for future in as_completed(running):
-            result = future.result()
-            if result.graded:
-                record_marks(course, running[future], result)
-            else:
-                clear_marks(course, result)
-            save_result(course, result)
-            yield result
+        with course.gradebook() as gradebook:
+            for student, _ in intake.accepted:
+                result_path(course.root, student, lab=None).unlink(missing_ok=True)
+            for result in intake.refused:
+                done(record_refusal(course, gradebook, result), False)
+            todo = []
+            for student, notebook in intake.accepted:
+                if not force and (old := standing_result(course, gradebook, student, notebook)):
+                    done(old, True)
+                else:
+                    todo.append((student, notebook))
+            running = _start(todo, grader, pool)
+            for future in as_completed(running):
+                done(record(course, gradebook, running.pop(future), future.result()), False)
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _start(
+    todo: list[tuple[str, Notebook]], grader: Grader, pool: ThreadPoolExecutor
+) -> dict[Future[Result], Notebook]:
+    """Queue the work lab by lab, so that few labs need a warm parent at a time."""
+    running = {}
+    for lab, submissions in groupby(todo, key=lambda submission: submission[1].lab.name):
+        pool.submit(grader.reference, lab)
+        for student, notebook in submissions:
+            running[pool.submit(grader.grade, student, notebook)] = notebook
+    return running

@@ -1,54 +1,103 @@
 """The one grading engine: a notebook in, a result out. It touches no gradebook."""
 
-from functools import cache
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
 
+from autograder.build.references import code_reference
 from autograder.grading.comparing import held_to_reference
+from autograder.grading.fingerprint import fingerprint
 from autograder.grading.results import ExerciseResult, FailedCase, Result, not_graded
-from course_utils.checking.labs import Case, Exercise, all_labs
+from course_utils.checking.labs import Case, Exercise, Lab, all_labs
 from course_utils.checking.outcomes import Outcome, Outcomes, score
 from course_utils.checking.report import Report, shown_program
-from course_utils.errors import CourseError
-from course_utils.loading.reading import Notebook
-from course_utils.loading.supervisor import Run, Trial, run_code, run_notebook
+from course_utils.errors import CourseError, cause_of
+from course_utils.isolation.workers import Workers
+from course_utils.loading.reading import Notebook, lab_cells
+from course_utils.loading.supervisor import Run, run_notebook
+from course_utils.loading.trial import Trial
+from course_utils.paths import NOTEBOOKS
+from course_utils.requirements import Requirement, find_compiler
 
 
-def grade_notebook(student: str, notebook: Notebook, trial: Trial) -> Result:
-    """A failure of the grader itself gives `not_graded`, never a low mark."""
-    lab = notebook.lab
-    reference = reference_run(lab.name, trial)
-    if isinstance(reference, CourseError):
-        return not_graded(student, lab.name, [str(reference)])
-    try:
-        run = run_notebook(notebook, trial)
-    except CourseError as error:
-        return not_graded(student, lab.name, [str(error)])
-    exercises = {
-        name: _mark(exercise, run.outcomes[name], reference.outcomes[name], notebook)
-        for name, exercise in run.lab.exercises.items()
-    }
-    written = {name: notebook.written_answer(name) for name in lab.questions}
-    lost = [name for name, text in written.items() if text is None]
-    notes = [
-        f"The marker of {name} is missing. A person must look for the answer." for name in lost
-    ]
-    return Result(
-        student, lab.name, "graded", notebook.notes + run.notes + notes, exercises, written
-    )
+class Grader:
+    """Any thread may use it. `warn` hears once of each thing that confinement cannot prevent."""
+
+    def __init__(self, trial: Trial, workers: Workers, warn: Callable[[str], object]) -> None:
+        self.trial, self._workers, self._warn = trial, workers, warn
+        self._references: dict[str, Run | CourseError] = {}
+        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._gaps: set[str] = set()
+        self._lock = threading.Lock()
+
+    def grade(self, student: str, notebook: Notebook) -> Result:
+        """A failure of the grader itself gives `not_graded`, never a low mark."""
+        try:
+            return self._grade(student, notebook)
+        except Exception as error:
+            return not_graded(student, notebook.lab.name, [cause_of(error)])
+
+    def reference(self, lab: str) -> Run:
+        """The references on every case, run once. If they fail, that is remembered too."""
+        with self._lock:
+            lock = self._locks[lab]
+        with lock:
+            if lab not in self._references:
+                self._references[lab] = self._run_references(lab)
+        if isinstance(run := self._references[lab], CourseError):
+            raise CourseError(str(run))
+        return run
+
+    def _grade(self, student: str, notebook: Notebook) -> Result:
+        lab = notebook.lab
+        # The first notebooks of a lab run while its references do. Later ones need not run in vain.
+        if lab.name in self._references:
+            self.reference(lab.name)
+        run = run_notebook(notebook, self.trial, self._workers)
+        self._tell_of(run.gaps)
+        reference = self.reference(lab.name)
+        exercises = {
+            name: _mark(exercise, run.outcomes[name], reference.outcomes[name], notebook)
+            for name, exercise in run.lab.exercises.items()
+        }
+        written = {name: notebook.written_answer(name) for name in lab.questions}
+        notes = notebook.notes + run.notes
+        for name in (name for name, text in written.items() if text is None):
+            notes.append(f"The marker of {name} is missing. A person must look for the answer.")
+        digest = fingerprint(notebook, self.trial)
+        return Result(student, lab.name, "graded", notes, exercises, written, digest)
+
+    def _run_references(self, name: str) -> Run | CourseError:
+        """They run just as a submission does, so whatever would fail everyone shows up here."""
+        lab = all_labs(self.trial.cases)[name]
+        if Requirement.COMPILER in lab.requires and find_compiler() is None:
+            return CourseError(f"{name} needs {Requirement.COMPILER}, and this machine has none.")
+        try:
+            run = run_notebook(_solved(lab), self.trial, self._workers)
+        except CourseError as error:
+            return error
+        for exercise, outcomes in run.outcomes.items():
+            for case, outcome in outcomes.items():
+                if not outcome.passed:
+                    stopped = outcome.status in ("timeout", "crashed")
+                    advice = " Are the limits in course.json too low?" * stopped
+                    problem = f"The reference {exercise} does not pass {case!r} on this machine."
+                    return CourseError(problem + advice)
+        return run
+
+    def _tell_of(self, gaps: list[str]) -> None:
+        with self._lock:
+            if new := [gap for gap in gaps if gap not in self._gaps]:
+                self._gaps.update(new)
+                self._warn(f"On this system, student code can {', and '.join(new)}.")
 
 
-@cache
-def reference_run(lab: str, trial: Trial) -> Run | CourseError:
-    """The references on every case, in a process of their own. A failure is remembered too."""
-    setup = f"from solutions.{all_labs()[lab].module} import *"
-    try:
-        run = run_code(lab, setup, {}, trial, withheld=[])
-    except CourseError as error:
-        return error
-    for name, outcomes in run.outcomes.items():
-        for case, outcome in outcomes.items():
-            if not outcome.passed:
-                return CourseError(f"The reference {name} does not pass {case!r} on this machine.")
-    return run
+def _solved(lab: Lab) -> Notebook:
+    handed_out = Notebook(NOTEBOOKS / f"{lab.name}.ipynb", lab, lab_cells(lab.name), notes=[])
+    answers = {handed_out.answer_cell(n): code_reference(lab.module, n) for n in lab.exercises}
+    cells = [replace(c, source=answers[c].source) if c in answers else c for c in handed_out.cells]
+    return replace(handed_out, cells=cells)
 
 
 def _mark(
@@ -68,6 +117,8 @@ def _mark(
 
 def _failure(case: Case, outcome: Outcome) -> FailedCase:
     hint = case.hint if outcome.hint_applies else ""
-    if case.hidden:
-        return FailedCase(case.name, hint, hidden=True)
-    return FailedCase(case.name, hint, False, shown_program(case, outcome), outcome.detail)
+    if not case.hidden:
+        return FailedCase(case.name, hint, False, shown_program(case, outcome), outcome.detail)
+    # Only the words for a hang or a crash are the grader's own. Any others may quote the inputs.
+    stopped = outcome.status in ("timeout", "crashed")
+    return FailedCase(case.name, hint, hidden=True, detail=outcome.detail if stopped else "")

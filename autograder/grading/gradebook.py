@@ -1,69 +1,67 @@
-"""Record a result in the course as `nbgrader autograde` would."""
+"""Record a result in nbgrader's gradebook as `nbgrader autograde` would."""
 
-import hashlib
 import warnings
+from datetime import datetime
 
-from nbgrader.api import MissingEntry
-from nbgrader.preprocessors import AssignLatePenalties, SaveAutoGrades
+from nbformat.v4 import new_notebook
+from nbgrader.api import Gradebook, MissingEntry, SubmittedNotebook
+from nbgrader.preprocessors import AssignLatePenalties
 from sqlalchemy.exc import SAWarning
 
-from autograder.build.writing import as_text
+from autograder.build.forms import check_cell_id
 from autograder.course import Course, quiet_log
-from autograder.files import write_whole
-from autograder.grading.marked import marked_notebook
 from autograder.grading.results import Result
-from course_utils.loading.reading import Notebook
 
 
-def record_marks(course: Course, notebook: Notebook, result: Result) -> None:
-    """File the submission and its marked copy, and save the marks. Manual marks stay."""
-    student, lab = result.student, notebook.lab.name
-    _file_submission(course, notebook, student)
-    submitted = course.notebook("submitted", lab, student).parent
-    timestamp = course.directory.get_existing_timestamp(str(submitted))
+def find_submission(gradebook: Gradebook, result: Result) -> SubmittedNotebook | None:
+    try:
+        return gradebook.find_submission_notebook(result.lab, result.lab, result.student)
+    except MissingEntry:
+        return None
+
+
+def save_marks(
+    course: Course, gradebook: Gradebook, result: Result, timestamp: datetime | None
+) -> None:
+    """Replace the automatic marks, all in one transaction. Manual marks and comments stay."""
+    when = {"timestamp": timestamp} if timestamp else {}
     # nbgrader builds a submission in an order that SQLAlchemy warns about. It is saved whole.
-    quietly = warnings.catch_warnings(action="ignore", category=SAWarning)
-    with course.gradebook() as gradebook, quietly:
-        gradebook.update_or_create_student(student)
-        when = {"timestamp": timestamp} if timestamp else {}
-        gradebook.update_or_create_submission(lab, student, **when)
-    marked = marked_notebook(course, notebook, result)
-    write_whole(course.notebook("autograded", lab, student), as_text(marked))
-    copy_receipts(course, "autograded", lab, student)
-    place = {"student": student, "assignment": lab, "notebook": lab}
-    resources = {"nbgrader": {**place, "db_url": course.directory.db_url}}
-    for step in (SaveAutoGrades, AssignLatePenalties):
-        step(config=course.config, log=quiet_log()).preprocess(marked, resources)
+    with warnings.catch_warnings(action="ignore", category=SAWarning):
+        gradebook.update_or_create_student(result.student)
+        assignment = gradebook.update_or_create_submission(result.lab, result.student, **when)
+    submission = gradebook.find_submission_notebook(result.lab, result.lab, result.student)
+    scores, is_late = _automatic_marks(result), assignment.total_seconds_late > 0
+    grades = [(grade, scores.get(grade.name)) for grade in submission.grades]
+    comments = [(comment, comment.name) for comment in submission.comments]
+    for grade, score in grades:
+        grade.auto_score = score
+        grade.needs_manual_grade = score is None or grade.manual_score is not None
+    for comment, name in comments:
+        comment.auto_comment = "No response." if result.is_untouched(name) else None
+    submission.late_submission_penalty = None
+    gradebook.db.commit()
+    if is_late:
+        place = {"student": result.student, "assignment": result.lab, "notebook": result.lab}
+        resources = {"nbgrader": {**place, "db_url": course.directory.db_url}}
+        step = AssignLatePenalties(config=course.config, log=quiet_log())
+        step.preprocess(new_notebook(), resources)
 
 
-def clear_marks(course: Course, result: Result) -> None:
+def holds_marks(gradebook: Gradebook, result: Result) -> bool:
+    """Whether the gradebook's automatic marks are this result's."""
+    submission = find_submission(gradebook, result)
+    saved = {grade.name: grade.auto_score for grade in submission.grades} if submission else {}
+    return saved == _automatic_marks(result)
+
+
+def clear_marks(gradebook: Gradebook, result: Result) -> None:
     """Withdraw the automatic marks of an earlier run, and flag the submission for a person."""
-    with course.gradebook() as gradebook:
-        try:
-            submission = gradebook.find_submission_notebook(result.lab, result.lab, result.student)
-        except MissingEntry:
-            return
+    if submission := find_submission(gradebook, result):
         for grade in submission.grades:
             grade.auto_score, grade.needs_manual_grade = None, True
         gradebook.db.commit()
 
 
-def copy_receipts(course: Course, step: str, lab: str, student: str) -> None:
-    """nbgrader's exchange needs these two files beside the feedback that it releases."""
-    for name in ("timestamp.txt", "submission_secret.txt"):
-        receipt = course.notebook("submitted", lab, student).with_name(name)
-        if receipt.exists():
-            write_whole(course.notebook(step, lab, student).with_name(name), receipt.read_bytes())
-
-
-def _file_submission(course: Course, notebook: Notebook, student: str) -> None:
-    """Copy the file into `submitted`. A different one that is there already is kept aside."""
-    target = course.notebook("submitted", notebook.lab.name, student)
-    content = notebook.path.read_bytes()
-    if target.exists():
-        earlier = target.read_bytes()
-        if earlier == content:
-            return
-        digest = hashlib.sha256(earlier).hexdigest()[:12]
-        write_whole(course.root / "superseded" / student / f"{target.stem}-{digest}.ipynb", earlier)
-    write_whole(target, content)
+def _automatic_marks(result: Result) -> dict[str, float | None]:
+    exercises = {check_cell_id(name): mark.score for name, mark in result.exercises.items()}
+    return exercises | {name: 0 if result.is_untouched(name) else None for name in result.written}

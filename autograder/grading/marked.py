@@ -1,45 +1,68 @@
 """The notebook that formgrader shows: the released one with the student's work and marks in it."""
 
 import html
-
-import nbformat
-from nbformat import NotebookNode
-from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
+import json
+from typing import Any
 
 from autograder.build.forms import check_cell_id
 from autograder.course import Course
 from autograder.grading.results import ExerciseResult, Result
+from course_utils.checking.labs import Lab
+from course_utils.errors import CourseError
 from course_utils.loading.reading import Cell, Notebook, answer_marker
+
+Json = dict[str, Any]
 
 _NOT_FOUND = "No cell has this marker. The student's own cells are at the end of the notebook."
 
 
-def marked_notebook(course: Course, submitted: Notebook, result: Result) -> NotebookNode:
-    marked = nbformat.read(course.notebook("release", submitted.lab.name), as_version=4)
-    cells = {cell.metadata.get("nbgrader", {}).get("grade_id"): cell for cell in marked.cells}
+def marked_notebook(course: Course, submitted: Notebook, result: Result) -> str:
+    """The notebook's text. It is plain JSON throughout: nbformat would validate every cell."""
+    marked = json.loads(course.notebook("release", submitted.lab.name).read_bytes())
+    cells = {cell["metadata"].get("nbgrader", {}).get("grade_id"): cell for cell in marked["cells"]}
+    _expect_same_points(cells, submitted.lab)
     for name, exercise in result.exercises.items():
-        cells[name].source = exercise.code or f"# No cell defines {name}."
-        cells[check_cell_id(name)].outputs = _verdict(name, exercise)
+        cells[name]["source"] = exercise.code or f"# No cell defines {name}."
+        cells[check_cell_id(name)]["outputs"] = _verdict(name, exercise)
     for name, text in result.written.items():
         # An untouched cell keeps its checksum, which nbgrader marks 0 without asking anyone.
         if text != "":
-            cells[name].source = f"{answer_marker(name)}\n\n{_as_text(text or _NOT_FOUND)}"
+            cells[name]["source"] = f"{answer_marker(name)}\n\n{_as_text(text or _NOT_FOUND)}"
+    if result.notes:
+        notes = _as_text("\n".join(result.notes))
+        marked["cells"].insert(0, _cell("grader-notes", f"**Notes from the grader**\n\n{notes}"))
     if others := _other_cells(submitted, result):
         heading = "## Other cells that the student added or edited"
-        marked.cells.append(new_markdown_cell(heading, id="student-cells"))
+        marked["cells"].append(_cell("student-cells", heading))
         for cell in others:
-            make = new_code_cell if cell.is_code else new_markdown_cell
             source = cell.source if cell.is_code else _as_text(cell.source)
-            marked.cells.append(make(source, id=f"student-{cell.number}"))
-    return marked
+            marked["cells"].append(_cell(f"student-{cell.number}", source, cell.is_code))
+    return json.dumps(marked)
 
 
-def _verdict(name: str, exercise: ExerciseResult) -> list[NotebookNode]:
+def _expect_same_points(cells: dict[str | None, Json], lab: Lab) -> None:
+    roles = {name: cell["metadata"]["nbgrader"] for name, cell in cells.items() if name}
+    released = {name: role["points"] for name, role in roles.items() if role["grade"]}
+    if released != {check_cell_id(n): e.points for n, e in lab.exercises.items()} | lab.questions:
+        raise CourseError(f"The course's {lab.name} has other exercises or points than the cases.")
+
+
+def _cell(cell_id: str, source: str, is_code: bool = False) -> Json:
+    kind: Json = {"cell_type": "code", "outputs": [], "execution_count": None} if is_code else {}
+    return {"id": cell_id, "cell_type": "markdown", "metadata": {}, "source": source, **kind}
+
+
+def _verdict(name: str, exercise: ExerciseResult) -> list[Json]:
     """nbgrader takes the cell's result, a plain number, as its mark."""
     failed = [f"FAILED  {case.name}{' (hidden)' * case.hidden}\n" for case in exercise.failures]
+    mark = {"data": {"text/plain": repr(float(exercise.score))}, "metadata": {}}
     return [
-        new_output("stream", name="stdout", text=f"{name}: {exercise.tally}\n{''.join(failed)}"),
-        new_output("execute_result", {"text/plain": repr(float(exercise.score))}),
+        {
+            "output_type": "stream",
+            "name": "stdout",
+            "text": [f"{name}: {exercise.tally}\n", *failed],
+        },
+        {"output_type": "execute_result", "execution_count": None, **mark},
     ]
 
 

@@ -4,14 +4,13 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from autograder.course import Course
 from autograder.files import write_whole
 from course_utils.errors import CourseError
 
 
 @dataclass(frozen=True)
 class FailedCase:
-    """For a hidden case, only the name and the hint are kept."""
+    """For a hidden case, neither the program nor its error is kept."""
 
     name: str
     hint: str
@@ -40,31 +39,38 @@ class Result:
     notes: list[str]
     exercises: dict[str, ExerciseResult] = field(default_factory=dict)
     written: dict[str, str | None] = field(default_factory=dict)
+    fingerprint: str = ""
 
     @property
     def graded(self) -> bool:
         return self.status == "graded"
+
+    def is_untouched(self, name: str) -> bool:
+        """Whether the student left this exercise or question as it was handed out."""
+        if name in self.exercises:
+            return self.exercises[name].status == "not_attempted"
+        return self.written.get(name) == ""
 
 
 def not_graded(student: str, lab: str | None, causes: list[str]) -> Result:
     return Result(student, lab, "not_graded", causes)
 
 
-def result_path(course: Course, student: str, lab: str | None) -> Path:
-    return course.root / "results" / student / f"{lab or 'unknown'}.json"
+def result_path(root: Path, student: str, lab: str | None) -> Path:
+    return root / "results" / student / f"{lab or 'unknown'}.json"
 
 
-def save_result(course: Course, result: Result) -> None:
+def save_result(root: Path, result: Result) -> None:
     text = json.dumps({"format": 1, **asdict(result)}, indent=1)
-    write_whole(result_path(course, result.student, result.lab), text)
+    write_whole(result_path(root, result.student, result.lab), text)
 
 
-def load_result(course: Course, student: str, lab: str) -> Result:
-    return _read(result_path(course, student, lab))
+def load_result(root: Path, student: str, lab: str) -> Result:
+    return _read(result_path(root, student, lab))
 
 
-def all_results(course: Course) -> list[Result]:
-    return [_read(path) for path in sorted((course.root / "results").glob("*/*.json"))]
+def all_results(root: Path) -> list[Result]:
+    return [_read(path) for path in sorted((root / "results").glob("*/*.json"))]
 
 
 def _read(path: Path) -> Result:

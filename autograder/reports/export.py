@@ -3,11 +3,14 @@
 import csv
 import io
 import json
+from collections.abc import Collection
 from typing import Any
+
+from nbgrader.api import Gradebook
 
 from autograder.course import Course
 from autograder.files import write_whole
-from autograder.grading.gradebook import copy_receipts
+from autograder.grading.recording import copy_receipts
 from autograder.grading.results import Result, all_results
 from autograder.reports.feedback import feedback_page
 from autograder.reports.marks import Marks, read_marks, total
@@ -16,34 +19,43 @@ from course_utils.checking.labs import all_labs
 COLUMNS = ("student", "lab", "status", "score", "max_score")
 MORE_COLUMNS = ("written_score", "written_max_score", "late_penalty", "notes")
 
+Graded = list[tuple[Result, Marks]]
+
 
 def export_course(course: Course) -> None:
     with course.gradebook() as gradebook:
-        graded = [(result, read_marks(gradebook, result)) for result in all_results(course)]
-    entries = [_entry(result, marks) for result, marks in graded]
-    text = json.dumps({"format": 1, "submissions": entries}, indent=1)
+        graded = graded_submissions(course, gradebook)
+    text = json.dumps({"format": 1, "submissions": [_entry(*pair) for pair in graded]}, indent=1)
     write_whole(course.root / "grades.json", text + "\n")
-
-    table = io.StringIO()
-    writer = csv.writer(table)
-    writer.writerow(COLUMNS + MORE_COLUMNS)
-    for entry, (result, marks) in zip(entries, graded, strict=True):
-        lab = all_labs().get(result.lab or "")
-        written = total(marks.questions), sum(lab.questions.values()) if lab else None
-        row = [
-            *(entry[key] for key in COLUMNS),
-            *written,
-            marks.late_penalty,
-            " ".join(result.notes),
-        ]
-        writer.writerow(map(_for_spreadsheet, row))
-    write_whole(course.root / "grades.csv", table.getvalue())
-
+    write_whole(course.root / "grades.csv", as_csv(graded))
     for result, marks in graded:
         if result.lab is not None:
             page = course.notebook("feedback", result.lab, result.student).with_suffix(".html")
             write_whole(page, feedback_page(result, marks))
             copy_receipts(course, "feedback", result.lab, result.student)
+
+
+def graded_submissions(
+    course: Course, gradebook: Gradebook, students: Collection[str] = (), labs: Collection[str] = ()
+) -> Graded:
+    """Each result with its marks: of these students and labs, or by default of all."""
+    return [
+        (result, read_marks(gradebook, result))
+        for result in all_results(course.root)
+        if (not students or result.student in students) and (not labs or result.lab in labs)
+    ]
+
+
+def as_csv(graded: Graded) -> str:
+    table = io.StringIO()
+    writer = csv.writer(table)
+    writer.writerow(COLUMNS + MORE_COLUMNS)
+    for result, marks in graded:
+        entry, lab = _entry(result, marks), all_labs().get(result.lab or "")
+        written = total(marks.questions), sum(lab.questions.values()) if lab else None
+        more = *written, marks.late_penalty, " ".join(result.notes)
+        writer.writerow(map(_for_spreadsheet, [*(entry[key] for key in COLUMNS), *more]))
+    return table.getvalue()
 
 
 def _entry(result: Result, marks: Marks) -> dict[str, Any]:

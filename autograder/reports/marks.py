@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from nbgrader.api import Gradebook, MissingEntry
+from nbgrader.api import Gradebook
 
 from autograder.build.forms import check_cell_id
+from autograder.grading.gradebook import find_submission
 from autograder.grading.results import Result
 from course_utils.errors import CourseError
 
@@ -33,11 +34,9 @@ def total(marks: dict[str, Mark]) -> float | None:
 def read_marks(gradebook: Gradebook, result: Result) -> Marks:
     if not result.graded:
         return Marks()
-    try:
-        submission = gradebook.find_submission_notebook(result.lab, result.lab, result.student)
-    except MissingEntry:
+    if (submission := find_submission(gradebook, result)) is None:
         missing = f"The gradebook has no {result.lab} for {result.student}"
-        raise CourseError(f"{missing}. Grade it again, or delete its file in results/.") from None
+        raise CourseError(f"{missing}. Grade it again, or delete its file in results/.")
     grades = {grade.name: grade for grade in submission.grades}
     comments = {comment.name: comment.manual_comment or "" for comment in submission.comments}
 

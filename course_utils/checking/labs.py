@@ -9,6 +9,9 @@ from functools import cache
 from typing import Any, TypeVar
 
 from course_utils.errors import CourseError
+from course_utils.requirements import Requirement
+
+VISIBLE = "course_utils.checks"
 
 Maker = Callable[[], Any]
 Numbers = dict[str, float]
@@ -17,10 +20,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Program:
-    """A case's function with inputs made for it."""
+    """A case's function with inputs made for it, and what its judge `prepared` from them."""
 
     function: Callable[..., Any]
     inputs: dict[str, Any]
+    prepared: Any = None
 
     @property
     def args(self) -> list[Any]:
@@ -32,13 +36,15 @@ class Judge:
     """A way to try an answer on a program.
 
     A case whose judge has `pays_after` earns marks only once a case of that `kind` has passed,
-    so that declining everything earns nothing.
+    so that declining everything earns nothing. `prepare` does the work that needs no answer,
+    such as a capture. A grader does that once for a whole class.
     """
 
     try_on: Callable[[Any, Program], Numbers | None]
     kind: str = ""
     pays_after: str = ""
     caption: str = ""  # shown above the program, where its role would not be plain
+    prepare: Callable[[Program], Any] = lambda program: None
 
 
 # The judge of a case that takes the answer as its first parameter and tests it itself.
@@ -128,6 +134,7 @@ class Lab:
 
     name: str
     makers: Mapping[str, Maker] = field(default_factory=dict)
+    requires: tuple[Requirement, ...] = ()
     exercises: dict[str, Exercise] = field(default_factory=dict)
     questions: dict[str, int] = field(default_factory=dict)
 
@@ -156,7 +163,7 @@ class Lab:
 
 
 @cache
-def all_labs(package: str = "course_utils.checks") -> dict[str, Lab]:
+def all_labs(package: str = VISIBLE) -> dict[str, Lab]:
     """The `LAB` of every module in a package of cases, by name, in course order."""
     modules = pkgutil.iter_modules(importlib.import_module(package).__path__)
     labs = [importlib.import_module(f"{package}.{module.name}").LAB for module in modules]

@@ -22,6 +22,8 @@ class Outcome:
         return self.status == "passed"
 
 
+OUT_OF_MEMORY = Outcome("crashed", "It used more memory than is allowed.", hint_applies=False)
+
 # An exercise's outcomes by case id.
 Outcomes = Mapping[str, Outcome]
 

@@ -67,7 +67,7 @@ def must_rewrite(count: int, change: Mapping[str, int], trace: Tracer = with_dyn
     """
 
     def try_on(a_pass: Pass, program: Program) -> Numbers:
-        gm, inputs = trace(program)
+        gm, inputs = program.prepared
         expected = ops_run_on(program.args[0], gm.forward, inputs)
         expected.update(change)
         made = apply_pass(a_pass, gm, inputs)
@@ -78,36 +78,36 @@ def must_rewrite(count: int, change: Mapping[str, int], trace: Tracer = with_dyn
         )
         return {"rewrites": made}
 
-    return Judge(try_on, kind="rewrite")
+    return Judge(try_on, kind="rewrite", prepare=trace)
 
 
 def must_behave(trace: Tracer = with_dynamo) -> Judge:
     """The graph behaves as before. Declining and rewriting correctly both pass."""
 
     def try_on(a_pass: Pass, program: Program) -> None:
-        apply_pass(a_pass, *trace(program))
+        apply_pass(a_pass, *program.prepared)
 
-    return Judge(try_on, pays_after="rewrite")
+    return Judge(try_on, pays_after="rewrite", prepare=trace)
 
 
 def must_keep_meta() -> Judge:
     """The node that takes over the program's result still has an example value."""
 
     def try_on(a_pass: Pass, program: Program) -> None:
-        gm, inputs = with_dynamo(program)
+        gm, inputs = program.prepared
         expect(apply_pass(a_pass, gm, inputs) > 0, "The pass made no rewrite.")
         for node in gm.graph.output_node().all_input_nodes:
             described = isinstance(example_value(node), Tensor)
             expect(described, f'The node {node.name} has no meta["example_value"].')
 
-    return Judge(try_on, pays_after="rewrite")
+    return Judge(try_on, pays_after="rewrite", prepare=with_dynamo)
 
 
 def must_match(count: int, is_right: Callable[[Node, Any], bool]) -> Judge:
     """A matcher, called on every node, answers for `count` of them and gives None for the rest."""
 
     def try_on(matcher: Callable[[Node], Any], program: Program) -> Numbers:
-        gm, _ = with_dynamo(program)
+        gm, _ = program.prepared
         found = {node: match for node in gm.graph.nodes if (match := matcher(node)) is not None}
         where = f"at {', '.join(node.name for node in found)}" if found else "nowhere"
         expect(len(found) == count, f"Matches to find: {count}. Yours matched {where}.")
@@ -115,7 +115,8 @@ def must_match(count: int, is_right: Callable[[Node, Any], bool]) -> Judge:
             expect(is_right(node, match), f"For the node {node.name} you returned {match!r}.")
         return {"matches": len(found)}
 
-    return Judge(try_on, kind="match") if count else Judge(try_on, pays_after="match")
+    judge = Judge(try_on, prepare=with_dynamo)
+    return replace(judge, kind="match") if count else replace(judge, pays_after="match")
 
 
 def expect_miscompile(function: Callable[..., Any], x: Tensor, faulty: Pass, correct: Pass) -> None:
@@ -153,7 +154,8 @@ def _expect_miscompile(
 
 def without_gradients(judge: Judge) -> Judge:
     """The same judge, for an answer that is meant for inference only."""
-    return replace(judge, try_on=torch.no_grad()(judge.try_on))
+    no_grad = torch.no_grad()
+    return replace(judge, try_on=no_grad(judge.try_on), prepare=no_grad(judge.prepare))
 
 
 def _listed(ops: Counter[str]) -> str:

@@ -35,6 +35,13 @@ def explain(error: BaseException, namespace: Mapping[str, Any]) -> str:
     return "\n".join(frames[-MOST_FRAMES:] + message[:MOST_MESSAGE_LINES])
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether Python, or torch's allocator, was refused memory."""
+    error = _unwrapped(error)
+    from_torch = type(error) is RuntimeError and "DefaultCPUAllocator" in str(error)
+    return from_torch or isinstance(error, MemoryError)
+
+
 def _unwrapped(error: BaseException) -> BaseException:
     return error.inner_exception if isinstance(error, BackendCompilerFailed) else error
 

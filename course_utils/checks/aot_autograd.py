@@ -94,9 +94,9 @@ def as_aten(program: Program):
 def has(count: int, in_place: int, all_aten: bool, trace=as_aten) -> Judge:
     def try_on(answer, program: Program) -> None:
         expected = {"calls": count, "in_place": in_place, "all_aten": all_aten}
-        expect_equal(answer(trace(program)[0]), expected, "the statistics")
+        expect_equal(answer(program.prepared[0]), expected, "the statistics")
 
-    return Judge(try_on)
+    return Judge(try_on, prepare=trace)
 
 
 @graph_statistics.case(has(2, 0, True))
@@ -229,8 +229,11 @@ def only_the_gradients_differ(data, layer):
 def saves(activations: list[float], parameters: list[float], **options) -> Judge:
     """The sizes are multiples of the first input's bytes."""
 
+    def partition(program: Program):
+        return partitions(program.function, *program.args, **options)
+
     def try_on(answer, program: Program) -> Numbers:
-        parts = partitions(program.function, *program.args, **options)
+        parts = program.prepared
         found, unit = answer(parts), program.args[0].nbytes
         require(isinstance(found, list), f"Expected a list, got {found!r}.")
         names = {node.name for part in parts for node in part.forward.graph.nodes}
@@ -245,7 +248,7 @@ def saves(activations: list[float], parameters: list[float], **options) -> Judge
         expect(got == expected, f"Leaving out the names, expected {expected}, got {got}.")
         return {"bytes": int(sum(size for size, _ in got))}
 
-    return Judge(try_on)
+    return Judge(try_on, prepare=partition)
 
 
 @list_saved.case(saves([1, 1], []))

@@ -45,11 +45,11 @@ LAB.question("why_parameters_are_inputs", points=2)
 
 def counts(trace=with_dynamo, **expected: int) -> Judge:
     def try_on(answer, program: Program) -> None:
-        histogram = answer(trace(program)[0])
+        histogram = answer(program.prepared[0])
         expect(isinstance(histogram, dict), f"Expected a Counter, got {histogram!r}.")
         expect_equal(dict(+Counter(histogram)), expected, "the histogram")
 
-    return Judge(try_on)
+    return Judge(try_on, prepare=trace)
 
 
 @op_histogram.case(counts(sin=2, add=1))
@@ -156,7 +156,7 @@ def expect_annotated(gm, inputs) -> None:
 
 
 def _annotates(answer, program: Program) -> None:
-    gm, inputs = with_dynamo(program)
+    gm, inputs = program.prepared
 
     def annotate(*inputs) -> None:
         answer(gm, list(inputs))
@@ -166,7 +166,7 @@ def _annotates(answer, program: Program) -> None:
     expect_annotated(gm, inputs)
 
 
-annotates = Judge(_annotates)
+annotates = Judge(_annotates, prepare=with_dynamo)
 
 
 @annotate_shapes.case(annotates)

@@ -46,13 +46,13 @@ def verdict(safe: bool) -> Judge:
     """For a program with one sigmoid and one product. A constant answer earns nothing."""
 
     def try_on(answer, program: Program) -> None:
-        nodes = {op_name(node): node for node in calls(with_dynamo(program)[0])}
+        nodes = {op_name(node): node for node in calls(program.prepared[0])}
         sigmoid, product = nodes["sigmoid"], nodes["mul"]
         said = answer(sigmoid.all_input_nodes[0], sigmoid, product)
         expect(said is not None, "Expected True or False, got None.")
         expect_equal(bool(said), safe, "the verdict")
 
-    return Judge(try_on, kind=str(safe), pays_after=str(not safe))
+    return Judge(try_on, kind=str(safe), pays_after=str(not safe), prepare=with_dynamo)
 
 
 def fuses(count: int, sigmoids: int | None = None, trace=with_dynamo) -> Judge:
@@ -63,7 +63,7 @@ def fuses(count: int, sigmoids: int | None = None, trace=with_dynamo) -> Judge:
 
 def removes(count: int) -> Judge:
     def try_on(answer, program: Program) -> Numbers:
-        gm, inputs = with_dynamo(program)
+        gm, inputs = program.prepared
         before = len(gm.graph.nodes)
         reported = apply_pass(answer, gm, inputs)
         left = ", ".join(node.name for node in calls(gm))
@@ -72,7 +72,7 @@ def removes(count: int) -> Judge:
         expect_equal(reported, count, "the count returned")
         return {"removed": reported}
 
-    return Judge(try_on, kind="rewrite")
+    return Judge(try_on, kind="rewrite", prepare=with_dynamo)
 
 
 safe, unsafe, behaves = verdict(True), verdict(False), must_behave()

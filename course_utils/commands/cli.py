@@ -30,10 +30,13 @@ def check(
     details: Annotated[bool, typer.Option(help="Explain each failed case.")] = False,
 ) -> None:
     """Load notebooks as the grader will, run the visible cases, and show progress by lab."""
-    from course_utils.commands.progress import show_progress
+    from course_utils.isolation.workers import Workers
 
-    if not show_progress(paths, details):
-        raise typer.Exit(2)
+    with Workers() as workers:  # first, so that its imports run beside those of the next line
+        from course_utils.commands.progress import show_progress
+
+        if not show_progress(paths, details, workers):
+            raise typer.Exit(2)
 
 
 @app.command()

@@ -1,12 +1,12 @@
 """Try each thing that the course needs, and say how to get what is missing."""
 
 import importlib.metadata
-import os
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import typer
+
+from course_utils.requirements import find_compiler
 
 SUPPORTED_TORCH = ("2.13", "2.14")
 _REINSTALL = "In your clone of the course, run: pip install -c constraints.txt -e ."
@@ -43,11 +43,9 @@ def _graphviz() -> str:
 
 
 def _compiler() -> str:
-    candidates = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
-    for name in candidates:
-        if shutil.which(name):
-            return name
-    raise RuntimeError(f"none of {', '.join(candidates)} is on PATH")
+    if (compiler := find_compiler()) is None:
+        raise RuntimeError("none is on PATH, or named by CXX")
+    return compiler.name
 
 
 def _installed(*names: str) -> Callable[[], str]:

@@ -8,13 +8,15 @@ import typer
 from course_utils.checking.report import Report
 from course_utils.commands.app import complain
 from course_utils.errors import CourseError
+from course_utils.isolation.workers import Workers
 from course_utils.loading.reading import Notebook, find_notebooks, read_notebook
-from course_utils.loading.supervisor import Trial, run_notebook
+from course_utils.loading.supervisor import run_notebook
+from course_utils.loading.trial import Trial
 
 _COLOURS = {"passed": "green", "not_attempted": None}
 
 
-def show_progress(paths: list[Path], details: bool) -> bool:
+def show_progress(paths: list[Path], details: bool, workers: Workers) -> bool:
     """Report on every notebook that can be read. Return whether all of them could."""
     problems = 0
     for path in paths:
@@ -25,15 +27,15 @@ def show_progress(paths: list[Path], details: bool) -> bool:
             continue
         for file in files:
             try:
-                _show(read_notebook(file), details)
+                _show(read_notebook(file), details, workers)
             except CourseError as error:
                 complain(error)
                 problems += 1
     return problems == 0
 
 
-def _show(notebook: Notebook, details: bool) -> None:
-    lab, run = notebook.lab, run_notebook(notebook, Trial())
+def _show(notebook: Notebook, details: bool, workers: Workers) -> None:
+    lab, run = notebook.lab, run_notebook(notebook, Trial(), workers)
     reports = [Report(exercise, run.outcomes[name]) for name, exercise in lab.exercises.items()]
     done = sum(report.status == "passed" for report in reports)
     typer.secho(f"{lab.name}: {done} of {len(reports)} exercises pass ({notebook.path})", bold=True)

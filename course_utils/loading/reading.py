@@ -1,18 +1,27 @@
 """Read a saved notebook, and find the student's work in it by content."""
 
-import json
 import re
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
 
 from course_utils.checking.labs import Lab, all_labs
 from course_utils.errors import CourseError
+from course_utils.loading.parsing import read_cells
 from course_utils.paths import NOTEBOOKS
 
 UNANSWERED = "YOUR ANSWER HERE"
 HIDDEN = (".", "__MACOSX")  # how the names of files and folders that are not work begin
+_ENDINGS = (".ipynb", ".ipynb.json", ".ipynb.txt")  # a browser may add the second
+_DEFINITION = re.compile(
+    r"^(?:(?:def|class)[ \t]+(\w+)|(\w+)[ \t]*[:=]|from[ \t]+\S+[ \t]+import[ \t](.*))",
+    re.MULTILINE,
+)
+_BORROWING = re.compile(r"^[ \t]*(?:from|import)[ \t]+(solutions|autograder)\b", re.MULTILINE)
+
+
+class NoLab(CourseError):
+    """The file is a whole notebook, but not one of this course."""
 
 
 @dataclass(frozen=True)
@@ -21,10 +30,11 @@ class Cell:
     source: str
     is_code: bool
 
-    def defines(self, name: str) -> bool:
-        """Whether a line at the top level defines, assigns or imports the name."""
-        pattern = rf"^(?:(?:def|class)\s+{name}\b|{name}\s*[:=]|from\s.*\simport\s.*\b{name}\b)"
-        return re.search(pattern, self.source, re.MULTILINE) is not None
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """What the lines at the top level define, assign or import, even if the cell is broken."""
+        lines = (" ".join(groups) for groups in _DEFINITION.findall(self.source))
+        return frozenset(re.findall(r"\w+", " ".join(lines)))
 
 
 @dataclass(frozen=True)
@@ -38,7 +48,7 @@ class Notebook:
 
     def answer_cell(self, exercise: str) -> Cell | None:
         """The last code cell that defines the name."""
-        return next((c for c in reversed(self.cells) if c.is_code and c.defines(exercise)), None)
+        return next((c for c in reversed(self.cells) if c.is_code and exercise in c.names), None)
 
     def written_answer(self, question: str) -> str | None:
         """The text under the question's marker: "" if untouched, None if the marker is gone."""
@@ -59,7 +69,7 @@ def answer_marker(question: str) -> str:
 
 def find_notebooks(folder: Path) -> list[Path]:
     """The notebook files under a folder, without checkpoints and other hidden copies."""
-    found = (path for path in folder.rglob("*") if path.suffix.lower() == ".ipynb")
+    found = (path for path in folder.rglob("*") if path.name.lower().endswith(_ENDINGS))
     return sorted(
         path
         for path in found
@@ -71,12 +81,14 @@ def find_notebooks(folder: Path) -> list[Path]:
 def read_notebook(path: Path) -> Notebook:
     """Read the file and recognise its lab, whatever its name and metadata."""
     cells = _read_cells(path)
-    lab = max(all_labs().values(), key=lambda lab: _mentions(cells, lab))
-    if not _mentions(cells, lab):
-        raise CourseError(f"{path.name} belongs to no lab: it has none of the course's exercises.")
+    checked = (re.findall(r'check\("(\w+)"', cell.source) for cell in cells)
+    mentioned = set().union(*checked, *(cell.names for cell in cells))
+    lab = max(all_labs().values(), key=lambda lab: len(mentioned.intersection(lab.exercises)))
+    if mentioned.isdisjoint(lab.exercises):
+        raise NoLab(f"{path.name} belongs to no lab: it has none of the course's exercises.")
     notes = []
     for name in lab.exercises:
-        defining = [cell for cell in cells if cell.defines(name)]
+        defining = [cell for cell in cells if name in cell.names]
         in_code = [cell for cell in defining if cell.is_code]
         if len(in_code) > 1:
             notes.append(f"{name} is defined in {len(in_code)} cells. The last one counts.")
@@ -84,6 +96,9 @@ def read_notebook(path: Path) -> Notebook:
             cell = defining[-1]
             cells[cell.number - 1] = Cell(cell.number, cell.source, is_code=True)
             notes.append(f"{name} was in a text cell, which was run as code.")
+    for cell in cells:
+        if cell.is_code and (found := _BORROWING.search(cell.source)):
+            notes.append(f"Cell {cell.number} imports {found[1]}, which a submission cannot use.")
     return Notebook(path, lab, cells, notes)
 
 
@@ -93,35 +108,10 @@ def lab_cells(lab: str) -> list[Cell]:
     return _read_cells(NOTEBOOKS / f"{lab}.ipynb")
 
 
+def printable(text: str) -> str:
+    """The text without what would upset a terminal, a table or an encoder."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
+
+
 def _read_cells(path: Path) -> list[Cell]:
-    try:
-        # Given bytes, json tells UTF-8, UTF-16 and a byte-order mark apart by itself.
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise CourseError(f"{path.name} cannot be read: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise CourseError(
-            f"{path.name} is not a notebook: it is not whole JSON ({error})."
-        ) from None
-    cells = content.get("cells") if isinstance(content, dict) else None
-    if not isinstance(cells, list) or not all(isinstance(cell, dict) for cell in cells):
-        raise CourseError(f"{path.name} is not a notebook of format 4: it has no list of cells.")
-    return [
-        Cell(number, _text(cell.get("source"), path, number), cell.get("cell_type") == "code")
-        for number, cell in enumerate(cells, start=1)
-    ]
-
-
-def _text(source: Any, path: Path, number: int) -> str:
-    lines = source if isinstance(source, list) else ["" if source is None else source]
-    if not all(isinstance(line, str) for line in lines):
-        raise CourseError(f"{path.name} is not a notebook: cell {number} does not hold text.")
-    text = re.sub(r"\r\n?", "\n", "".join(lines))
-    return text.encode(errors="replace").decode()
-
-
-def _mentions(cells: list[Cell], lab: Lab) -> int:
-    return sum(
-        any(cell.defines(name) or f'check("{name}"' in cell.source for cell in cells)
-        for name in lab.exercises
-    )
+    return [Cell(number, *cell) for number, cell in enumerate(read_cells(path), start=1)]

@@ -1,19 +1,34 @@
 """An IPython shell that runs a notebook's cells for their definitions."""
 
+import tempfile
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+# These install packages, run other programs or adjust the notebook, and define nothing.
+_IGNORED_MAGICS = {
+    *("pip", "uv", "conda", "mamba", "micromamba", "bash", "sh", "script", "cmd", "sx", "system"),
+    *("load_ext", "reload_ext", "autoreload", "aimport", "config", "debug", "pdb"),
+}
+
 
 class LoadingShell(InteractiveShell):
-    """Magics work, but shell commands (and so `%pip`) do nothing, and errors are not printed."""
+    """Magics work, but shell commands and `%pip` do nothing, and errors are not printed."""
 
     def system(self, cmd: str) -> None:
         pass
 
     def getoutput(self, cmd: str, split: bool = True, depth: int = 0) -> Any:
         return []
+
+    def run_line_magic(self, magic_name: str, line: str, _stack_depth: int = 1) -> Any:
+        if magic_name not in _IGNORED_MAGICS:
+            return super().run_line_magic(magic_name, line, _stack_depth + 1)
+
+    def run_cell_magic(self, magic_name: str, line: str, cell: str) -> Any:
+        if magic_name not in _IGNORED_MAGICS:
+            return super().run_cell_magic(magic_name, line, cell)
 
     def enable_matplotlib(self, gui: str | None = None) -> tuple[None, str]:
         return None, "agg"
@@ -23,4 +38,9 @@ class LoadingShell(InteractiveShell):
 
 
 def make_shell() -> InteractiveShell:
-    return LoadingShell.instance(config=Config(HistoryManager={"enabled": False}))
+    """A shell that keeps nothing on disk."""
+    with tempfile.TemporaryDirectory() as profile:
+        config = Config(HistoryManager={"enabled": False})
+        shell = LoadingShell.instance(config=config, ipython_dir=profile)
+    shell.db = {}
+    return shell

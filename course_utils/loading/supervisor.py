@@ -1,25 +1,24 @@
 """Get an outcome for every case of a notebook, through any hang or crash in its code."""
 
-from dataclasses import dataclass, field
+import time
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from course_utils.checking.labs import Lab, all_labs
 from course_utils.checking.outcomes import Outcome
 from course_utils.errors import CourseError
-from course_utils.loading.process import Stopped, start_worker
-from course_utils.loading.reading import Notebook, lab_cells
+from course_utils.isolation.keeper import KILLED, OUT_OF_MEMORY, Job
+from course_utils.isolation.replies import GARBLED, Replies, Stopped
+from course_utils.isolation.workers import Workers
+from course_utils.loading.choosing import cells_to_run
+from course_utils.loading.reading import Notebook, lab_cells, printable
+from course_utils.loading.trial import Trial
 
-START_SECONDS = 600
+START_SECONDS = 900
+MOST_STOPS_IN_A_ROW = 3  # then an exercise's other cases are taken to hang or crash too
 
-
-@dataclass(frozen=True)
-class Trial:
-    """Which cases to run, on which inputs, and for how long at most."""
-
-    cases: str = "course_utils.checks"
-    seed: int = 0
-    cell_seconds: float = 60
-    case_seconds: float = 30
+Step = int | tuple[str, str]  # a cell's number, or an exercise and the id of one of its cases
 
 
 @dataclass
@@ -29,25 +28,31 @@ class Run:
     lab: Lab
     outcomes: dict[str, dict[str, Outcome]]
     broken_cells: dict[int, Outcome] = field(default_factory=dict)
+    gaps: list[str] = field(default_factory=list)  # what confinement could not prevent
 
     @property
     def notes(self) -> list[str]:
         return [outcome.detail for _, outcome in sorted(self.broken_cells.items())]
 
     def todo(self) -> list[tuple[str, str]]:
-        return [
-            (name, case.id)
-            for name, exercise in self.lab.exercises.items()
-            for case in exercise.cases
-            if case.id not in self.outcomes[name]
-        ]
+        """Visible cases go first: a student sees their errors, which must hold no hidden input."""
+        cases = [(name, case) for name, e in self.lab.exercises.items() for case in e.cases]
+        cases.sort(key=lambda pair: pair[1].hidden)
+        return [(name, case.id) for name, case in cases if case.id not in self.outcomes[name]]
 
 
-def run_notebook(notebook: Notebook, trial: Trial) -> Run:
+def plan_for(lab: str, trial: Trial, setup: str | None = None) -> Job:
+    """What every run of a lab shares. The set-up is by default the lab's first code cell."""
+    if setup is None:
+        setup = next(cell.source for cell in lab_cells(lab) if cell.is_code)
+    shared = {"cases": trial.cases, "seed": trial.seed, "private": trial.private}
+    return {"lab": lab, "setup": setup, **shared}
+
+
+def run_notebook(notebook: Notebook, trial: Trial, workers: Workers) -> Run:
     """Run the lab's set-up, the notebook's code cells, and then the cases."""
-    setup = next(cell.source for cell in lab_cells(notebook.lab.name) if cell.is_code)
-    cells = {cell.number: cell.source for cell in notebook.cells if cell.is_code}
-    run = run_code(notebook.lab.name, setup, cells, trial, withheld=["solutions"])
+    cells = {cell.number: cell.source for cell in cells_to_run(notebook)}
+    run = Supervisor(plan_for(notebook.lab.name, trial), trial, workers).run(cells)
     # An answer whose cell broke was attempted, although its name was never defined.
     for name, outcomes in run.outcomes.items():
         cell = notebook.answer_cell(name)
@@ -58,44 +63,94 @@ def run_notebook(notebook: Notebook, trial: Trial) -> Run:
     return run
 
 
-def run_code(
-    lab_name: str, setup: str, cells: dict[int, str], trial: Trial, withheld: list[str]
-) -> Run:
-    """After a hang or crash, start again without the cell or the exercise that caused it."""
-    lab = all_labs(trial.cases)[lab_name]
-    run = Run(lab, {name: {} for name in lab.exercises})
-    job = {"lab": lab_name, "cases": trial.cases, "seed": trial.seed, "withheld": withheld}
-    cells = dict(cells)
-    while run.todo():
-        _attempt({**job, "setup": setup}, cells, run, trial)
-    return run
+class Supervisor:
+    """Sees one run through. After a hang or crash it starts again, without the step at fault."""
 
+    def __init__(self, plan: Job, trial: Trial, workers: Workers) -> None:
+        self._plan, self._limits, self._workers = plan, trial.limits, workers
+        lab = all_labs(trial.cases)[plan["lab"]]
+        self._run = Run(lab, {name: {} for name in lab.exercises})
+        self._cells: dict[int, str] = {}
+        self._stops_in_a_row: Counter[str] = Counter()
+        self._killed_once: set[Step] = set()
+        self._seconds = 0.0
 
-def _attempt(job: dict[str, Any], cells: dict[int, str], run: Run, trial: Trial) -> None:
-    step: dict[str, Any] = {"event": "start"}
-    limits = {"start": START_SECONDS, "cell": trial.cell_seconds, "case": trial.case_seconds}
-    with start_worker({**job, "cells": list(cells.items()), "todo": run.todo()}) as worker:
+    def run(self, cells: dict[int, str]) -> Run:
+        self._cells = dict(cells)
+        memory = int(self._limits.memory_megabytes * 1e6)
+        while cases := self._run.todo():
+            job = {"cells": list(self._cells.values()), "cases": cases, "memory_bytes": memory}
+            with self._workers.start(self._plan, job) as replies:
+                self._wait_until_ready(replies)
+                self._follow([*self._cells, *cases], replies)
+        return self._run
+
+    def _wait_until_ready(self, replies: Replies) -> None:
         try:
-            while run.todo():
-                event = worker.next_event(limits[step["event"]])
-                if event["event"] == "outcome":
-                    run.outcomes[event["exercise"]][event["case"]] = Outcome(**event["outcome"])
-                elif event["event"] == "error":
-                    detail = f"Cell {event['number']} raised {event['message']}"
-                    run.broken_cells[event["number"]] = Outcome(
-                        "failed", detail, hint_applies=False
-                    )
-                else:
-                    step = event
+            ready = replies.next(START_SECONDS)
         except Stopped as stop:
-            if step["event"] == "start":
-                raise CourseError(f"The lab's own set-up {stop}. {worker.last_words()}") from None
-            if step["event"] == "cell":
-                del cells[step["number"]]
-                detail = f"Cell {step['number']} {stop}, and was left out."
-                run.broken_cells[step["number"]] = Outcome(stop.status, detail, hint_applies=False)
-            else:
-                detail = f"This case or an earlier one {stop}."
-                lost = Outcome(stop.status, detail, hint_applies=False)
-                for case in run.lab.exercises[step["exercise"]].cases:
-                    run.outcomes[step["exercise"]].setdefault(case.id, lost)
+            problem = f"The lab's own set-up {stop}."
+        except CourseError as error:
+            problem = str(error)
+        else:
+            replies.pid, self._run.gaps = ready["pid"], ready["gaps"]
+            return
+        raise CourseError(f"{problem} {self._workers.last_words()}".strip())
+
+    def _follow(self, steps: list[Step], replies: Replies) -> None:
+        limits = self._limits
+        for step in steps:
+            if self._seconds > limits.notebook_seconds:
+                raise CourseError(
+                    f"The notebook took more than {limits.notebook_seconds:g} seconds in all."
+                )
+            start = time.monotonic()
+            try:
+                seconds = limits.cell_seconds if isinstance(step, int) else limits.case_seconds
+                self._record(step, _as_outcome(replies.next(seconds)))
+            except Stopped as stop:
+                self._record_stop(step, stop)
+                return
+            finally:
+                self._seconds += time.monotonic() - start
+
+    def _record(self, step: Step, outcome: Outcome) -> None:
+        if not isinstance(step, int):
+            self._run.outcomes[step[0]][step[1]] = outcome
+            self._stops_in_a_row[step[0]] = 0
+        elif not outcome.passed:
+            detail = f"Cell {step} raised {outcome.detail}"
+            self._run.broken_cells[step] = Outcome("failed", detail, hint_applies=False)
+
+    def _record_stop(self, step: Step, stop: Stopped) -> None:
+        # The system kills processes when others have used up its memory. Such a step gets a retry.
+        if str(stop) == KILLED and step not in self._killed_once:
+            self._killed_once.add(step)
+        elif isinstance(step, int):
+            del self._cells[step]
+            detail = f"Cell {step} {stop}, and was left out."
+            self._run.broken_cells[step] = Outcome(stop.status, detail, hint_applies=False)
+        else:
+            name, case_id = step
+            lost = Outcome(stop.status, f"Your answer {stop}.", hint_applies=False)
+            self._run.outcomes[name][case_id] = lost
+            self._stops_in_a_row[name] += 1
+            if self._stops_in_a_row[name] == MOST_STOPS_IN_A_ROW:
+                detail = f"Not run, after {MOST_STOPS_IN_A_ROW} cases in a row hung or crashed."
+                for case in self._run.lab.exercises[name].cases:
+                    self._run.outcomes[name].setdefault(case.id, replace(lost, detail=detail))
+
+
+def _as_outcome(reply: dict[str, Any]) -> Outcome:
+    match reply:
+        case {"status": "crashed"}:
+            raise Stopped("crashed", OUT_OF_MEMORY)
+        case {
+            "status": "passed" | "failed" | "not_attempted" as status,
+            "detail": str(detail),
+            "inputs": str(inputs),
+            "hint_applies": bool(hint_applies),
+            "numbers": dict(numbers),
+        } if all(isinstance(number, int | float) for number in numbers.values()):
+            return Outcome(status, printable(detail), printable(inputs), hint_applies, numbers)
+    raise Stopped("crashed", GARBLED)

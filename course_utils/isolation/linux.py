@@ -1,0 +1,55 @@
+"""The Linux calls that Python has no function for."""
+
+import ctypes
+import os
+import socket
+import struct
+from pathlib import Path
+
+_PR_SET_CHILD_SUBREAPER = 36
+_CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
+_CAPABILITY_VERSION = 0x20080522
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+
+
+def adopt_orphans() -> None:
+    """A descendant whose parent ends becomes this process's child, so that it can be found."""
+    _call("prctl", _PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def drop_capabilities() -> None:
+    """Give up what root may do beyond other users, such as raising its own limits."""
+    _call("capset", (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)())
+
+
+def enter_own_network() -> bool:
+    """Move to a network that has only a loopback interface, if the system lets users do so."""
+    # Some systems refuse only half-way, and there is no way back. So a copy goes first.
+    scout = os.fork()
+    if scout == 0:
+        try:
+            _enter_own_network()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    if os.waitpid(scout, 0)[1] != 0:
+        return False
+    _enter_own_network()
+    return True
+
+
+def _enter_own_network() -> None:
+    import fcntl
+
+    user, group = os.geteuid(), os.getegid()
+    _call("unshare", _CLONE_NEWUSER | _CLONE_NEWNET)
+    Path("/proc/self/setgroups").write_text("deny")
+    Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+    Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+
+
+def _call(name: str, *args: object) -> None:
+    if getattr(ctypes.CDLL(None, use_errno=True), name)(*args) != 0:
+        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
