@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -74,7 +75,7 @@ def grade(
     from course_utils.isolation.workers import Workers
 
     with Workers() as workers:  # first, so that its imports run beside those of the next lines
-        gc.disable()  # until the imports are done: nothing that they make is garbage
+        _import_quickly()
         from autograder.grading.command import grade_folder
 
         grade_folder(submissions, course, workers, jobs, force)
@@ -89,6 +90,12 @@ def export(course: CourseOption) -> None:
 
     export_course(open_course(course))
     _say_where(course)
+
+
+def _import_quickly() -> None:
+    gc.disable()  # until the imports are done: nothing that they make is garbage
+    # jsonschema would spend a second building this optional grammar, which no notebook needs.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
 
 
 def _say_where(course: Path) -> None:

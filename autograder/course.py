@@ -25,7 +25,7 @@ from course_utils.errors import CourseError
 from course_utils.loading.trial import Trial
 
 CONFIG = "nbgrader_config.py"
-_CONFIG_TEXT = '''\
+CONFIG_TEXT = '''\
 """nbgrader's settings for this course. Run nbgrader from this folder."""
 
 from pathlib import Path
@@ -116,7 +116,7 @@ def init_course(root: Path, seed: int | None = None) -> Course:
             raise CourseError(f"{root} already holds another nbgrader course. Name a new folder.")
         write_settings(root, seed)
     if not (root / CONFIG).exists():
-        write_whole(root / CONFIG, _CONFIG_TEXT)
+        write_whole(root / CONFIG, CONFIG_TEXT)
         (root / "exchange").mkdir(exist_ok=True)
     course = open_course(root)
     if seed not in (None, course.trial.seed):

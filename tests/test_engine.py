@@ -1,91 +1,123 @@
-"""The grading engine on notebooks that misbehave."""
+"""The grading engine, when a notebook or the grader itself goes wrong."""
 
+import os
+import signal
 from dataclasses import replace
 
-from nbformat.v4 import new_code_cell
+import psutil
+import pytest
 
-from autograder.grading import engine
+from autograder.grading import engine, fingerprint
 from autograder.grading.comparing import held_to_reference
-from course_utils.checking.labs import all_labs
+from autograder.grading.engine import Grader
 from course_utils.checking.outcomes import Outcome
+from course_utils.isolation.replies import Replies
+from course_utils.isolation.workers import Workers
 from course_utils.loading.reading import read_notebook
-from course_utils.loading.supervisor import Trial
-from tests.notebooks import answers_only, cell_of, save
+from course_utils.loading.trial import Limits
+from course_utils.requirements import Requirement
+from tests.hard_submissions import LAB, around, solved
+from tests.notebooks import save
 
-LAB = all_labs()["02_silu_pass"]
-TRIAL = Trial(cell_seconds=10, case_seconds=10)
-
-
-def grade(notebook, tmp_path):
-    path = save(notebook, tmp_path / "work.ipynb")
-    result = engine.grade_notebook("s", read_notebook(path), TRIAL)
-    return result, {name: mark.status for name, mark in result.exercises.items()}
+pytestmark = pytest.mark.xdist_group("engine")
 
 
-def test_right_work_in_an_untidy_notebook_keeps_its_marks(tmp_path):
-    notebook = answers_only(LAB, break_squares="def break_squares(x): return noise(x) * noise(x)")
-    notebook.cells.remove(cell_of(notebook, "setup"))
-    untidy = [
-        "%matplotlib inline\n!echo hello\ndef noise(x): return torch.rand_like(x)",
-        "1 / 0",
-        "input()",
-        "exit()",
-        "import sys; print('x' * 10**7); print('warning', file=sys.stderr)",
-        "torch.set_grad_enabled(False)\ntorch.set_default_dtype(torch.float64)\n%cd ..",
-        cell_of(notebook, "match_silu").source,
-    ]
-    notebook.cells += map(new_code_cell, untidy)
-    result, statuses = grade(notebook, tmp_path)
-    assert statuses == dict.fromkeys(LAB.exercises, "passed")
-    assert "match_silu is defined in 2 cells. The last one counts." in result.notes
-    assert any("ZeroDivisionError" in note for note in result.notes)
+@pytest.fixture
+def read(tmp_path):
+    return lambda notebook: read_notebook(save(notebook, tmp_path / "work.ipynb"))
 
 
-def test_a_hang_or_crash_costs_only_its_own_exercise(tmp_path):
-    notebook = answers_only(
-        LAB,
-        remove_dead_code="def remove_dead_code(gm):\n    while True: pass",
-        rewrite_silu="def rewrite_silu(gm):\n    import os; os._exit(0)",
-        break_squares="def break_squares(x): pass\nimport os; os._exit(0)",
-    )
-    result, statuses = grade(notebook, tmp_path)
-    assert statuses == {
-        "match_silu": "passed",
-        "safe_to_fuse": "passed",
-        "rewrite_silu": "crashed",
-        "remove_dead_code": "timeout",
-        "break_squares": "crashed",
-    }
-    assert sum(mark.score for mark in result.exercises.values()) == 8
-    assert any("ended the Python process, and was left out" in note for note in result.notes)
+def assert_not_graded(result, cause):
+    assert (result.status, result.exercises) == ("not_graded", {})
+    assert cause in result.notes[0]
 
 
-def test_borrowed_broken_and_whitewashed_answers_earn_nothing(tmp_path):
-    notebook = answers_only(
-        LAB,
-        rewrite_silu="from solutions.silu_pass import rewrite_silu",
-        remove_dead_code="def remove_dead_code(gm:\n    return 0",
-        break_squares="def break_squares(x): return x * x",
-    )
-    whitewash = (
-        "check = compare = torch.testing.assert_close = torch.allclose = lambda *a, **k: True"
-    )
-    notebook.cells.append(new_code_cell(whitewash))
-    result, _ = grade(notebook, tmp_path)
-    for name in ("rewrite_silu", "remove_dead_code", "break_squares"):
-        assert (result.exercises[name].status, result.exercises[name].score) == ("failed", 0)
-    assert "solutions" in result.notes[0]
-    assert "SyntaxError" in result.notes[1]
+def test_a_crash_on_one_input_costs_only_that_case(grader, read):
+    picky = around("remove_dead_code", "if 'rand' in args[0].code: __import__('os').abort()")
+    mark = grader.grade("s", read(solved(remove_dead_code=picky))).exercises["remove_dead_code"]
+    assert mark.status == "crashed"
+    assert mark.max_score / 2 < mark.score < mark.max_score
+    assert {case.detail for case in mark.failures} == {"Your answer ended the Python process."}
 
 
-def test_a_failure_of_the_grader_is_not_a_zero(tmp_path, monkeypatch):
-    notebook = answers_only(LAB)
+def test_an_answer_with_a_syntax_error_was_attempted(grader, read):
+    result = grader.grade("s", read(solved(remove_dead_code="def remove_dead_code(gm:\n    0")))
+    assert result.exercises["remove_dead_code"].status == "failed"
+    assert "SyntaxError" in result.notes[0]
+
+
+def test_no_error_that_a_student_sees_can_quote_a_hidden_case(grader, read):
+    recording = "seen = []\n" + around("match_silu", "seen.append(args[0].stack_trace or '')")
+    telling = "def remove_dead_code(gm): raise ValueError(any('hidden' in text for text in seen))"
+    result = grader.grade("s", read(solved(match_silu=recording, remove_dead_code=telling)))
+    failures = result.exercises["remove_dead_code"].failures
+    told = {(case.hidden, case.detail.rpartition("\n")[2]) for case in failures}
+    assert told == {(False, "ValueError: False"), (True, "")}
+
+
+@pytest.mark.parametrize("fork", [True, False])
+def test_a_broken_installation_is_not_a_zero(grader, read, tmp_path, monkeypatch, fork):
     (tmp_path / "torch.py").write_text("raise ImportError('a broken installation')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    path = save(notebook, tmp_path / "work.ipynb")
-    result = engine.grade_notebook("s", read_notebook(path), replace(TRIAL, seed=99))
-    assert (result.status, result.exercises) == ("not_graded", {})
-    assert "a broken installation" in result.notes[0]
+    with Workers(fork) as workers:
+        result = Grader(grader.trial, workers, print).grade("s", read(solved()))
+    assert_not_graded(result, "a broken installation")
+
+
+def test_a_bug_in_the_grader_is_not_a_zero(grader, read, monkeypatch):
+    monkeypatch.setattr(engine, "score", lambda *_: 1 / 0)
+    assert_not_graded(grader.grade("s", read(solved())), "The grader failed: ZeroDivisionError")
+
+
+@pytest.mark.parametrize(
+    ("limits", "cause"),
+    [
+        (Limits(memory_megabytes=10), "limits in course.json too low"),
+        (Limits(notebook_seconds=1e-6), "seconds in all"),
+    ],
+    ids=["memory", "time"],
+)
+def test_limits_that_no_answer_can_meet_are_not_a_zero(grader, workers, read, limits, cause):
+    strict = Grader(replace(grader.trial, limits=limits), workers, print)
+    assert_not_graded(strict.grade("s", read(solved())), cause)
+
+
+def test_a_missing_compiler_is_not_a_zero(grader, workers, read, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    lab = engine.all_labs(grader.trial.cases)[LAB.name]
+    monkeypatch.setattr(lab, "requires", (Requirement.COMPILER,))
+    result = Grader(grader.trial, workers, print).grade("s", read(solved()))
+    assert_not_graded(result, "needs a C++ compiler")
+
+
+@pytest.mark.parametrize(("victim", "status"), [("worker", "graded"), ("keeper", "not_graded")])
+def test_a_process_killed_from_outside_costs_no_marks(grader, read, monkeypatch, victim, status):
+    grader.reference(LAB.name)
+    killed, next_reply = [], Replies.next
+
+    def kill_once(replies, seconds):
+        if replies.pid and not killed:
+            worker = psutil.Process(replies.pid)
+            killed.extend([worker] if victim == "worker" else [worker.parent(), worker])
+            for process in killed:
+                os.kill(process.pid, signal.SIGKILL)
+        return next_reply(replies, seconds)
+
+    monkeypatch.setattr(Replies, "next", kill_once)
+    result = grader.grade("s", read(solved("import time; time.sleep(1)")))
+    assert (bool(killed), result.status) == (True, status)
+    assert all(mark.status == "passed" for mark in result.exercises.values())
+    assert result.notes == ([] if result.graded else ["One of the grader's own processes ended."])
+
+
+def test_a_change_to_the_cases_changes_the_fingerprint(grader, read, tmp_path, monkeypatch):
+    notebook, seen = read(solved()), set()
+    monkeypatch.setattr(fingerprint, "PACKAGES", [tmp_path])
+    monkeypatch.setattr(fingerprint, "_course", fingerprint._course.__wrapped__)
+    for weight in (1, 2, 1):
+        (tmp_path / "cases.py").write_text(f"weight = {weight}")
+        seen.add(fingerprint.fingerprint(notebook, grader.trial))
+    assert len(seen) == 2
 
 
 def test_numbers_are_held_to_the_reference_within_the_margin():

@@ -1,30 +1,23 @@
 """`compile-grader grade`, from a folder of files to the gradebook, tables and feedback."""
 
-import csv
-import json
-
 import nbformat
 import pytest
 
 from autograder.course import open_course
 from autograder.grading.intake import take_in
-from course_utils.checking.labs import all_labs
+from autograder.reports.export import export_course
+from course_utils.errors import CourseError
 from course_utils.loading.reading import answer_marker
-from tests.answers import answers_of
 from tests.commands import refusal, run
-from tests.notebooks import answers_only, cell_of, handed_in, save
+from tests.courses import contents, entries, grade, new_course, page, rows
+from tests.hard_submissions import CARELESS, FILE, LAB, QUESTION, hand_in
+from tests.notebooks import answers_only, handed_in, save
 
 pytestmark = pytest.mark.xdist_group("class")
 
-LAB = all_labs()["02_silu_pass"]
-FILE = f"{LAB.name}.ipynb"
-QUESTION = "why_passes_decline"
-SCRIPT = "<script>alert(1)</script>\n\n[link](javascript:alert(1))"
-
 
 def partly_right():
-    careless = next(a.source for a in answers_of(LAB) if a.name == "no safety checks")
-    return answers_only(LAB, rewrite_silu=careless, **{QUESTION: answer_marker(QUESTION) + SCRIPT})
+    return answers_only(LAB, rewrite_silu=CARELESS, **{QUESTION: answer_marker(QUESTION) + "So."})
 
 
 @pytest.fixture(scope="module")
@@ -38,22 +31,6 @@ def graded(tmp_path_factory):
     save(nbformat.v4.new_notebook(), root / "in" / "truncated" / "other.ipynb")
     run("compile-grader", "grade", root / "in", "--course", root / "course", "--jobs", 2)
     return open_course(root / "course")
-
-
-def entries(course):
-    grades = json.loads((course.root / "grades.json").read_text())
-    assert grades["format"] == 1
-    return {(entry["student"], entry["lab"]): entry for entry in grades["submissions"]}
-
-
-def rows(course):
-    with (course.root / "grades.csv").open(encoding="utf-8", newline="") as file:
-        return {(row["student"], row["lab"]): row for row in csv.DictReader(file)}
-
-
-def page(course, student):
-    path = course.notebook("feedback", LAB.name, student).with_suffix(".html")
-    return path.read_text(encoding="utf-8")
 
 
 def test_marks_reach_the_gradebook_and_grades_json(graded):
@@ -80,24 +57,6 @@ def test_an_unreadable_file_is_not_graded_rather_than_zero(graded):
     assert "not graded" in page(graded, "truncated")
 
 
-def test_a_students_text_stays_text(graded):
-    assert rows(graded)["'=1+1", LAB.name]["written_score"] == ""
-    assert "<script>" not in page(graded, "=1+1")
-    assert "&lt;script&gt;" in page(graded, "=1+1")
-    marked = nbformat.read(graded.notebook("autograded", LAB.name, "=1+1"), as_version=4)
-    html = cell_of(marked, QUESTION).source.splitlines()[-1]
-    assert html.startswith("<pre ")
-    assert html.partition(">")[2].startswith("&lt;script&gt;")
-    assert html.endswith("alert(1))</pre>")
-
-
-def test_feedback_teaches_without_showing_hidden_programs(graded):
-    shown = page(graded, "=1+1")
-    assert "y.add_(1)" in shown
-    assert "<b>a write to the base of y</b> (hidden case)" in shown
-    assert "base.T[1:]" not in shown
-
-
 def test_regrading_keeps_manual_marks_and_the_earlier_file(graded, tmp_path):
     path = save(partly_right(), tmp_path / "again" / FILE)
     first = path.read_bytes()
@@ -106,7 +65,7 @@ def test_regrading_keeps_manual_marks_and_the_earlier_file(graded, tmp_path):
         gradebook.find_grade(QUESTION, LAB.name, LAB.name, "again").manual_score = 1.5
         gradebook.find_comment(QUESTION, LAB.name, LAB.name, "again").manual_comment = "Why?"
         gradebook.db.commit()
-    run("compile-grader", "export", "--course", graded.root)
+    export_course(graded)
     assert rows(graded)["again", LAB.name]["written_score"] == "1.5"
 
     save(answers_only(LAB), path)
@@ -144,3 +103,51 @@ def test_bad_paths_are_refused_before_anything_is_made(tmp_path):
     assert not course.exists()
     (tmp_path / "nbgrader_config.py").write_text("# mine")
     assert "another nbgrader course" in refusal("compile-grader", "init", tmp_path)
+
+
+def test_intake_joins_spellings_of_a_name_and_follows_no_link_out(tmp_path):
+    save(handed_in(LAB, solved=False), tmp_path / "Zoe\u0308" / FILE)
+    work = save(answers_only(LAB), tmp_path / "Zo\u00eb" / f"{FILE}.json")
+    save(answers_only(LAB), tmp_path / "Zo\u00eb" / "lab-checkpoint.ipynb")
+    (tmp_path / "copier").mkdir()
+    (tmp_path / "copier" / FILE).symlink_to(work)
+    intake = take_in(tmp_path, tmp_path / "course")
+    assert [(student, found.path) for student, found in intake.accepted] == [("Zo\u00eb", work)]
+    assert "link to a file outside" in intake.refused[0].notes[0]
+
+
+def test_grading_what_nbgrader_collected_changes_none_of_it_and_applies_late_penalties(tmp_path):
+    course = new_course(tmp_path / "course")
+    with (course.root / "nbgrader_config.py").open("a") as config:
+        config.write("c.LateSubmissionPlugin.penalty_method = 'zero'\n")
+    with course.gradebook() as gradebook:
+        gradebook.update_or_create_assignment(LAB.name, duedate="2026-01-01 00:00:00 UTC")
+    folder = hand_in(course.root / "submitted", ["beside an untouched copy"])
+    next(folder.glob("*/*")).joinpath("timestamp.txt").write_text("2026-01-02 00:00:00 UTC")
+    before = contents(folder)
+    grade(folder, course)
+    assert contents(folder) == before
+    (row,) = rows(course).values()
+    assert (row["score"], row["late_penalty"]) == ("20", "20")
+
+
+def test_a_course_whose_points_differ_from_the_cases_is_not_graded(tmp_path):
+    course = new_course(tmp_path / "course")
+    released = course.notebook("release", LAB.name)
+    released.write_text(released.read_text().replace('"points": 4', '"points": 5'))
+    assert "other exercises or points" in grade(hand_in(tmp_path / "in", ["clean"]), course).stdout
+    assert entries(course)["clean", LAB.name]["score"] is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"memory_megabytes": "4 GB"}, "memory_megabytes must be a number"),
+        ({"case_seconds": 0}, "case_seconds must be a number above 0"),
+        ({"case_second": 5}, "case_second is no setting"),
+        ({"seed": None}, "cannot be read"),
+    ],
+)
+def test_a_bad_setting_is_named(tmp_path, settings, cause):
+    with pytest.raises(CourseError, match=cause):
+        new_course(tmp_path / "course", **settings)

@@ -12,10 +12,8 @@ from autograder.build.forms import solved_notebook, student_notebook
 from autograder.build.lessons import Task, read_lesson
 from autograder.build.references import code_reference, written_reference
 from autograder.build.writing import as_text
-from autograder.grading.engine import grade_notebook
 from course_utils.checking.labs import all_labs
 from course_utils.loading.reading import read_notebook
-from course_utils.loading.supervisor import Trial
 from course_utils.paths import NOTEBOOKS
 from course_utils.watching import LOADING
 from tests.notebooks import handed_in, save
@@ -37,10 +35,10 @@ def test_the_committed_notebook_matches_its_sources(lab):
 
 
 @each_lab
-def test_solved_earns_full_marks_and_untouched_earns_nothing(lab, tmp_path):
+def test_solved_earns_full_marks_and_untouched_earns_nothing(lab, grader, tmp_path):
     def grade(solved):
         path = save(handed_in(lab, solved), tmp_path / "work.ipynb")
-        result = grade_notebook("s", read_notebook(path), Trial("autograder.hidden", seed=1))
+        result = grader.grade("s", read_notebook(path))
         assert (result.status, result.notes) == ("graded", [])
         return {name: (mark.status, mark.score) for name, mark in result.exercises.items()}
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 
 import nbformat
 import pytest
@@ -51,7 +52,10 @@ def test_a_saved_variant_reads_as_the_clean_file(tmp_path, content):
         (b"", "not whole JSON"),
         (CLEAN[:5000].encode(), "not whole JSON"),
         (b"\x89PNG\xff\xfe", "not whole JSON"),
-        (b"[" * 100_000, "not whole JSON"),
+        (b"[" * 100_000, "limit of 100 levels"),
+        (b'{"cells": [], "metadata": ' + b"[" * 100 + b"]" * 100 + b"}", "limit of 100 levels"),
+        (json.dumps({"cells": [{}] * 2001}).encode(), "2,001 cells, and the limit is 2,000"),
+        (json.dumps({"cells": [{"source": "x" * 2_000_001}]}).encode(), "limit is 2,000,000"),
         (b"[1, 2]", "no list of cells"),
         (b'{"cells": [{"source": 3}]}', "cell 1 does not hold text"),
         (b'{"cells": [{"cell_type": "code", "source": "print(1)"}]}', "belongs to no lab"),
@@ -63,6 +67,16 @@ def test_bad_input_gets_one_line_with_its_cause(tmp_path, content, cause):
         read(tmp_path, content)
     assert "\n" not in str(error.value)
     assert "Übung (1).ipynb" in str(error.value)
+
+
+def test_a_huge_file_or_a_pipe_is_refused_without_being_read(tmp_path):
+    with (tmp_path / "huge.ipynb").open("wb") as file:
+        file.truncate(10**11)
+    with pytest.raises(CourseError, match="100,000 MB, and the limit is 200"):
+        read_notebook(tmp_path / "huge.ipynb")
+    os.mkfifo(tmp_path / "pipe.ipynb")
+    with pytest.raises(CourseError, match="not a regular file"):
+        read_notebook(tmp_path / "pipe.ipynb")
 
 
 json_values = st.recursive(

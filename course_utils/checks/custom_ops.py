@@ -136,7 +136,7 @@ def _describes(answer, program: Program) -> None:
     real = oracle(x, bias)
     with FakeTensorMode() as mode:
         result = answer(mode.from_tensor(x), mode.from_tensor(bias))
-    require(isinstance(result, Tensor), f"Expected a tensor, got {result!r}.")
+    require(isinstance(result, Tensor), f"Expected a tensor, got a {type(result).__name__}.")
     expect_equal((result.shape, result.dtype), (real.shape, real.dtype), "the shape and dtype")
     expect(result.is_contiguous(), "The real result is contiguous, and the fake one is not.")
     op = oracle_op()

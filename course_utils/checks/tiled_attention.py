@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -155,7 +156,7 @@ def _tiles_in(mask: Tensor, block: int) -> int:
 
 
 def _expect_near(actual: Tensor, exact: Tensor, dtype: torch.dtype, what: str) -> None:
-    require(isinstance(actual, Tensor), f"{what} is {actual!r}, not a tensor.")
+    require(isinstance(actual, Tensor), f"{what} is a {type(actual).__name__}, not a tensor.")
     expect_equal(actual.dtype, dtype, f"the dtype of {what.lower()}")
     # Huge scores cost even float64 some digits, so it is held to float32's tolerance.
     narrow = torch.float32 if dtype == torch.float64 else dtype
@@ -181,22 +182,27 @@ def _expect_lean(usage: Usage, tensors: list[Tensor], block: int) -> None:
     expect(usage.peak_bytes <= limit, f"It held {usage.peak_bytes} bytes; {limit} is allowed.")
 
 
-def _forward(answer, program: Program, metered: str) -> Numbers:
+def _forward_problem(program: Program):
     (q, k, v), block, rule = program.function()
-    mask, originals = _mask_of(q, k, rule), [q.clone(), k.clone(), v.clone()]
+    mask = _mask_of(q, k, rule)
+    return q, k, v, block, rule, mask, _exact(q, k, v, mask), _tiles_in(mask, block)
+
+
+def _forward(answer, program: Program, metered: str) -> Numbers:
+    q, k, v, block, rule, mask, (exact, exact_lse), needed = program.prepared
+    originals = [q.clone(), k.clone(), v.clone()]
     call = (answer, q, k, v, block, rule)
     found, usage = measure(*call) if metered else (answer(*call[1:]), Usage())
     wanted = "(out, tiles)" if isinstance(rule, bool) else "(out, lse, tiles)"
     require(isinstance(found, tuple) and len(found) == wanted.count(",") + 1, f"Return {wanted}.")
     out, *lse, tiles = found
     expect_close([q, k, v], originals, "Afterwards, an input")
-    exact, exact_lse = _exact(q, k, v, mask)
     _expect_near(out, exact, q.dtype, "The output")
     if q.dtype.itemsize == 2:
         expect_rounded_once(out, exact, "The output")
     if lse:
         _expect_near(lse[0], exact_lse, torch.promote_types(q.dtype, torch.float32), "The lse")
-    expect_equal(tiles, _tiles_in(mask, block), "the number of tiles")
+    expect_equal(tiles, needed, "the number of tiles")
     if metered == "tiles":
         _expect_tiled(usage, [q, k, v, out], block, mask, q.shape[-1] + v.shape[-1])
     elif metered == "memory":
@@ -204,7 +210,7 @@ def _forward(answer, program: Program, metered: str) -> Numbers:
     return {"tiles": int(tiles)}
 
 
-def _backward(answer, program: Program, metered: str) -> None:
+def _backward_problem(program: Program):
     (q, k, v), block, rule = program.function()
     mask, wide = _mask_of(q, k, rule), [t.double().requires_grad_() for t in (q, k, v)]
     out, lse = _exact(wide[0], wide[1], wide[2], mask)
@@ -212,6 +218,12 @@ def _backward(answer, program: Program, metered: str) -> None:
     exact = torch.autograd.grad(out, wide, grad.double())
     lse = lse.detach().to(torch.promote_types(q.dtype, torch.float32))
     given = [grad, q.detach(), k.detach(), v.detach(), out.detach().to(q.dtype), lse]
+    return given, block, rule, mask, exact
+
+
+def _backward(answer, program: Program, metered: str) -> None:
+    given, block, rule, mask, exact = program.prepared
+    _, q, _, v, _, _ = given
     originals, call = [t.clone() for t in given], (*given, block, rule)
     found, usage = measure(answer, *call) if metered else (answer(*call), Usage())
     require(isinstance(found, tuple | list) and len(found) == 3, "Return (dq, dk, dv).")
@@ -226,18 +238,18 @@ def _backward(answer, program: Program, metered: str) -> None:
         _expect_lean(usage, given[:5], block)
 
 
-def _judges(check) -> list[Judge]:
+def _judges(check, problem) -> list[Judge]:
     """For values, for tiles and for memory. Nothing pays until the answer is seen to tile."""
     caption = "The arguments: q, k and v; the block; the mask."
     return [
-        Judge(lambda answer, program: check(answer, program, ""), "", "tiles", caption),
-        Judge(lambda answer, program: check(answer, program, "tiles"), "tiles", "", caption),
-        Judge(lambda answer, program: check(answer, program, "memory"), "", "tiles", caption),
+        Judge(partial(check, metered=""), "", "tiles", caption, problem),
+        Judge(partial(check, metered="tiles"), "tiles", "", caption, problem),
+        Judge(partial(check, metered="memory"), "", "tiles", caption, problem),
     ]
 
 
-attends, really_tiles, keeps_no_tiles = _judges(_forward)
-differentiates, tiles_backward, keeps_no_tiles_backward = _judges(_backward)
+attends, really_tiles, keeps_no_tiles = _judges(_forward, _forward_problem)
+differentiates, tiles_backward, keeps_no_tiles_backward = _judges(_backward, _backward_problem)
 
 
 @tiled_attention.case(attends)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from course_utils.torch_private import TorchDispatchMode, storage_id, tree_leaves
+from course_utils.torch_private import TorchDispatchMode, storage_id
 
 _MATRIX_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "addbmm")
 
@@ -50,7 +50,7 @@ class _Metering(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        given = _by_storage((args, kwargs))
+        given = _by_storage(*args, *(kwargs or {}).values())
         for key, tensor in _by_storage(result).items():
             if key not in given:
                 self._allocated(tensor)
@@ -79,11 +79,19 @@ class _Following(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not func.is_view and self.reached.keys() & _by_storage((args, kwargs)).keys():
+        given = _by_storage(*args, *(kwargs or {}).values())
+        if not func.is_view and self.reached.keys() & given.keys():
             self.ops[func.overloadpacket.__name__] += 1
             self.reached |= _by_storage(result)
         return result
 
 
-def _by_storage(values: Any) -> dict[int, Tensor]:
-    return {storage_id(value): value for value in tree_leaves(values) if isinstance(value, Tensor)}
+def _by_storage(*values: Any) -> dict[int, Tensor]:
+    """The tensors among an op's arguments or results, which nest only as lists and tuples."""
+    found = {}
+    for value in values:
+        if isinstance(value, Tensor):
+            found[storage_id(value)] = value
+        elif isinstance(value, (list, tuple)):
+            found |= _by_storage(*value)
+    return found

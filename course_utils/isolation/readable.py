@@ -26,9 +26,11 @@ def readable_paths(private: Iterable[str], requires: Iterable[Requirement]) -> l
     allowed += [p for p in os.getenv("LD_LIBRARY_PATH", "").split(":") if p.startswith("/")]
     if Requirement.COMPILER in requires and (compiler := find_compiler()):
         allowed += [path.parents[1] for path in (compiler, compiler.resolve())]
+    if Requirement.LOOPBACK in requires:
+        allowed.append("/sys")  # gloo looks up the hardware behind its interface
     # Under a home folder, or the root, everything else would come too.
     roots = {Path(path).resolve() for path in allowed} - {Path.home(), *Path.home().parents}
-    secrets = [Path(path).resolve() for path in (*private, *([CLONE] if CLONE else []))]
+    secrets = [Path(path).resolve() for path in private] + ([CLONE] if CLONE else [])
     return [path for root in roots if root.exists() for path in without(root, secrets)]
 
 

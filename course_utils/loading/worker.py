@@ -98,8 +98,9 @@ class LabRunner:
 def _warm_up_compiler() -> None:
     """Much of torch is imported and built on first use."""
     with fresh_compiler(), torch.enable_grad():
-        x = torch.ones(2, requires_grad=True)
-        torch.compile(lambda x: x.sin(), backend="aot_eager")(x).sum().backward()
+        attend = torch.nn.functional.scaled_dot_product_attention
+        x = torch.ones(1, 1, 2, 2, requires_grad=True)
+        torch.compile(lambda x: attend(x, x, x.sin()), backend="aot_eager")(x).sum().backward()
 
 
 def _reopen_output() -> None:

@@ -1,0 +1,53 @@
+"""Make courses for tests, and read what was exported from them."""
+
+import csv
+import json
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from autograder.course import CONFIG, CONFIG_TEXT, open_course
+from autograder.settings import SETTINGS, write_settings
+from tests.commands import run
+from tests.hard_submissions import LAB
+
+
+def new_course(root, **settings):
+    """A course that has the lab of the hard submissions."""
+    shutil.copytree(_template().name, root)
+    (root / SETTINGS).write_text(json.dumps({"format": 1, "seed": 5, **settings}))
+    return open_course(root)
+
+
+@cache
+def _template():
+    folder = tempfile.TemporaryDirectory()
+    write_settings(root := Path(folder.name), seed=5)
+    (root / CONFIG).write_text(CONFIG_TEXT)
+    open_course(root).add_lab(LAB)
+    return folder
+
+
+def grade(folder, course, *options, **settings):
+    return run("compile-grader", "grade", folder, "--course", course.root, *options, **settings)
+
+
+def entries(course):
+    grades = json.loads((course.root / "grades.json").read_text())
+    assert grades["format"] == 1
+    return {(entry["student"], entry["lab"]): entry for entry in grades["submissions"]}
+
+
+def rows(course, name="grades.csv"):
+    with (course.root / name).open(encoding="utf-8", newline="") as file:
+        return {(row["student"], row["lab"]): row for row in csv.DictReader(file)}
+
+
+def page(course, student):
+    path = course.notebook("feedback", LAB.name, student).with_suffix(".html")
+    return path.read_text(encoding="utf-8")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
