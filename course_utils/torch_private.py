@@ -1,5 +1,6 @@
 """The private torch names that the course relies on, so that an upgrade touches one file."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from unittest.mock import patch
 import torch
 import torch._dynamo
 import torch._dynamo.guards
+import torch._inductor.config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo.exc import BackendCompilerFailed
@@ -31,6 +33,7 @@ __all__ = [
     "graph_breaks",
     "graphs_compiled",
     "has_hooks",
+    "keep_compiler_files_in",
     "make_boxed_func",
     "min_cut_rematerialization_partition",
     "schemas",
@@ -88,6 +91,12 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
     )
+
+
+def keep_compiler_files_in(folder: str) -> None:
+    """Have Inductor write nowhere else. Where it puts precompiled headers is fixed on import."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+    torch._inductor.config.cpp_cache_precompile_headers = False
 
 
 def schemas(op: Any) -> list[tuple[Any, list[Any]]]:

@@ -163,16 +163,9 @@ def test_covering_a_tree_leaves_out_secrets_and_links_back_to_them(tmp_path):
 
 @forked_only
 @pytest.mark.skipif(find_compiler() is None, reason="there is no C++ compiler")
-def test_a_lab_may_use_a_compiler(attempt):
-    source = '#include <cmath>\nextern "C" int root(int x) { return std::sqrt(x); }'
-    assert not any(
-        attempt(
-            f"Path('a.cpp').write_text({source!r})",
-            f"subprocess.check_call([{str(find_compiler())!r}, '-shared', '-fPIC', 'a.cpp'])",
-            "import ctypes; assert ctypes.CDLL('./a.out').root(49) == 7",
-            lab="99_compiler",
-        )
-    )
+def test_a_lab_may_compile_with_inductor(attempt):
+    cell = "assert torch.compile(lambda x: x.relu() + 1)(torch.arange(-1.0, 2)).sum() == 4"
+    assert attempt(cell, lab="99_compiler", limits=Limits(cell_seconds=300)) == [""]
 
 
 RANKS = """\

@@ -116,6 +116,12 @@ def test_intake_joins_spellings_of_a_name_and_follows_no_link_out(tmp_path):
     assert "link to a file outside" in intake.refused[0].notes[0]
 
 
+def test_an_id_cannot_become_markup_in_formgrader(tmp_path):
+    save(answers_only(LAB), tmp_path / """<b>"O'Neil\"""" / FILE)
+    [(student, _)] = take_in(tmp_path, tmp_path / "course").accepted
+    assert student == "%3Cb%3E%22O'Neil%22"
+
+
 def test_grading_what_nbgrader_collected_changes_none_of_it_and_applies_late_penalties(tmp_path):
     course = new_course(tmp_path / "course")
     with (course.root / "nbgrader_config.py").open("a") as config:

@@ -122,6 +122,12 @@ def test_feedback_shows_no_hidden_program_and_no_reference(route):
     assert "safe_to_fuse(" not in shown.partition("rewrite_silu: ")[2]
 
 
+def test_feedback_says_a_general_fault_once_and_names_every_case(route):
+    shown = Tags(page(route.course, "crash in an answer")).text
+    assert shown.count("Your answer ended the Python process.") == 1
+    assert all(case.name in shown for case in LAB.exercises["remove_dead_code"].cases)
+
+
 def test_fresh_processes_on_one_core_give_the_same_marks(route, tmp_path):
     """Each route takes a different one, since every start now imports torch."""
     chosen = ["helpers redefined" if route.command == "nbgrader" else "loop in an answer"]

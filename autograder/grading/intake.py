@@ -1,10 +1,12 @@
 """Sort a folder of submissions into one notebook for each student and lab."""
 
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from urllib.parse import quote
 
 from autograder.grading.results import Result, not_graded
 from course_utils.checking.labs import all_labs
@@ -90,7 +92,8 @@ def _student_id(folder: Path) -> str:
         name = os.fsencode(folder.name).decode()
     except UnicodeDecodeError:
         name = os.fsencode(folder.name).decode("latin-1")
-    return unicodedata.normalize("NFC", name)
+    # formgrader puts an id into its pages and scripts as it is.
+    return re.sub(r'[<>"\\\x00-\x1f]', lambda m: quote(m[0]), unicodedata.normalize("NFC", name))
 
 
 def _read_inside(folder: Path, path: Path) -> Notebook:

@@ -24,7 +24,7 @@ from course_utils.loading.restoring import Snapshot
 from course_utils.loading.shell import make_shell
 from course_utils.loading.withholding import lab_with_cases
 from course_utils.paths import WITHHELD
-from course_utils.torch_private import fresh_compiler
+from course_utils.torch_private import fresh_compiler, keep_compiler_files_in
 
 
 class LabRunner:
@@ -70,8 +70,9 @@ class LabRunner:
         os.chdir(scratch)
         sys.path.append(scratch)
         tempfile.tempdir = scratch
-        for name in ("HOME", "TMPDIR", "TEMP", "TMP", "TORCHINDUCTOR_CACHE_DIR"):
+        for name in ("HOME", "TMPDIR", "TEMP", "TMP"):
             os.environ[name] = scratch
+        keep_compiler_files_in(scratch)
         return self._confinement.apply(Path(scratch), job["memory_bytes"])
 
     def _steps(self, job: Job) -> Iterator[Outcome]:
