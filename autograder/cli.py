@@ -70,6 +70,9 @@ def grade(
         int | None, typer.Option(min=1, help="Notebooks at a time. By default one for each core.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Grade unchanged work again.")] = False,
+    lab: Annotated[
+        list[str] | None, typer.Option(help="Only this lab, by name or number. May be repeated.")
+    ] = None,
 ) -> None:
     """Grade a class into the course's gradebook, making the course if it is new."""
     from course_utils.isolation.workers import Workers
@@ -78,7 +81,7 @@ def grade(
         _import_quickly()
         from autograder.grading.command import grade_folder
 
-        grade_folder(submissions, course, workers, jobs, force)
+        grade_folder(submissions, course, workers, jobs=jobs, force=force, labs=lab or [])
     _say_where(course)
 
 

@@ -5,7 +5,6 @@ from traitlets.config import Config
 
 def use_course_grader(c: Config) -> None:
     """Send nbgrader's `autograde`, `generate_feedback` and `export` through this package."""
-    c.Autograde.pre_convert_hook = "autograder.plugins.expect_the_labs_notebook"
     c.Autograde.exporter_class = "autograder.plugins.GradingExporter"
     c.Autograde.sanitize_preprocessors = []
     c.Autograde.autograde_preprocessors = [

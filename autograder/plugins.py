@@ -1,6 +1,7 @@
 """nbgrader's ways in to intake, the grading engine, the feedback page and the tables."""
 
 import atexit
+import glob
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,18 +26,24 @@ from course_utils.errors import CourseError, cause_of
 from course_utils.isolation.workers import Workers
 
 
-def expect_the_labs_notebook(notebooks: list[str], **_: Any) -> None:
-    """Autograde drops files with other names, so give it the one it expects, there or not."""
-    folder = Path(notebooks[0]).parent
-    if lab := next((part for part in reversed(folder.parts) if part in all_labs()), None):
-        notebooks[:] = [str(folder / f"{lab}.ipynb")]
-
-
 class GradingExporter(NotebookExporter):
     """Autograde reads each notebook twice: from `submitted`, then its own copy in `autograded`.
 
     The first reading grades. In the second, nbgrader saves the marks that the first one wrote.
     """
+
+    def __init__(self, **settings: Any) -> None:
+        """Autograde passes over files with other names. Give it the one it wants, there or not."""
+        super().__init__(**settings)
+        autograde: Any = self.parent
+        places = autograde.coursedir
+        pattern = places.format_path(
+            places.submitted_directory, places.student_id, places.assignment_id
+        )
+        for folder in map(Path, glob.glob(pattern)):  # noqa: PTH207
+            lab = next((part for part in reversed(folder.parts) if part in all_labs()), None)
+            if lab is not None and folder.is_dir():
+                autograde.assignments[str(folder)] = [str(folder / f"{lab}.ipynb")]
 
     def from_filename(self, filename: str, resources: Any = None, **kw: Any) -> Any:
         course, (student, lab) = self._course, _place(resources)
@@ -53,12 +60,12 @@ class GradingExporter(NotebookExporter):
 
     def _grade(self, student: str, lab: str, folder: Path) -> tuple[Result, str]:
         intake = take_student(student, [folder], expected=lab)
-        notebook = next((found for _, found in intake.accepted if found.lab.name == lab), None)
-        if notebook is None:
+        submission = next((found for found in intake.accepted if found.lab.name == lab), None)
+        if submission is None:
             causes = [note for result in intake.refused for note in result.notes]
-            causes += [f"{n.path.name} holds lab {n.lab.name}." for _, n in intake.accepted]
+            causes += [f"The folder holds lab {other.lab.name}." for other in intake.accepted]
             raise CourseError(" ".join(causes))
-        result = self._grader.grade(student, notebook)
+        notebook, result = self._grader.grade_best(submission)
         if not result.graded:
             raise CourseError(" ".join(result.notes))
         return result, marked_notebook(self._course, notebook, result)

@@ -34,6 +34,7 @@ __all__ = [
     "graphs_compiled",
     "has_hooks",
     "keep_compiler_files_in",
+    "leave_all_modes",
     "make_boxed_func",
     "min_cut_rematerialization_partition",
     "schemas",
@@ -97,6 +98,16 @@ def keep_compiler_files_in(folder: str) -> None:
     """Have Inductor write nowhere else. Where it puts precompiled headers is fixed on import."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
     torch._inductor.config.cpp_cache_precompile_headers = False
+
+
+def leave_all_modes() -> None:
+    """Drop the dispatch modes, function modes and saved-tensor hooks that were never exited."""
+    while torch._C._len_torch_dispatch_stack():
+        torch._C._pop_torch_dispatch_stack(None)
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+    while torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        torch._C._autograd._pop_saved_tensors_default_hooks()
 
 
 def schemas(op: Any) -> list[tuple[Any, list[Any]]]:

@@ -160,8 +160,14 @@ ROWS = {
     "renamed": Row(file(solved(), "lab (1).ipynb"), note=""),
     "Zoë Müller": Row(file(solved(), "Übung 2.ipynb"), note=""),
     "beside an untouched copy": Row(
-        file(solved(), "lab (1).ipynb") | file(UNTOUCHED), note="lab (1).ipynb has the most work"
+        file(solved(), "lab (1).ipynb") | file(UNTOUCHED), note=f"same work or less: {FILE}"
     ),
+    "resubmitted": Row(
+        file(solved(break_squares=f"{WRONG}  # {'long ' * 30}")) | file(solved(), "lab-1.ipynb"),
+        note="The best, lab-1.ipynb, counts",
+    ),
+    "in a subfolder [late]": Row(file(solved(), "work/Lab2.IPYNB"), note=""),
+    "zipped": Row({"lab2.zip": b"PK"}, None, "only lab2.zip. Unpack"),
     "checkpoints and strays": Row(
         CLEAN
         | file(solved(break_squares=WRONG * 9), ".ipynb_checkpoints/lab-checkpoint.ipynb")
@@ -179,6 +185,17 @@ ROWS = {
     "cells moved and deleted": Row(edited(move_and_delete), note=""),
     "answer as markdown": Row(edited(into_markdown), note="was in a text cell"),
     "helpers": Row(edited(with_helpers), note=""),
+    "answer above its stub": Row(
+        file(solved(reference("match_silu"), match_silu=cell_of(UNTOUCHED, "match_silu").source)),
+        note="",
+    ),
+    "an error above the answer": Row(
+        file(solved(match_silu=f"import not_here\nprint(my_gm)\n{reference('match_silu')}")),
+        note="No module named 'not_here'",
+    ),
+    "names reused further down": Row(
+        edited(lambda n: n.cells.append(new_code_cell("calls = []; any = F = 0; eval('1')"))),
+    ),
     "uses the lesson": Row(
         file(solved(match_silu=around("match_silu", "assert first and rewrite_rsqrt"))), note=""
     ),
@@ -202,8 +219,14 @@ ROWS = {
     "crashes in cells": Row(
         file(solved("import os; os._exit(0)", SEGFAULT)), note="Cell 4 ended the Python process"
     ),
-    "crash in an answer's cell": Row(
-        file(solved(break_squares=f"{WRONG}\n{SEGFAULT}")), {"break_squares": "crashed"}
+    "crash below an answer": Row(
+        file(solved(match_silu=f"{reference('match_silu')}\n{SEGFAULT}")),
+        note="so only its definitions were run",
+    ),
+    "crash in a definition": Row(
+        file(solved(break_squares="def break_squares(x=__import__('os').abort()): pass")),
+        {"break_squares": "crashed"},
+        "so it was left out",
     ),
     "crash in an answer": Row(
         file(solved(remove_dead_code="def remove_dead_code(gm): __import__('os')._exit(0)")),

@@ -225,7 +225,7 @@ end = time.process_time() + 0.6
 while time.process_time() < end: pass
 for process in crowd: process.kill()"""
     errors = attempt(crowded, "time.sleep(600)", limits=Limits(cell_seconds=2))
-    assert errors == ["", "Cell 1 did not finish in 2 seconds, and was left out."]
+    assert errors == ["", "Cell 1 did not finish in 2 seconds, so only its definitions were run."]
 
 
 @forked_only

@@ -2,21 +2,24 @@
 
 import os
 import signal
+import textwrap
 from dataclasses import replace
 
 import psutil
 import pytest
+from nbformat.v4 import new_code_cell
 
 from autograder.grading import engine, fingerprint
 from autograder.grading.comparing import held_to_reference
 from autograder.grading.engine import Grader
+from autograder.grading.intake import Submission
 from course_utils.checking.outcomes import Outcome
 from course_utils.isolation.replies import Replies
 from course_utils.isolation.workers import Workers
 from course_utils.loading.reading import read_notebook
 from course_utils.loading.trial import Limits
 from course_utils.requirements import Requirement
-from tests.hard_submissions import LAB, around, solved
+from tests.hard_submissions import LAB, around, reference, solved
 from tests.notebooks import save
 
 pytestmark = pytest.mark.xdist_group("engine")
@@ -44,6 +47,28 @@ def test_an_answer_with_a_syntax_error_was_attempted(grader, read):
     result = grader.grade("s", read(solved(remove_dead_code="def remove_dead_code(gm:\n    0")))
     assert result.exercises["remove_dead_code"].status == "failed"
     assert "SyntaxError" in result.notes[0]
+
+
+def test_feedback_shows_the_cell_that_was_graded(grader, read):
+    notebook = solved(match_silu=textwrap.indent(reference("match_silu"), " "))
+    notebook.cells += map(new_code_cell, ["def match_silu(:", "'''\ndef match_silu(): 0\n'''"])
+    mark = grader.grade("s", read(notebook)).exercises["match_silu"]
+    assert (mark.status, textwrap.dedent(mark.code)) == ("passed", reference("match_silu"))
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        "torch.autograd.graph.saved_tensors_hooks(lambda t: 1 / 0, lambda t: t)",
+        "torch._subclasses.FakeTensorMode()",
+        "torch.device('meta')",
+    ],
+    ids=["hooks", "dispatch mode", "function mode"],
+)
+def test_a_mode_that_one_answer_leaves_on_costs_no_other(grader, read, mode):
+    notebook = solved(remove_dead_code=f"def remove_dead_code(gm): {mode}.__enter__()")
+    marks = grader.grade("s", read(notebook)).exercises
+    assert [name for name, mark in marks.items() if mark.status != "passed"] == ["remove_dead_code"]
 
 
 def test_no_error_that_a_student_sees_can_quote_a_hidden_case(grader, read):
@@ -116,7 +141,7 @@ def test_a_change_to_the_cases_changes_the_fingerprint(grader, read, tmp_path, m
     monkeypatch.setattr(fingerprint, "_course", fingerprint._course.__wrapped__)
     for weight in (1, 2, 1):
         (tmp_path / "cases.py").write_text(f"weight = {weight}")
-        seen.add(fingerprint.fingerprint(notebook, grader.trial))
+        seen.add(fingerprint.fingerprint(Submission("s", [notebook], []), grader.trial))
     assert len(seen) == 2
 
 

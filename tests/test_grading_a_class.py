@@ -1,11 +1,14 @@
 """`compile-grader grade`, from a folder of files to the gradebook, tables and feedback."""
 
+import shutil
+
 import nbformat
 import pytest
 
 from autograder.course import open_course
 from autograder.grading.intake import take_in
 from autograder.reports.export import export_course
+from course_utils.checking.labs import all_labs
 from course_utils.errors import CourseError
 from course_utils.loading.reading import answer_marker
 from tests.commands import refusal, run
@@ -36,7 +39,9 @@ def graded(tmp_path_factory):
 def test_marks_reach_the_gradebook_and_grades_json(graded):
     found = entries(graded)
     assert found["Doe, Zoë", LAB.name]["score"] == found["Doe, Zoë", LAB.name]["max_score"] == 20
-    assert found["Doe, Zoë", LAB.name]["notes"] == ["Of 2 copies, lab (1).ipynb has the most work."]
+    assert found["Doe, Zoë", LAB.name]["notes"] == [
+        f"Passed over, as having the same work or less: {FILE}."
+    ]
     assert found["empty", LAB.name]["score"] == 0
     partial = found["=1+1", LAB.name]
     assert 14 < partial["score"] < 20
@@ -89,9 +94,11 @@ def test_intake_reports_strays_and_empty_folders(tmp_path):
     (tmp_path / "s02").mkdir()
     save(answers_only(LAB), tmp_path / "course" / "source" / FILE)
     intake = take_in(tmp_path, tmp_path / "course")
-    assert [student for student, _ in intake.accepted] == ["s01"]
+    assert [found.student for found in intake.accepted] == ["s01"]
     assert [(result.student, result.lab) for result in intake.refused] == [("s02", None)]
     assert intake.strays == [stray]
+    (tmp_path / "s02" / f"{LAB.name}.zip").touch()
+    assert take_in(tmp_path, tmp_path / "course").refused[0].lab == LAB.name
 
 
 def test_bad_paths_are_refused_before_anything_is_made(tmp_path):
@@ -112,14 +119,48 @@ def test_intake_joins_spellings_of_a_name_and_follows_no_link_out(tmp_path):
     (tmp_path / "copier").mkdir()
     (tmp_path / "copier" / FILE).symlink_to(work)
     intake = take_in(tmp_path, tmp_path / "course")
-    assert [(student, found.path) for student, found in intake.accepted] == [("Zo\u00eb", work)]
+    assert [(found.student, found.copies[0].path) for found in intake.accepted] == [
+        ("Zo\u00eb", work)
+    ]
     assert "link to a file outside" in intake.refused[0].notes[0]
+
+
+@pytest.mark.parametrize("kept", [0, 5000])
+def test_a_damaged_file_of_any_name_keeps_an_untouched_copy_from_earning_zero(tmp_path, kept):
+    whole = save(handed_in(LAB, solved=False), tmp_path / "s" / FILE)
+    whole.with_name("final.ipynb").write_bytes(whole.read_bytes()[:kept])
+    intake = take_in(tmp_path, tmp_path / "course")
+    assert intake.accepted == []
+    assert {result.lab for result in intake.refused} == ({LAB.name} if kept else {LAB.name, None})
+
+
+def test_a_class_one_folder_down_is_not_taken_for_a_student(tmp_path):
+    for student in ("s01", "s02", "s03"):
+        save(answers_only(LAB), tmp_path / "download" / student / FILE)
+    with pytest.raises(CourseError, match="download seems to hold a class"):
+        take_in(tmp_path, tmp_path / "course")
+
+
+def test_a_later_batch_spoils_nothing(tmp_path):
+    course, folder = new_course(tmp_path / "course"), tmp_path / "in"
+    save(answers_only(LAB), folder / "王芳" / FILE)
+    save(answers_only(LAB), folder / "left" / FILE)
+    save(answers_only(all_labs()["03_conv_bn"]), folder / "left" / "next week.ipynb")
+    assert (
+        "2 graded." in grade(folder, course, "--lab", 2, env={"PYTHONIOENCODING": "cp1252"}).stdout
+    )
+    shutil.rmtree(folder / "left")
+    with course.gradebook() as gradebook:
+        gradebook.remove_student("left")
+    save(handed_in(LAB, solved=False), folder / "王芳" / FILE)
+    assert "20 of 20  kept, since this copy is untouched" in grade(folder, course).stdout
+    assert [entry["score"] for entry in entries(course).values()] == [None, 20]
 
 
 def test_an_id_cannot_become_markup_in_formgrader(tmp_path):
     save(answers_only(LAB), tmp_path / """<b>"O'Neil\"""" / FILE)
-    [(student, _)] = take_in(tmp_path, tmp_path / "course").accepted
-    assert student == "%3Cb%3E%22O'Neil%22"
+    [found] = take_in(tmp_path, tmp_path / "course").accepted
+    assert found.student == "%3Cb%3E%22O'Neil%22"
 
 
 def test_grading_what_nbgrader_collected_changes_none_of_it_and_applies_late_penalties(tmp_path):

@@ -120,6 +120,21 @@ def test_a_written_answer_is_found_by_its_marker(tmp_path, source, expected):
     assert read_notebook(path).written_answer(QUESTION) == expected
 
 
+@pytest.mark.parametrize(("offset", "expected"), [(1, "Because."), (-1, None)])
+def test_a_written_answer_in_a_cell_of_its_own_is_not_a_blank(tmp_path, offset, expected):
+    notebook = handed_in(LAB, solved=False)
+    place = notebook.cells.index(cell_of(notebook, QUESTION)) + offset
+    notebook.cells.insert(place, nbformat.v4.new_markdown_cell("Because."))
+    assert read_notebook(save(notebook, tmp_path / "a.ipynb")).written_answer(QUESTION) == expected
+
+
+def test_two_labs_in_one_file_get_a_note(tmp_path):
+    notebook = handed_in(LAB)
+    notebook.cells += handed_in(all_labs()["03_conv_bn"]).cells
+    found = read(tmp_path, json.dumps(notebook).encode())
+    assert found.notes == [f"The file also holds {LAB.name}, which needs a file of its own."]
+
+
 def test_checkpoints_and_resource_forks_are_not_work(tmp_path):
     for name in ("a.ipynb", "sub/B.IPYNB", ".ipynb_checkpoints/a.ipynb", "._a.ipynb", "notes.txt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)

@@ -6,52 +6,56 @@ from itertools import groupby
 
 from autograder.course import Course
 from autograder.grading.engine import Grader
-from autograder.grading.intake import Intake
-from autograder.grading.recording import record, record_refusal, standing_result
+from autograder.grading.intake import Intake, Submission
+from autograder.grading.recording import earlier_result, record, record_refusal, still_stands
 from autograder.grading.results import Result, result_path
 from course_utils.loading.reading import Notebook
 
+# Hears of each submission once it is recorded: what became of it, its result, and a remark.
+Listener = Callable[[str, Result, str], None]
+
 
 def grade_batch(
-    intake: Intake,
-    course: Course,
-    grader: Grader,
-    done: Callable[[Result, bool], None],
-    *,
-    jobs: int,
-    force: bool = False,
+    intake: Intake, course: Course, grader: Grader, done: Listener, *, jobs: int, force: bool
 ) -> None:
-    """Call `done` with each result once it is recorded, and with whether it stood unchanged."""
-    for lab in {notebook.lab.name: notebook.lab for _, notebook in intake.accepted}.values():
+    for lab in {submission.lab.name: submission.lab for submission in intake.accepted}.values():
         course.add_lab(lab)
     # The threads only wait: each notebook runs in a process of its own.
     pool = ThreadPoolExecutor(jobs)
     try:
         with course.gradebook() as gradebook:
-            for student, _ in intake.accepted:
-                result_path(course.root, student, lab=None).unlink(missing_ok=True)
+            for submission in intake.accepted:
+                result_path(course.root, submission.student, lab=None).unlink(missing_ok=True)
             for result in intake.refused:
-                done(record_refusal(course, gradebook, result), False)
+                done("not graded", record_refusal(course, gradebook, result), "")
             todo = []
-            for student, notebook in intake.accepted:
-                if not force and (old := standing_result(course, gradebook, student, notebook)):
-                    done(old, True)
+            for submission in intake.accepted:
+                old = earlier_result(course, submission)
+                if old and old.score > 0 and submission.is_untouched:
+                    done("kept", old, "kept, since this copy is untouched")
+                elif old and not force and still_stands(course, gradebook, old, submission):
+                    done("unchanged", old, "")
                 else:
-                    todo.append((student, notebook))
+                    todo.append(submission)
             running = _start(todo, grader, pool)
             for future in as_completed(running):
-                done(record(course, gradebook, running.pop(future), future.result()), False)
+                old = earlier_result(course, running.pop(future))
+                result = record(course, gradebook, *future.result())
+                remark = (
+                    f"was {old.score:g}" if old and old.graded and old.score != result.score else ""
+                )
+                done(result.status.replace("_", " "), result, remark)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _start(
-    todo: list[tuple[str, Notebook]], grader: Grader, pool: ThreadPoolExecutor
-) -> dict[Future[Result], Notebook]:
+    todo: list[Submission], grader: Grader, pool: ThreadPoolExecutor
+) -> dict[Future[tuple[Notebook, Result]], Submission]:
     """Queue the work lab by lab, so that few labs need a warm parent at a time."""
     running = {}
-    for lab, submissions in groupby(todo, key=lambda submission: submission[1].lab.name):
+    for lab, submissions in groupby(todo, key=lambda submission: submission.lab.name):
         pool.submit(grader.reference, lab)
-        for student, notebook in submissions:
-            running[pool.submit(grader.grade, student, notebook)] = notebook
+        for submission in submissions:
+            running[pool.submit(grader.grade_best, submission)] = submission
     return running

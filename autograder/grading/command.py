@@ -16,14 +16,24 @@ from autograder.grading.engine import Grader
 from autograder.grading.intake import take_in
 from autograder.grading.results import Result
 from autograder.settings import SETTINGS, read_settings
+from course_utils.checking.labs import lab_named
+from course_utils.errors import CourseError
 from course_utils.isolation.workers import Workers
 from course_utils.loading.reading import printable
 from course_utils.loading.supervisor import plan_for
 from course_utils.loading.trial import Trial
 
 
-def grade_folder(folder: Path, root: Path, workers: Workers, jobs: int | None, force: bool) -> None:
+def grade_folder(
+    folder: Path, root: Path, workers: Workers, *, jobs: int | None, force: bool, labs: list[str]
+) -> None:
+    chosen = [lab_named(name).name for name in labs]
     intake = take_in(folder, root)
+    if chosen:
+        intake.accepted = [each for each in intake.accepted if each.lab.name in chosen]
+        intake.refused = [each for each in intake.refused if each.lab in (*chosen, None)]
+        if not intake.accepted and not intake.refused:
+            raise CourseError(f"{folder} has no submissions of {' or '.join(chosen)}.")
     for stray in intake.strays:
         _warn(f"{stray} is in no student's folder, and was left out.")
 
@@ -32,21 +42,21 @@ def grade_folder(folder: Path, root: Path, workers: Workers, jobs: int | None, f
 
     # The first lab gets ready on another core while nbgrader is imported here.
     if intake.accepted and (root / SETTINGS).exists():
-        workers.get_ready(plan_for(intake.accepted[0][1].lab.name, trial()))
+        workers.get_ready(plan_for(intake.accepted[0].lab.name, trial()))
     from autograder.course import open_or_init_course
     from autograder.grading.batch import grade_batch
     from autograder.reports.export import export_course
 
     gc.freeze()
-    gc.enable()
+    gc.enable()  # the command line switched it off for the imports
     course, tally = open_or_init_course(root), Counter[str]()
     with course.lock(), _progress_bar() as bar:
         task = bar.add_task("Grading", total=len(intake.accepted) + len(intake.refused))
 
-        def done(result: Result, unchanged: bool) -> None:
-            tally["unchanged" if unchanged else result.status.replace("_", " ")] += 1
-            if not unchanged:
-                print(_line(result), flush=True)
+        def done(fate: str, result: Result, remark: str) -> None:
+            tally[fate] += 1
+            if fate != "unchanged":
+                print(_line(result, remark), flush=True)
             bar.advance(task)
 
         try:
@@ -74,11 +84,14 @@ def _progress_bar() -> Progress:
     return Progress(*columns, console=console, disable=not console.is_terminal, transient=True)
 
 
-def _line(result: Result) -> str:
-    marks = result.exercises.values()
-    earned = f"{sum(m.score for m in marks):g} of {sum(m.max_score for m in marks):g}"
-    outcome = earned if result.graded else f"not graded: {' '.join(result.notes)}"
-    return printable(f"{result.student}  {result.lab or 'unknown lab'}  {outcome}")
+def _line(result: Result, remark: str) -> str:
+    if result.graded:
+        outcome = f"{result.score:g} of {sum(m.max_score for m in result.exercises.values()):g}"
+        remarks = [remark, f"{len(result.notes)} note(s)" if result.notes else ""]
+    else:
+        outcome, remarks = f"not graded: {' '.join(result.notes)}", [remark]
+    parts = result.student, result.lab or "unknown lab", outcome, "; ".join(filter(None, remarks))
+    return printable("  ".join(parts).rstrip())
 
 
 def _warn(text: str) -> None:

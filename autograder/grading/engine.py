@@ -1,5 +1,6 @@
 """The one grading engine: a notebook in, a result out. It touches no gradebook."""
 
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,17 +9,20 @@ from dataclasses import replace
 from autograder.build.references import code_reference
 from autograder.grading.comparing import held_to_reference
 from autograder.grading.fingerprint import fingerprint
+from autograder.grading.intake import Submission
 from autograder.grading.results import ExerciseResult, FailedCase, Result, not_graded
 from course_utils.checking.labs import Case, Exercise, Lab, all_labs
 from course_utils.checking.outcomes import Outcome, Outcomes, score
 from course_utils.checking.report import Report, shown_program
 from course_utils.errors import CourseError, cause_of
 from course_utils.isolation.workers import Workers
-from course_utils.loading.reading import Notebook, lab_cells
+from course_utils.loading.reading import Notebook, lab_cells, printable
 from course_utils.loading.supervisor import Run, run_notebook
 from course_utils.loading.trial import Trial
 from course_utils.paths import NOTEBOOKS
 from course_utils.requirements import Requirement, find_compiler
+
+_SYNTAX_ERROR = r"raised (Syntax|Indentation|Tab)Error"
 
 
 class Grader:
@@ -30,6 +34,20 @@ class Grader:
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._gaps: set[str] = set()
         self._lock = threading.Lock()
+
+    def grade_best(self, submission: Submission) -> tuple[Notebook, Result]:
+        """Grade each copy, and return the one that earns most with its result."""
+        tried = [(copy, self.grade(submission.student, copy)) for copy in submission.copies]
+        notebook, result = max(tried, key=lambda pair: (not pair[1].graded, pair[1].score))
+        if not result.graded:
+            return notebook, result
+        notes = result.notes + submission.notes
+        if len(tried) > 1:
+            name = printable(notebook.path.name)
+            notes.append(f"{len(tried)} different copies were graded. The best, {name}, counts.")
+        return notebook, replace(
+            result, notes=notes, fingerprint=fingerprint(submission, self.trial)
+        )
 
     def grade(self, student: str, notebook: Notebook) -> Result:
         """A failure of the grader itself gives `not_graded`, never a low mark."""
@@ -58,15 +76,16 @@ class Grader:
         self._tell_of(run.gaps)
         reference = self.reference(lab.name)
         exercises = {
-            name: _mark(exercise, run.outcomes[name], reference.outcomes[name], notebook)
+            name: _mark(
+                exercise, run.outcomes[name], reference.outcomes[name], _code(name, notebook, run)
+            )
             for name, exercise in run.lab.exercises.items()
         }
         written = {name: notebook.written_answer(name) for name in lab.questions}
         notes = notebook.notes + run.notes
         for name in (name for name, text in written.items() if text is None):
-            notes.append(f"The marker of {name} is missing. A person must look for the answer.")
-        digest = fingerprint(notebook, self.trial)
-        return Result(student, lab.name, "graded", notes, exercises, written, digest)
+            notes.append(f"No answer to {name} is under its marker. A person must look for one.")
+        return Result(student, lab.name, "graded", notes, exercises, written)
 
     def _run_references(self, name: str) -> Run | CourseError:
         """They run just as a submission does, so whatever would fail everyone shows up here."""
@@ -100,17 +119,22 @@ def _solved(lab: Lab) -> Notebook:
     return replace(handed_out, cells=cells)
 
 
-def _mark(
-    exercise: Exercise, outcomes: Outcomes, reference: Outcomes, notebook: Notebook
-) -> ExerciseResult:
+def _code(name: str, notebook: Notebook, run: Run) -> str:
+    """The cell that was graded. One with a syntax error replaced no earlier definition."""
+    unparsed = [n for n, o in run.broken_cells.items() if re.search(_SYNTAX_ERROR, o.detail)]
+    cell = notebook.answer_cell(name, but=unparsed) or notebook.answer_cell(name)
+    return cell.source if cell else ""
+
+
+def _mark(exercise: Exercise, outcomes: Outcomes, reference: Outcomes, code: str) -> ExerciseResult:
     held = {c.id: held_to_reference(c, outcomes[c.id], reference[c.id]) for c in exercise.cases}
-    report, cell = Report(exercise, held), notebook.answer_cell(exercise.name)
+    report = Report(exercise, held)
     return ExerciseResult(
         score=score(exercise, held),
         max_score=exercise.points,
         status=report.status,
         tally=report.tally,
-        code=cell.source if cell else "",
+        code=code,
         failures=[_failure(case, outcome) for case, outcome in report.failures],
     )
 

@@ -5,14 +5,15 @@ from functools import cache
 
 import torch
 
-from course_utils.loading.reading import Notebook
+from autograder.grading.intake import Submission
 from course_utils.loading.trial import Trial
 from course_utils.paths import NOTEBOOKS, PACKAGES
 
 
-def fingerprint(notebook: Notebook, trial: Trial) -> str:
+def fingerprint(submission: Submission, trial: Trial) -> str:
     """A digest of the student's cells, the seed and limits, the course's code and torch."""
-    parts = notebook.cells, notebook.notes, trial.seed, trial.limits, _course(), torch.__version__
+    work = [notebook.cells for notebook in submission.copies], submission.notes
+    parts = work, trial.seed, trial.limits, _course(), torch.__version__
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 

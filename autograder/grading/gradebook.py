@@ -12,6 +12,9 @@ from autograder.build.forms import check_cell_id
 from autograder.course import Course, quiet_log
 from autograder.grading.results import Result
 
+# nbgrader builds a submission in an order that SQLAlchemy warns about. It is saved whole.
+warnings.filterwarnings("ignore", "Object of type .* not in session", SAWarning)
+
 
 def find_submission(gradebook: Gradebook, result: Result) -> SubmittedNotebook | None:
     try:
@@ -25,10 +28,8 @@ def save_marks(
 ) -> None:
     """Replace the automatic marks, all in one transaction. Manual marks and comments stay."""
     when = {"timestamp": timestamp} if timestamp else {}
-    # nbgrader builds a submission in an order that SQLAlchemy warns about. It is saved whole.
-    with warnings.catch_warnings(action="ignore", category=SAWarning):
-        gradebook.update_or_create_student(result.student)
-        assignment = gradebook.update_or_create_submission(result.lab, result.student, **when)
+    gradebook.update_or_create_student(result.student)
+    assignment = gradebook.update_or_create_submission(result.lab, result.student, **when)
     submission = gradebook.find_submission_notebook(result.lab, result.lab, result.student)
     scores, is_late = _automatic_marks(result), assignment.total_seconds_late > 0
     grades = [(grade, scores.get(grade.name)) for grade in submission.grades]

@@ -1,15 +1,16 @@
 """Sort a folder of submissions into one notebook for each student and lab."""
 
+import contextlib
 import os
 import re
 import unicodedata
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
 from autograder.grading.results import Result, not_graded
-from course_utils.checking.labs import all_labs
+from course_utils.checking.labs import Lab, all_labs
 from course_utils.errors import CourseError
 from course_utils.loading.reading import (
     HIDDEN,
@@ -20,10 +21,29 @@ from course_utils.loading.reading import (
     read_notebook,
 )
 
+MOST_COPIES = 5
+
+
+@dataclass(frozen=True)
+class Submission:
+    """One student's work on one lab. It has several `copies` if any might be the final one."""
+
+    student: str
+    copies: list[Notebook]
+    notes: list[str]
+
+    @property
+    def lab(self) -> Lab:
+        return self.copies[0].lab
+
+    @property
+    def is_untouched(self) -> bool:
+        return not _attempted(self.copies[0])
+
 
 @dataclass
 class Intake:
-    accepted: list[tuple[str, Notebook]] = field(default_factory=list)  # lab by lab
+    accepted: list[Submission] = field(default_factory=list)  # lab by lab
     refused: list[Result] = field(default_factory=list)
     strays: list[Path] = field(default_factory=list)  # notebooks in no student's folder
 
@@ -41,12 +61,14 @@ def take_in(folder: Path, course: Path) -> Intake:
             students[_student_id(path)].append(path)
     if not any(find_notebooks(path) for paths in students.values() for path in paths):
         raise CourseError(f"{folder} has no submissions. The layout is <student>/<name>.ipynb.")
+    if len(students) == 1:
+        _refuse_a_class(next(iter(students.values()))[0])
     intake = Intake(strays=sorted(folder.glob("*.ipynb")))
     for student, folders in students.items():
         own = take_student(student, folders)
         intake.accepted += own.accepted
         intake.refused += own.refused
-    intake.accepted.sort(key=lambda submission: submission[1].lab.name)
+    intake.accepted.sort(key=lambda submission: submission.lab.name)
     return intake
 
 
@@ -57,33 +79,65 @@ def take_student(student: str, folders: list[Path], expected: str | None = None)
     unrelated = []
     files = [(folder, path) for folder in folders for path in find_notebooks(folder)]
     for folder, path in files:
-        # With no content to go by, the path is the only clue to the lab.
-        named = next((lab for lab in all_labs() if lab in str(path.relative_to(folder))), expected)
+        named = _lab_in_name(str(path.relative_to(folder))) or expected
         try:
             notebook = _read_inside(folder, path)
             readable[notebook.lab.name].append(notebook)
         except NoLab as error:
             unrelated.append((named, printable(str(error))))
         except CourseError as error:
-            problems[named].append(printable(str(error)))
+            problems[_lab_in_damaged(folder, path) or named].append(printable(str(error)))
     for named, cause in unrelated:
         if named is not None or not readable:
             problems[named].append(cause)
     if not files:
-        problems[expected].append("The student's folder holds no notebook.")
+        others = [path.relative_to(folder) for folder in folders for path in folder.rglob("*.*")]
+        problems[_lab_in_name(str(others)) or expected].append(_no_notebook(others))
 
     intake = Intake()
     for lab, notebooks in readable.items():
-        chosen = max(notebooks, key=_preference)
-        if lab in problems and not _attempted(chosen):
-            continue  # the work may well be in the file that cannot be read
-        notes = chosen.notes + problems.pop(lab, [])
-        if len(notebooks) > 1:
-            name = printable(chosen.path.name)
-            notes.append(f"Of {len(notebooks)} copies, {name} has the most work.")
-        intake.accepted.append((student, replace(chosen, notes=notes)))
+        submission = Submission(student, _candidates(notebooks), problems.pop(lab, []))
+        # Beside an untouched copy, the work may well be in the file that cannot be read.
+        if submission.is_untouched and (causes := submission.notes + problems.get(None, [])):
+            problems[lab] = causes
+            continue
+        if others := [n.path.name for n in notebooks if n not in submission.copies]:
+            names = printable(", ".join(others))
+            submission.notes.append(f"Passed over, as having the same work or less: {names}.")
+        intake.accepted.append(submission)
     intake.refused += [not_graded(student, lab, causes) for lab, causes in problems.items()]
     return intake
+
+
+def _refuse_a_class(folder: Path) -> None:
+    """Unpacking a download often leaves all the students one folder further down."""
+    inside = {path.relative_to(folder).parts[0] for path in find_notebooks(folder)}
+    people = [name for name in inside if (folder / name).is_dir() and name not in all_labs()]
+    if len(people) >= 3 and len(take_student("", [folder]).accepted) < len(people):
+        raise CourseError(f"{folder} seems to hold a class, not one student. Grade that folder.")
+
+
+def _no_notebook(files: list[Path]) -> str:
+    names = sorted(path.name for path in files if not path.name.startswith(HIDDEN))
+    only = f", only {printable(', '.join(names[:3]))}" if names else ""
+    advice = " Unpack the zip file." if ".zip" in only.lower() else ""
+    return f"The student's folder holds no notebook{only}.{advice}"
+
+
+def _lab_in_name(path: str) -> str | None:
+    return next((lab for lab in all_labs() if lab in path), None)
+
+
+def _lab_in_damaged(folder: Path, path: Path) -> str | None:
+    """The lab whose title or exercises a file that is not whole JSON still mentions."""
+    text = ""
+    with contextlib.suppress(OSError):
+        if _is_inside(folder, path) and path.is_file():
+            with path.open(encoding="utf-8", errors="ignore") as file:
+                text = file.read(10**6).replace("\0", "")
+    marks = {name: [f"# Lab {name[:2]}:", *lab.exercises] for name, lab in all_labs().items()}
+    counts = {name: sum(mark in text for mark in marks[name]) for name in marks}
+    return max(counts, key=counts.__getitem__) if any(counts.values()) else None
 
 
 def _student_id(folder: Path) -> str:
@@ -97,16 +151,23 @@ def _student_id(folder: Path) -> str:
 
 
 def _read_inside(folder: Path, path: Path) -> Notebook:
-    if not Path(os.path.realpath(path)).is_relative_to(folder.resolve()):
+    if not _is_inside(folder, path):
         raise CourseError(f"{path.name} is a link to a file outside the student's folder.")
     return read_notebook(path)
 
 
-def _preference(notebook: Notebook) -> tuple[int, bool, int, str]:
-    """Most exercises attempted; then not a checkpoint; then most text of the student's own."""
-    is_final = "-checkpoint" not in notebook.path.name
-    text = sum(len(cell.source) for cell in notebook.own_cells())
-    return _attempted(notebook), is_final, text, notebook.path.name
+def _is_inside(folder: Path, path: Path) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(folder.resolve())
+
+
+def _candidates(notebooks: list[Notebook]) -> list[Notebook]:
+    """The copies that attempt the most exercises and differ. Checkpoints count only if alone."""
+    rank = [(_attempted(n), "-checkpoint" not in n.path.name) for n in notebooks]
+    best = (n for n, own in zip(notebooks, rank, strict=True) if own == max(rank))
+    distinct = {tuple(cell.source for cell in n.own_cells()): n for n in best}
+    # Of copies that earn the same the first counts, and more text may be a fuller written answer.
+    ordered = sorted(distinct, key=lambda texts: -sum(map(len, texts)))
+    return [distinct[texts] for texts in ordered[:MOST_COPIES]]
 
 
 def _attempted(notebook: Notebook) -> int:

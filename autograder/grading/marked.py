@@ -13,7 +13,9 @@ from course_utils.loading.reading import Cell, Notebook, answer_marker
 
 Json = dict[str, Any]
 
-_NOT_FOUND = "No cell has this marker. The student's own cells are at the end of the notebook."
+_NOT_FOUND = (
+    "No answer is under this marker. The student's own cells are at the end of the notebook."
+)
 
 
 def marked_notebook(course: Course, submitted: Notebook, result: Result) -> str:

@@ -10,6 +10,7 @@ from autograder.course import Course
 from autograder.files import write_whole
 from autograder.grading.fingerprint import fingerprint
 from autograder.grading.gradebook import clear_marks, holds_marks, save_marks
+from autograder.grading.intake import Submission
 from autograder.grading.marked import marked_notebook
 from autograder.grading.results import Result, load_result, not_graded, save_result
 from course_utils.errors import CourseError, cause_of
@@ -44,19 +45,19 @@ def record_refusal(course: Course, gradebook: Gradebook, result: Result) -> Resu
     return result
 
 
-def standing_result(
-    course: Course, gradebook: Gradebook, student: str, notebook: Notebook
-) -> Result | None:
-    """The result of an earlier run, if it is wholly recorded and nothing has changed since."""
+def earlier_result(course: Course, submission: Submission) -> Result | None:
     with contextlib.suppress(FileNotFoundError, CourseError):
-        result = load_result(course.root, student, notebook.lab.name)
-        if (
-            result.fingerprint == fingerprint(notebook, course.trial)
-            and course.notebook("autograded", notebook.lab.name, student).exists()
-            and holds_marks(gradebook, result)
-        ):
-            return result
+        return load_result(course.root, submission.student, submission.lab.name)
     return None
+
+
+def still_stands(course: Course, gradebook: Gradebook, old: Result, submission: Submission) -> bool:
+    """Whether an earlier result is wholly recorded, and nothing has changed since."""
+    return (
+        old.fingerprint == fingerprint(submission, course.trial)
+        and course.notebook("autograded", submission.lab.name, submission.student).exists()
+        and holds_marks(gradebook, old)
+    )
 
 
 def copy_receipts(course: Course, step: str, lab: str, student: str) -> None:

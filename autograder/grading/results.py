@@ -45,6 +45,10 @@ class Result:
     def graded(self) -> bool:
         return self.status == "graded"
 
+    @property
+    def score(self) -> float:
+        return round(sum(exercise.score for exercise in self.exercises.values()), 2)
+
     def is_untouched(self, name: str) -> bool:
         """Whether the student left this exercise or question as it was handed out."""
         if name in self.exercises:

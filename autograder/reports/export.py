@@ -11,10 +11,11 @@ from nbgrader.api import Gradebook
 from autograder.course import Course
 from autograder.files import write_whole
 from autograder.grading.recording import copy_receipts
-from autograder.grading.results import Result, all_results
+from autograder.grading.results import Result, all_results, not_graded
 from autograder.reports.feedback import feedback_page
 from autograder.reports.marks import Marks, read_marks, total
 from course_utils.checking.labs import all_labs
+from course_utils.errors import CourseError
 
 COLUMNS = ("student", "lab", "status", "score", "max_score")
 MORE_COLUMNS = ("written_score", "written_max_score", "late_penalty", "notes")
@@ -27,12 +28,13 @@ def export_course(course: Course) -> None:
         graded = graded_submissions(course, gradebook)
     text = json.dumps({"format": 1, "submissions": [_entry(*pair) for pair in graded]}, indent=1)
     write_whole(course.root / "grades.json", text + "\n")
-    write_whole(course.root / "grades.csv", as_csv(graded))
     for result, marks in graded:
         if result.lab is not None:
             page = course.notebook("feedback", result.lab, result.student).with_suffix(".html")
             write_whole(page, feedback_page(result, marks))
             copy_receipts(course, "feedback", result.lab, result.student)
+    # Last, because Windows refuses while a spreadsheet has it open.
+    write_whole(course.root / "grades.csv", as_csv(graded))
 
 
 def graded_submissions(
@@ -40,10 +42,17 @@ def graded_submissions(
 ) -> Graded:
     """Each result with its marks: of these students and labs, or by default of all."""
     return [
-        (result, read_marks(gradebook, result))
+        _with_marks(gradebook, result)
         for result in all_results(course.root)
         if (not students or result.student in students) and (not labs or result.lab in labs)
     ]
+
+
+def _with_marks(gradebook: Gradebook, result: Result) -> tuple[Result, Marks]:
+    try:
+        return result, read_marks(gradebook, result)
+    except CourseError as error:
+        return not_graded(result.student, result.lab, [str(error)]), Marks()
 
 
 def as_csv(graded: Graded) -> str:

@@ -170,6 +170,14 @@ def all_labs(package: str = VISIBLE) -> dict[str, Lab]:
     return {lab.name: lab for lab in sorted(labs, key=lambda lab: lab.name)}
 
 
+def lab_named(name: str) -> Lab:
+    """The lab with this name or number."""
+    for lab in all_labs().values():
+        if name == lab.name or lab.name.startswith(f"{name.zfill(2)}_"):
+            return lab
+    raise CourseError(f"There is no lab {name}. The labs: {', '.join(all_labs())}.")
+
+
 def lab_of(exercise: str) -> Lab:
     """The lab that has this exercise. Exercise names are unique across the course."""
     for lab in all_labs().values():

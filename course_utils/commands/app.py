@@ -1,5 +1,6 @@
 """What the course's two commands share."""
 
+import io
 import sys
 from typing import Any
 
@@ -24,6 +25,8 @@ class App(typer.Typer):
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().__call__(*args, **kwargs)
         except CourseError as error:

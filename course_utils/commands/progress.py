@@ -48,7 +48,11 @@ def _show(notebook: Notebook, details: bool, workers: Workers) -> None:
     for question in lab.questions:
         text = notebook.written_answer(question)
         state = (
-            "its marker line is missing" if text is None else "written" if text else "not written"
+            "not found under its marker line"
+            if text is None
+            else "written"
+            if text
+            else "not written"
         )
         typer.echo(f"  {question:{width}}  {state}")
     for note in notebook.notes + run.notes:

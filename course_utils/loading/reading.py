@@ -1,22 +1,21 @@
 """Read a saved notebook, and find the student's work in it by content."""
 
 import re
-from dataclasses import dataclass
-from functools import cache, cached_property
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from course_utils.checking.labs import Lab, all_labs
 from course_utils.errors import CourseError
+from course_utils.loading.names import names_in
 from course_utils.loading.parsing import read_cells
 from course_utils.paths import NOTEBOOKS
 
 UNANSWERED = "YOUR ANSWER HERE"
 HIDDEN = (".", "__MACOSX")  # how the names of files and folders that are not work begin
 _ENDINGS = (".ipynb", ".ipynb.json", ".ipynb.txt")  # a browser may add the second
-_DEFINITION = re.compile(
-    r"^(?:(?:def|class)[ \t]+(\w+)|(\w+)[ \t]*[:=]|from[ \t]+\S+[ \t]+import[ \t](.*))",
-    re.MULTILINE,
-)
 _BORROWING = re.compile(r"^[ \t]*(?:from|import)[ \t]+(solutions|autograder)\b", re.MULTILINE)
 
 
@@ -30,11 +29,10 @@ class Cell:
     source: str
     is_code: bool
 
-    @cached_property
+    @property
     def names(self) -> frozenset[str]:
-        """What the lines at the top level define, assign or import, even if the cell is broken."""
-        lines = (" ".join(groups) for groups in _DEFINITION.findall(self.source))
-        return frozenset(re.findall(r"\w+", " ".join(lines)))
+        """What the cell defines, assigns or imports, or seems to if it is broken."""
+        return names_in(self.source).binds
 
 
 @dataclass(frozen=True)
@@ -46,16 +44,24 @@ class Notebook:
     cells: list[Cell]
     notes: list[str]
 
-    def answer_cell(self, exercise: str) -> Cell | None:
-        """The last code cell that defines the name."""
-        return next((c for c in reversed(self.cells) if c.is_code and exercise in c.names), None)
+    def answer_cell(self, exercise: str, but: Container[int] = ()) -> Cell | None:
+        """The last code cell that defines the name, leaving out those with these numbers."""
+        code = (cell for cell in reversed(self.cells) if cell.is_code and cell.number not in but)
+        return next((cell for cell in code if exercise in cell.names), None)
 
     def written_answer(self, question: str) -> str | None:
-        """The text under the question's marker: "" if untouched, None if the marker is gone."""
-        marked = [cell for cell in self.cells if answer_marker(question) in cell.source]
-        texts = [cell.source.replace(answer_marker(question), "") for cell in marked]
-        texts = [text.replace(UNANSWERED, "").strip() for text in texts]
-        return next(filter(None, reversed(texts)), "") if marked else None
+        """The text under the question's marker, with any text cells added straight after it.
+
+        It is "" if the student wrote nothing, and None if the answer may be anywhere.
+        """
+        own, marker, texts = self.own_cells(), answer_marker(question), []
+        prose = [cell for cell in own if not cell.is_code and marker not in cell.source]
+        for cell in (cell for cell in self.cells if marker in cell.source):
+            later = (other for other in self.cells[cell.number :] if other.source.strip())
+            parts = [cell, *takewhile(prose.__contains__, later)]
+            text = "\n\n".join(part.source for part in parts)
+            texts.append(text.replace(marker, "").replace(UNANSWERED, "").strip())
+        return next(filter(None, reversed(texts)), "" if texts and not prose else None)
 
     def own_cells(self) -> list[Cell]:
         """The cells that the student added or edited."""
@@ -86,20 +92,37 @@ def read_notebook(path: Path) -> Notebook:
     lab = max(all_labs().values(), key=lambda lab: len(mentioned.intersection(lab.exercises)))
     if mentioned.isdisjoint(lab.exercises):
         raise NoLab(f"{path.name} belongs to no lab: it has none of the course's exercises.")
-    notes = []
-    for name in lab.exercises:
-        defining = [cell for cell in cells if name in cell.names]
-        in_code = [cell for cell in defining if cell.is_code]
-        if len(in_code) > 1:
-            notes.append(f"{name} is defined in {len(in_code)} cells. The last one counts.")
-        elif defining and not in_code:
-            cell = defining[-1]
-            cells[cell.number - 1] = Cell(cell.number, cell.source, is_code=True)
-            notes.append(f"{name} was in a text cell, which was run as code.")
+    notes = [note for name in lab.exercises if (note := _settle_answer(name, cells, lab))]
+    defined = set().union(*(cell.names for cell in cells if cell.is_code))
+    for other in all_labs().values():
+        if other is not lab and defined.issuperset(other.exercises):
+            notes.append(f"The file also holds {other.name}, which needs a file of its own.")
     for cell in cells:
         if cell.is_code and (found := _BORROWING.search(cell.source)):
             notes.append(f"Cell {cell.number} imports {found[1]}, which a submission cannot use.")
     return Notebook(path, lab, cells, notes)
+
+
+def _settle_answer(name: str, cells: list[Cell], lab: Lab) -> str | None:
+    """Change `cells` so that the student's own definition is the one to run. Return any note."""
+    given = {cell.source.strip() for cell in lab_cells(lab.name)}
+    in_text = re.compile(rf"\b(def|class) +{name}\b")
+    defining = [c for c in cells if name in c.names and (c.is_code or in_text.search(c.source))]
+    stubs = [cell for cell in defining if cell.source.strip() in given]
+    own = [cell for cell in defining if cell not in stubs]
+    in_code, note = [cell for cell in own if cell.is_code], None
+    if len(in_code) > 1:
+        note = f"{name} is defined in {len(in_code)} cells. The last one counts."
+    elif not own:
+        return None
+    elif not in_code:
+        if stubs and not names_in(own[-1].source).is_exact:
+            return f"{name} seems to be in a text cell, which is not Python and was not run."
+        cells[own[-1].number - 1] = replace(own[-1], is_code=True)
+        note = f"{name} was in a text cell, which was run as code."
+    for stub in stubs:
+        cells[stub.number - 1] = replace(stub, is_code=False)
+    return note
 
 
 @cache

@@ -1,10 +1,12 @@
-"""Undo what a notebook's cells did to the tools and settings that the cases rely on."""
+"""Undo what a notebook's code did to the tools and settings that the cases rely on."""
 
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from course_utils.torch_private import leave_all_modes
 
 _COURSE = ("course_utils.", "_cases")
 _COMPARISONS = ("equal", "allclose", "isclose", "assert_close")
@@ -44,4 +46,5 @@ class Snapshot:
         for owner, name, function in self._functions:
             if getattr(owner, name, None) is not function:
                 setattr(owner, name, function)
+        leave_all_modes()
         torch.compiler.set_stance("default")

@@ -1,5 +1,6 @@
 """An IPython shell that runs a notebook's cells for their definitions."""
 
+import ast
 import tempfile
 from typing import Any
 
@@ -15,6 +16,25 @@ _IGNORED_MAGICS = {
 
 class LoadingShell(InteractiveShell):
     """Magics work, but shell commands and `%pip` do nothing, and errors are not printed."""
+
+    only_definitions = False
+
+    async def run_ast_nodes(
+        self,
+        nodelist: list[ast.stmt],
+        cell_name: str,
+        interactivity: str = "none",
+        compiler: Any = compile,
+        result: Any = None,
+    ) -> bool:
+        """After an error, such as the import of a package that is not here, go on defining."""
+        first_error = None
+        for node in nodelist:
+            if _is_definition(node) or not (first_error or self.only_definitions):
+                await super().run_ast_nodes([node], cell_name, "none", compiler, result)
+                first_error = first_error or result.error_before_exec or result.error_in_exec
+        result.error_before_exec, result.error_in_exec = None, first_error
+        return first_error is not None
 
     def system(self, cmd: str) -> None:
         pass
@@ -37,7 +57,13 @@ class LoadingShell(InteractiveShell):
         pass
 
 
-def make_shell() -> InteractiveShell:
+def _is_definition(node: ast.stmt) -> bool:
+    if isinstance(node, ast.Assign | ast.AnnAssign):
+        return not any(isinstance(part, ast.Call) for part in ast.walk(node))
+    return isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom)
+
+
+def make_shell() -> LoadingShell:
     """A shell that keeps nothing on disk."""
     with tempfile.TemporaryDirectory() as profile:
         config = Config(HistoryManager={"enabled": False})

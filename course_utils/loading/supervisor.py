@@ -71,6 +71,7 @@ class Supervisor:
         lab = all_labs(trial.cases)[plan["lab"]]
         self._run = Run(lab, {name: {} for name in lab.exercises})
         self._cells: dict[int, str] = {}
+        self._cut_down: set[int] = set()  # the cells of which only the definitions are run
         self._stops_in_a_row: Counter[str] = Counter()
         self._killed_once: set[Step] = set()
         self._seconds = 0.0
@@ -79,7 +80,8 @@ class Supervisor:
         self._cells = dict(cells)
         memory = int(self._limits.memory_megabytes * 1e6)
         while cases := self._run.todo():
-            job = {"cells": list(self._cells.values()), "cases": cases, "memory_bytes": memory}
+            sources = [(text, number in self._cut_down) for number, text in self._cells.items()]
+            job = {"cells": sources, "cases": cases, "memory_bytes": memory}
             with self._workers.start(self._plan, job) as replies:
                 self._wait_until_ready(replies)
                 self._follow([*self._cells, *cases], replies)
@@ -118,7 +120,7 @@ class Supervisor:
         if not isinstance(step, int):
             self._run.outcomes[step[0]][step[1]] = outcome
             self._stops_in_a_row[step[0]] = 0
-        elif not outcome.passed:
+        elif not outcome.passed and step not in self._cut_down:
             detail = f"Cell {step} raised {outcome.detail}"
             self._run.broken_cells[step] = Outcome("failed", detail, hint_applies=False)
 
@@ -127,8 +129,11 @@ class Supervisor:
         if str(stop) == KILLED and step not in self._killed_once:
             self._killed_once.add(step)
         elif isinstance(step, int):
-            del self._cells[step]
-            detail = f"Cell {step} {stop}, and was left out."
+            if step in self._cut_down:
+                del self._cells[step]
+            self._cut_down.add(step)
+            remedy = "only its definitions were run" if step in self._cells else "it was left out"
+            detail = f"Cell {step} {stop}, so {remedy}."
             self._run.broken_cells[step] = Outcome(stop.status, detail, hint_applies=False)
         else:
             name, case_id = step

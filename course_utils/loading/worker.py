@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy
 import psutil
 import torch
 
@@ -21,6 +23,7 @@ from course_utils.checking.tracebacks import is_out_of_memory
 from course_utils.isolation.confinement import Confinement
 from course_utils.isolation.keeper import Job
 from course_utils.loading.restoring import Snapshot
+from course_utils.loading.shadowing import Shadowing
 from course_utils.loading.shell import make_shell
 from course_utils.loading.withholding import lab_with_cases
 from course_utils.paths import WITHHELD
@@ -73,16 +76,22 @@ class LabRunner:
         for name in ("HOME", "TMPDIR", "TEMP", "TMP"):
             os.environ[name] = scratch
         keep_compiler_files_in(scratch)
+        random.seed(0)
+        numpy.random.seed(0)
         return self._confinement.apply(Path(scratch), job["memory_bytes"])
 
     def _steps(self, job: Job) -> Iterator[Outcome]:
-        for source in job["cells"]:
+        shadowing = Shadowing(self._shell.user_ns, {name for name, _ in self._cases})
+        for source, only_definitions in job["cells"]:
+            self._shell.only_definitions = only_definitions
             yield self._run_cell(source)
+            shadowing.note_definitions()
         for name, case_id in job["cases"]:
             _reopen_output()
             self._snapshot.restore()
             os.chdir(job["scratch"])
-            yield self._cases[name, case_id].run(name, self._shell.user_ns)
+            with shadowing.undone_for(name):
+                yield self._cases[name, case_id].run(name, self._shell.user_ns)
 
     def _run_cell(self, source: str) -> Outcome:
         _reopen_output()
