@@ -91,8 +91,8 @@ def take_student(student: str, folders: list[Path], expected: str | None = None)
         if named is not None or not readable:
             problems[named].append(cause)
     if not files:
-        others = [path.relative_to(folder) for folder in folders for path in folder.rglob("*.*")]
-        problems[_lab_in_name(str(others)) or expected].append(_no_notebook(others))
+        found = [path.relative_to(folder) for folder in folders for path in folder.rglob("*.*")]
+        problems[_lab_in_name(str(found)) or expected].append(_no_notebook(found))
 
     intake = Intake()
     for lab, notebooks in readable.items():
