@@ -14,6 +14,7 @@ dependencies:
   - nbformat>=5.10
   - nbgrader>=0.9.5,<0.10
   - nbval>=0.11
+  - networkx>=3.2
   - psutil>=6
   - pygraphviz>=2
   - rich>=13

@@ -11,23 +11,44 @@ import torch
 import torch._dynamo
 import torch._dynamo.guards
 import torch._inductor.config
+from torch._C import DispatchKey
+from torch._C import _AutoDispatchBelowAutograd as below_autograd
+from torch._dispatch.python import suspend_functionalization
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo.exc import BackendCompilerFailed
-from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.aot_autograd import aot_function, make_boxed_func
+from torch._functorch.partitioners import _extract_fwd_bwd_modules as extract_halves
 from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
-from torch._ops import OpOverload
+from torch._guards import detect_fake_mode as current_fake_mode
+from torch._higher_order_ops.utils import save_values_for_backward, saved_values
+from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._subclasses.functional_tensor import FunctionalTensor, dispatch_functionalize
+from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import _CachedTorchDispatchMode as ReplayingMode
+from torch.utils.checkpoint import _CachingTorchDispatchMode as RecordingMode
 
 __all__ = [
     "BackendCompilerFailed",
+    "DispatchKey",
     "FakeTensorMode",
+    "FunctionalTensor",
+    "HigherOrderOperator",
     "OpOverload",
+    "ProxyTorchDispatchMode",
+    "RecordingMode",
+    "ReplayingMode",
     "TorchDispatchMode",
     "aot_autograd",
+    "aot_function",
+    "below_autograd",
+    "current_fake_mode",
     "default_partition",
+    "dispatch_functionalize",
+    "extract_halves",
     "fake_mode_of",
     "fresh_compiler",
     "graph_breaks",
@@ -37,6 +58,9 @@ __all__ = [
     "leave_all_modes",
     "make_boxed_func",
     "min_cut_rematerialization_partition",
+    "outside_all_modes",
+    "save_values_for_backward",
+    "saved_values",
     "schemas",
     "storage_id",
     "tensor_guards",
@@ -108,6 +132,13 @@ def leave_all_modes() -> None:
         torch._C._pop_torch_function_stack()
     while torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
         torch._C._autograd._pop_saved_tensors_default_hooks()
+
+
+@contextmanager
+def outside_all_modes() -> Iterator[None]:
+    """Run a block unseen by tracing, functionalisation and any other dispatch mode."""
+    with suspend_functionalization(), _disable_current_modes():
+        yield
 
 
 def schemas(op: Any) -> list[tuple[Any, list[Any]]]:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from course_utils.attention import Allowed
 from course_utils.graphs import storage_id
+from course_utils.parts.attention import Allowed
 from course_utils.torch_private import TorchDispatchMode, tree_leaves
 
 # The largest score, the sum of weights and the weighted sum of values, for each query.

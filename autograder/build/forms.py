@@ -72,7 +72,8 @@ def _exercise(task: Task, lab: Lab, seed: int) -> Iterator[NotebookNode]:
     reference = code_reference(lab.module, name)
     number = list(lab.exercises).index(name) + 1
     length = "1 line" if reference.lines == 1 else f"about {reference.lines} lines"
-    facts = f"`{name}` · {points} points · {task.minutes} minutes · {length}"
+    worth = "1 point" if points == 1 else f"{points} points"
+    facts = f"`{name}` · {worth} · {task.minutes} minutes · {length}"
     yield _statement(task, f"Exercise {number}", facts)
     yield _graded(new_code_cell(reference.with_regions), name, solution=True)
     test = (

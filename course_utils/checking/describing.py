@@ -29,7 +29,8 @@ def _describe(value: Any) -> str:
     if isinstance(value, Tensor):
         dtype = str(value.dtype).removeprefix("torch.")
         tracked = ", requires grad" if value.requires_grad else ""
-        return f"{dtype} tensor of shape {tuple(value.shape)}{tracked}"
+        kind = "parameter" if isinstance(value, nn.Parameter) else "tensor"
+        return f"{dtype} {kind} of shape {tuple(value.shape)}{tracked}"
     if isinstance(value, nn.Module):
         inside = value.extra_repr() or ", ".join(name for name, _ in value.named_children())
         mode = f" in {'training' if value.training else 'eval'} mode"

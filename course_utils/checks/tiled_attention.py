@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from course_utils.attention import attention_op, everything, whole_mask
 from course_utils.checking.expect import (
     expect,
     expect_close,
@@ -19,6 +18,7 @@ from course_utils.checking.expect import (
 )
 from course_utils.checking.labs import DIRECT, Judge, Lab, Numbers, Program
 from course_utils.graphs.meters import Usage, measure
+from course_utils.parts.attention import attention_op, everything, whole_mask
 from course_utils.torch_private import TorchDispatchMode
 
 LAB = Lab(

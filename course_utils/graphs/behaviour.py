@@ -42,14 +42,17 @@ def observe(function: Callable[..., Any], inputs: Sequence[Any]) -> Behaviour:
     inputs = copy.deepcopy(list(inputs))
     tensors = _tensors_in(inputs)
     learnable = [tensor for tensor in tensors if tensor.requires_grad]
-    with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(torch.is_grad_enabled()):
-        outputs = tree_leaves(function(*inputs))
-        random_state, grad_mode = torch.get_rng_state(), torch.is_grad_enabled()
+    with torch.random.fork_rng(devices=[]):
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            outputs = tree_leaves(function(*inputs))
+            random_state, grad_mode = torch.get_rng_state(), torch.is_grad_enabled()
+        # Before the generator is wound back, or a backward pass that draws again would get lucky.
+        gradients = _gradients(outputs, learnable)
     storages = [storage_id(tensor) for tensor in tensors + _tensors_in(outputs)]
     return Behaviour(
         outputs=outputs,
         inputs_afterwards=tensors,
-        gradients=_gradients(outputs, learnable),
+        gradients=gradients,
         shared_memory=[storages.index(storage) for storage in storages],
         random_state=random_state,
         grad_mode=grad_mode,

@@ -80,11 +80,16 @@ def _bind(schema: Any, node: Node) -> dict[str, Any] | None:
     parameters = {_keyword(parameter.name): parameter for parameter in schema.arguments}
     positional = [name for name, parameter in parameters.items() if not parameter.kwarg_only]
     named = {name: p.default_value for name, p in parameters.items() if p.has_default_value()}
-    named |= dict(zip(positional, node.args, strict=False))
+    args = node.args
+    # A method whose only parameter is a list of integers also takes them one by one.
+    takes_a_list = len(positional) == 2 and str(parameters[positional[1]].type) == "List[int]"
+    if node.op == "call_method" and takes_a_list and (len(args) > 2 or type(args[-1]) is int):
+        args = (args[0], args[1:])
+    named |= dict(zip(positional, args, strict=False))
     named |= {_keyword(name): value for name, value in node.kwargs.items()}
     if named.get("out") is None:
         named.pop("out", None)
-    if len(node.args) > len(positional) or named.keys() != parameters.keys():
+    if len(args) > len(positional) or named.keys() != parameters.keys():
         return None
     return {name: named[name] for name in parameters}
 

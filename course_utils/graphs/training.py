@@ -28,26 +28,35 @@ class Partition:
     state: list[int]  # the positions of the forward graph's inputs that are parameters or buffers
 
 
+Partitioner = Callable[..., tuple[GraphModule, GraphModule]]
+
+
 def partitions(
     program: Callable[..., Any],
     *args: Any,
-    partitioner: Callable[..., tuple[GraphModule, GraphModule]] = default_partition,
+    partitioner: Partitioner = default_partition,
     dynamic: bool = False,
 ) -> list[Partition]:
     """Run a copy of `program(*args)` forwards, and return a partition for each of its graphs."""
-    found = []
+    found: list[Partition] = []
+    program, args = copy.deepcopy((program, args))
+    with fresh_compiler(), torch.random.fork_rng(devices=[]):
+        torch.compile(program, backend=partitioning_backend(partitioner, found), dynamic=dynamic)(
+            *args
+        )
+    return found
+
+
+def partitioning_backend(partitioner: Partitioner, found: list[Partition]) -> Callable[..., Any]:
+    """A backend that runs both halves as they are, and adds each partition to `found`."""
 
     def partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
         # Copying a joint graph trips a deprecation inside torch, which no user can act on.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            whole = copy.deepcopy(joint)
+            whole = GraphModule(joint, copy.deepcopy(joint.graph))  # constants stay real
         forward, backward = partitioner(joint, inputs, **options)
         results, state = options["num_fwd_outputs"], options["static_lifetime_input_indices"]
         found.append(Partition(whole, forward, backward, results, list(state or [])))
         return forward, backward
 
-    backend = aot_autograd(fw_compiler=lambda gm, _: make_boxed_func(gm), partition_fn=partition)
-    program, args = copy.deepcopy((program, args))
-    with fresh_compiler(), torch.random.fork_rng(devices=[]):
-        torch.compile(program, backend=backend, dynamic=dynamic)(*args)
-    return found
+    return aot_autograd(fw_compiler=lambda gm, _: make_boxed_func(gm), partition_fn=partition)

@@ -29,7 +29,9 @@ def show_code(gm: GraphModule) -> None:
     lines = [f"def forward({', '.join(['self', *names])}):"]
     for line in gm.code.strip().splitlines()[1:]:
         line = re.sub(r";  (\w+ = )+None$", "", line).replace("torch.ops.", "")
-        if line.partition(" = ")[0].strip() not in names:
+        # A joint graph takes and returns nests, which it flattens and builds again.
+        line = re.sub(r"pytree.tree_unflatten\(\[(.*)\], self._out_spec\)", r"\1", line)
+        if line.partition(" = ")[0].strip() not in names and "tree_flatten_spec" not in line:
             lines.append(line)
     _show_python("\n".join(lines))
 

@@ -1,0 +1,293 @@
+from tests.answers import right, wrong
+
+RANDOM = 'torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())'
+BY_WORK = "sorted(choices, key=lambda choice: sum(map(multiply_adds, choice)))"
+CHOICES = "[c for size in range(len(products) + 1) for c in combinations(products, size)]"
+PREFIXES = (
+    "[sorted(products, key=multiply_adds, reverse={})[:size] for size in range(len(products) + 1)]"
+)
+
+ANSWERS = [
+    wrong(
+        "saving_cost",
+        "the first parameter",
+        {"in parameters": "in list(parameters)[:1]"},
+        fails="rows of two parameters",
+    ),
+    wrong(
+        "min_cut_partition",
+        "parameters come first",
+        {
+            "[placeholders[index] for index in static_lifetime_input_indices]": "placeholders[: len(static_lifetime_input_indices)]"
+        },
+        fails="parameters cost nothing",
+    ),
+    wrong(
+        "within_budget",
+        "one result",
+        {"halves[0], results": "halves[0], 1"},
+        fails="two results and only parameters to save",
+    ),
+    wrong(
+        "within_budget",
+        "three products at most",
+        {"len(products) + 1": "4"},
+        fails="four products in a row",
+    ),
+    wrong(
+        "backward_nodes",
+        "direct users only",
+        {
+            "not found.isdisjoint(node.all_input_nodes)": "any(map(is_tangent, node.all_input_nodes))"
+        },
+        fails="a chain",
+    ),
+    wrong(
+        "backward_nodes", "the output too", {"calls(joint)": "joint.graph.nodes"}, fails="one sine"
+    ),
+    wrong(
+        "backward_nodes",
+        "by position",
+        "def backward_nodes(joint): return {n for n in joint.graph.nodes if n.meta.get('partitioner_tag') == 'is_backward'}",
+        fails="one sine",
+    ),
+    wrong(
+        "backward_nodes",
+        "the first tangent",
+        {
+            "{node for node in joint.graph.nodes if is_tangent(node)}": "{next(filter(is_tangent, joint.graph.nodes))}"
+        },
+        fails="two results and a list",
+    ),
+    right(
+        "backward_nodes",
+        "a search along users",
+        """
+        def backward_nodes(joint):
+            seen, todo = set(), list(filter(is_tangent, joint.graph.nodes))
+            while todo:
+                node = todo.pop()
+                if node.op != "output" and node not in seen:
+                    seen.add(node)
+                    todo.extend(node.users)
+            return seen
+        """,
+    ),
+    wrong(
+        "may_recompute",
+        "all that is cheap",
+        {RANDOM: "False"},
+        fails="dropout and its two results",
+        textbook=True,
+    ),
+    wrong(
+        "may_recompute",
+        "random by name",
+        {RANDOM: "'rand' in node.name or 'dropout' in node.name"},
+        fails="other draws",
+    ),
+    wrong(
+        "may_recompute",
+        "inputs too",
+        {'node.op == "placeholder"': "False"},
+        fails="pointwise ops views and sums",
+    ),
+    wrong(
+        "may_recompute",
+        "all products or none",
+        {"node in products": "bool(products)"},
+        fails="one product is allowed",
+    ),
+    right(
+        "may_recompute",
+        "lab 02's helper",
+        """
+        def may_recompute(node, products=()):
+            from course_utils.graphs import draws_random
+
+            return node.op != "placeholder" and not draws_random(node) and (node in products or not multiply_adds(node))
+        """,
+    ),
+    wrong(
+        "saving_cost",
+        "a tensor's own bytes",
+        "def saving_cost(node, parameters): return getattr(example_value(node), 'nbytes', math.inf)",
+        fails="views",
+        textbook=True,
+    ),
+    wrong(
+        "saving_cost",
+        "tuples are free",
+        {"return math.inf": "return 0"},
+        fails="a tuple and a mask",
+    ),
+    wrong(
+        "saving_cost",
+        "only the parameter itself",
+        {"storage_id(value) == storage_id(example_value(other))": "node is other"},
+        fails="a parameter and its transpose",
+    ),
+    right(
+        "saving_cost",
+        "storages compared",
+        """
+        def saving_cost(node, parameters):
+            if not torch.is_tensor(node.meta["val"]):
+                return float("inf")
+            storage = node.meta["val"].untyped_storage()
+            return storage.size() * all(p.meta["val"].untyped_storage() is not storage for p in parameters)
+        """,
+    ),
+    wrong(
+        "flow_network",
+        "only inputs are sources",
+        {"not recomputable(node)": 'node.op == "placeholder"'},
+        fails="what cannot be run again",
+    ),
+    wrong(
+        "flow_network",
+        "forgets the gradients",
+        {"node in gradients or ": ""},
+        fails="a gradient that needs no tangent",
+    ),
+    wrong(
+        "flow_network",
+        "every output",
+        {"gradient_nodes(joint, results)": "gradient_nodes(joint, 0)"},
+        fails="nothing to save",
+    ),
+    wrong(
+        "flow_network",
+        "the source feeds the wrong end",
+        {'"source", (node, "in")': '"source", (node, "out")'},
+        fails="three sines",
+    ),
+    wrong(
+        "flow_network",
+        "no ends unless used",
+        {'network.add_nodes_from(["source", "sink"])': "pass"},
+        fails="nothing to save",
+    ),
+    right(
+        "flow_network",
+        "backward nodes in the network",
+        """
+        def flow_network(joint, results, recomputable, cost):
+            late, net = backward_nodes(joint), nx.DiGraph()
+            net.add_node("sink")
+            edges = [((g, "out"), "sink") for g in gradient_nodes(joint, results) if g not in late]
+            for node in list(joint.graph.nodes)[:-1]:
+                edges += [((node, "out"), (user, "in")) for user in node.users if user.op != "output"]
+                if node in late:
+                    edges.append(((node, "in"), "sink"))
+                    continue
+                net.add_edge((node, "in"), (node, "out"), capacity=cost(node))
+                edges += [] if recomputable(node) else [("source", (node, "in"))]
+            net.add_edges_from(edges, capacity=math.inf)
+            return net
+        """,
+    ),
+    wrong(
+        "min_cut_partition",
+        "recomputes draws",
+        {"may_recompute(node, products)": 'node.op != "placeholder"'},
+        fails="dropout between two sines",
+        textbook=True,
+    ),
+    wrong(
+        "min_cut_partition",
+        "pays for parameters",
+        {"saving_cost(node, parameters)": "saving_cost(node, [])"},
+        fails="parameters cost nothing",
+    ),
+    wrong(
+        "min_cut_partition",
+        "saves the inputs that reach the cut",
+        {'(n, "out") in after': 'n.op == "placeholder"'},
+        fails="a sum and two sines",
+    ),
+    wrong(
+        "min_cut_partition",
+        "drops the products",
+        {"may_recompute(node, products)": "may_recompute(node)"},
+        fails="the products that are allowed",
+    ),
+    right(
+        "min_cut_partition",
+        "by the edges that cross",
+        """
+        def min_cut_partition(joint, inputs, num_fwd_outputs, products=(), **options):
+            state = [n for i, n in enumerate(joint.graph.nodes) if i in options["static_lifetime_input_indices"]]
+            net = flow_network(joint, num_fwd_outputs, lambda n: may_recompute(n, products), lambda n: saving_cost(n, state))
+            near, far = nx.minimum_cut(net, "source", "sink", flow_func=nx.flow.edmonds_karp)[1]
+            return split_joint(joint, {u[0] for u, v in nx.edge_boundary(net, near, far)}, num_fwd_outputs)
+        """,
+    ),
+    wrong(
+        "within_budget",
+        "largest first",
+        {CHOICES: PREFIXES.format(True)},
+        fails="two small products beat a large one and another",
+    ),
+    wrong(
+        "within_budget",
+        "smallest first",
+        {CHOICES: PREFIXES.format(False)},
+        fails="one large product beats two small ones",
+    ),
+    wrong(
+        "within_budget",
+        "fewest products",
+        {BY_WORK: "choices"},
+        fails="the larger product is the cheaper",
+    ),
+    wrong(
+        "within_budget", "strictly below", {"<= budget": "< budget"}, fails="one product too many"
+    ),
+    wrong(
+        "within_budget",
+        "does its best",
+        {'raise ValueError(f"No partition keeps as little as {budget} bytes.")': "return halves"},
+        fails="a budget that only drawing again could meet",
+    ),
+    right(
+        "within_budget",
+        "tries every choice",
+        """
+        def within_budget(budget):
+            def partition(joint, inputs, *, num_fwd_outputs, static_lifetime_input_indices, **_):
+                heavy = [n for n in set(calls(joint)) - backward_nodes(joint) if multiply_adds(n)]
+                fitting = []
+                for bits in range(2 ** len(heavy)):
+                    chosen = {n for i, n in enumerate(heavy) if bits >> i & 1}
+                    f, b = min_cut_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, static_lifetime_input_indices=static_lifetime_input_indices, products=chosen)
+                    if bytes_kept(f, num_fwd_outputs, static_lifetime_input_indices) <= budget:
+                        fitting.append((f, b))
+                return min(fitting, key=lambda halves: sum(multiply_adds(n) for n in calls(halves[1])))
+            return partition
+        """,
+    ),
+    wrong(
+        "break_recomputation",
+        "a draw that it knows",
+        "def break_recomputation(x): return x * torch.rand_like(x)",
+        fails="its gradients go wrong",
+    ),
+    wrong(
+        "break_recomputation",
+        "a draw that backward does not need",
+        {"x * torch": "x + torch"},
+        fails="its gradients go wrong",
+    ),
+    wrong(
+        "break_recomputation",
+        "wrong under any partitioner",
+        "def break_recomputation(x): return x * (1 + torch.compiler.is_compiling())",
+        fails="its gradients go wrong",
+    ),
+    right(
+        "break_recomputation",
+        "normal noise",
+        "def break_recomputation(x): return torch.normal(x.detach(), 1.0) * x",
+    ),
+]
