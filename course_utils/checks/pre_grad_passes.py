@@ -598,7 +598,8 @@ def expect_miscompiled(program, x) -> None:
     expect_miscompile(program, x, sink_carelessly, correct=lambda gm: 0)
 
 
-@break_sinking.case(x=matrix)
+# Some faults show only on large values, and a small matrix may happen to have none.
+@break_sinking.case(x=lambda: torch.randn(32, 32))
 def the_careless_pass_miscompiles_it(break_sinking, x):
     """When is the op applied to each piece not the op applied to the whole?"""
     expect_miscompiled(break_sinking, x)

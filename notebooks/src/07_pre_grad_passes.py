@@ -492,7 +492,7 @@ show_source(sink_carelessly)
 # %% [markdown] minutes=10
 # ### Miscompile it
 #
-# Write a function of one float32 matrix that Dynamo captures as one graph, and that behaves
+# Write a function of one 32 by 32 float32 matrix that Dynamo captures as one graph, and that behaves
 # differently after `sink_carelessly`. A difference in gradients counts. Without the pass, the graph
 # must agree with eager.
 #
@@ -516,7 +516,7 @@ with needs("break_sinking", "sink_cat_after_pointwise"):
         (f"torch {torch.__version__}", pre_grad.sink_cat_after_pointwise),
         ("yours", sink_cat_after_pointwise),
     ):
-        gm, inputs = capture(break_sinking, torch.randn(4, 4, requires_grad=True))
+        gm, inputs = capture(break_sinking, torch.randn(32, 32, requires_grad=True))
         before = copy.deepcopy(gm)
         a_pass(gm)
         verdicts[name] = compare(before, gm, inputs)
