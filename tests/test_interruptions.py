@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from functools import partial
 
 import psutil
 import pytest
@@ -32,7 +33,10 @@ def test_a_stopped_run_leaves_nothing_running_and_is_taken_up_again(tmp_path, st
     line = command_line("compile-grader", "grade", folder, "--course", course.root, "--jobs", 3)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     environment = os.environ | {"TMPDIR": str(temporary)}
-    with subprocess.Popen(line, env=environment, start_new_session=True, **pipes) as grading:
+    # If the tests run as a shell's background job, they and their children ignore Ctrl-C.
+    hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    apart = {"start_new_session": True, "preexec_fn": hear_ctrl_c}
+    with subprocess.Popen(line, env=environment, **apart, **pipes) as grading:
         try:
             assert sorted(grading.stdout.readline().split()[0] for _ in QUICK) == QUICK
             family = psutil.Process(grading.pid).children(recursive=True)
@@ -40,7 +44,7 @@ def test_a_stopped_run_leaves_nothing_running_and_is_taken_up_again(tmp_path, st
             assert "Another compile-grader" in refusal(*["compile-grader", *line[1:]])
         finally:
             os.killpg(grading.pid, stop)
-        complaint = grading.stderr.read()
+        complaint = grading.communicate(timeout=120)[1]
     if stop == signal.SIGINT:
         assert (grading.returncode, "run the same command" in complaint) == (130, True)
         assert len(entries(course)) == 2
