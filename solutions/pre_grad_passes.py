@@ -103,10 +103,8 @@ def swapped_source(node: Node) -> Node | None:
         swaps = order == [*range(rank - 2), rank - 1, rank - 2]
     elif name == "transpose":
         swaps = {arguments(node)[key] % rank for key in ("dim0", "dim1")} == {rank - 2, rank - 1}
-    elif name == "getattr":
-        swaps = node.args[1] == "mT" or (node.args[1] == "T" and rank == 2)
     else:
-        swaps = name == "t"
+        swaps = name in ("t", "mT") or (name == "T" and rank == 2)
     return node.all_input_nodes[0] if swaps else None
 
 

@@ -332,7 +332,7 @@ def negative_dimensions(cube):
 
 @swapped_source.case(swaps(3), weight=2)
 def transpose_and_mT(cube):
-    """`cube.mT` is a call of `getattr`. The two dimensions of a transpose come in either order."""
+    """`op_name` knows `mT` too. The two dimensions of a transpose come in either order."""
     return cube.transpose(2, 1), torch.transpose(cube, dim0=1, dim1=2), cube.mT
 
 

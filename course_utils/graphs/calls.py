@@ -16,6 +16,7 @@ _OP_SYNONYMS = {f"i{name}": f"{name}_" for name in _AUGMENTED}
 _OP_SYNONYMS |= {f"i{name}": f"bitwise_{name}_" for name in _AUGMENTED_BITWISE}
 # Python's `operator` module adds these underscores to avoid keywords. They do not mean in-place.
 _OP_SYNONYMS |= {"and_": "bitwise_and", "or_": "bitwise_or", "not_": "not", "is_": "is"}
+_OP_SYNONYMS |= {"numpy_T": "T"}
 
 # torch's argument parser also takes NumPy's names.
 _KEYWORD_SYNONYMS = {"self": "input", "x": "input", "a": "input", "x1": "input", "x2": "other"}
@@ -34,6 +35,8 @@ def op_name(node: Node) -> str:
     """
     if node.op not in ("call_function", "call_method"):
         return ""
+    if node.target is getattr and node.args[1] in ("T", "mT"):  # torch 2.14 makes ops of these
+        return str(node.args[1])
     name = _target_name(node).partition(".")[0]
     if name.startswith("__") and name.endswith("__"):
         name = name[2:-2]

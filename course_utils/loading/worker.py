@@ -20,6 +20,7 @@ from course_utils.checking.cells import CellError
 from course_utils.checking.outcomes import OUT_OF_MEMORY, Outcome
 from course_utils.checking.running import PreparedCase
 from course_utils.checking.tracebacks import is_out_of_memory
+from course_utils.forking import start_autograd_without_threads
 from course_utils.isolation.confinement import Confinement
 from course_utils.isolation.keeper import Job
 from course_utils.loading.restoring import Snapshot
@@ -34,6 +35,7 @@ class LabRunner:
     """All that is the same for every student: the lab's set-up, and its cases made ready."""
 
     def __init__(self, plan: Job) -> None:
+        start_autograd_without_threads()
         lab = lab_with_cases(plan["cases"], plan["lab"])
         self._shell = make_shell()
         self._shell.run_cell(plan["setup"]).raise_error()

@@ -308,8 +308,8 @@ for name, function in (
 
 # %%
 gm, _ = capture(lambda x: (x.permute(0, -1, 1), torch.transpose(x, 2, 1), x.mT), tokens)
-rows = [(op_name(n), n.args, "" if n.target is getattr else arguments(n)) for n in calls(gm)]
-show_table(["op_name", "args", "arguments"], rows)
+rows = [(op_name(n), "" if op_name(n) == "mT" else arguments(n)) for n in calls(gm)]
+show_table(["op_name", "arguments"], rows)
 
 # %% [markdown] minutes=10
 # ### Recognise a swap
@@ -326,8 +326,8 @@ show_table(["op_name", "args", "arguments"], rows)
 # That depends on the number of dimensions, which `example_value` knows. `dim % rank` turns a
 # negative dimension into the positive one.
 #
-# Hint: "No signature is known" for `getattr`
-# `arguments` cannot read an attribute. Its name is `node.args[1]`.
+# Hint: `arguments` raises an error for `mT`
+# It cannot always read an attribute. `op_name` can, and the tensor is the node's only input.
 
 # %%
 from solutions.pre_grad_passes import swapped_source

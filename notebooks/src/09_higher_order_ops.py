@@ -20,6 +20,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from course_utils import check, needs
 from course_utils.checks.higher_order_ops import forward_runs
+from course_utils.forking import a_fork_can_run_backward, start_autograd_without_threads
 from course_utils.graphs import calls, compare, largest_difference, storage_id
 from course_utils.parts.halves import Halves, stand_ins, trace_halves
 from course_utils.parts.operators import (
@@ -32,6 +33,7 @@ from course_utils.torch_private import (
 )
 from course_utils.views import show_code, show_graph, show_source, show_table
 
+start_autograd_without_threads()  # for the processes that we start at the end
 Tensors = tuple[Tensor, ...]
 _ = torch.manual_seed(0)
 
@@ -472,7 +474,7 @@ def one_rank(rank):
 
 with needs(*RULES, "build_local_map"):
     op = build_local_map()
-    if can_run_ranks():
+    if can_run_ranks() and a_fork_can_run_backward():
         (dtensor, first), (_, second) = run_on_ranks(one_rank)
         (exact,) = torch.autograd.grad(layer(x, w)[0].sum(), w)
         gradients = {f"local_map, with {name}": gradient for name, gradient in dtensor.items()}
@@ -482,7 +484,7 @@ with needs(*RULES, "build_local_map"):
         assert [error < 1e-5 for error in errors.values()] == [False, True, False, True]
         assert torch.allclose(first, dtensor["Replicate()"])
     else:
-        print("This cell needs fork and gloo. On Windows, use WSL.")
+        print("This cell needs gloo, and autograd in a forked process. Try it on Linux, or in WSL.")
 
 # %% [markdown]
 # Your operator computes just what `local_map` does on each rank. And with the placements simply

@@ -245,7 +245,7 @@ ANSWERS = [
         "tries it on a small tensor",
         """
         def swapped_source(node):
-            if op_name(node) not in ("permute", "transpose", "t", "getattr"):
+            if op_name(node) not in ("permute", "transpose", "t", "T", "mT"):
                 return None
             source = node.all_input_nodes[0]
             probe = torch.empty(tuple(range(2, 2 + example_value(source).dim())))
