@@ -1,8 +1,7 @@
-"""Keep autograd usable in the forks of a process."""
+"""Find out what works in a fork of this process, and keep autograd working there."""
 
 import os
-
-import torch
+from collections.abc import Callable
 
 
 def start_autograd_without_threads() -> None:
@@ -16,9 +15,14 @@ def start_autograd_without_threads() -> None:
 
 
 def a_fork_can_run_backward() -> bool:
+    return works_in_a_fork(_backward)
+
+
+def works_in_a_fork(action: Callable[[], object]) -> bool:
+    """Try the action in a copy of this process, which is then thrown away."""
     if (child := os.fork()) == 0:
         try:
-            _backward()
+            action()
             os._exit(0)
         finally:
             os._exit(1)
@@ -26,5 +30,7 @@ def a_fork_can_run_backward() -> bool:
 
 
 def _backward() -> None:
+    import torch  # late, so that the keeper of a worker starts without it
+
     with torch.enable_grad():
         torch.ones((), requires_grad=True).neg().backward()

@@ -45,9 +45,11 @@ class Grader:
         if len(tried) > 1:
             name = printable(notebook.path.name)
             notes.append(f"{len(tried)} different copies were graded. The best, {name}, counts.")
-        return notebook, replace(
-            result, notes=notes, fingerprint=fingerprint(submission, self.trial)
-        )
+        try:
+            digest = fingerprint(submission, self.trial)
+        except OSError:  # the marks stand, and the next batch grades this one again
+            digest = ""
+        return notebook, replace(result, notes=notes, fingerprint=digest)
 
     def grade(self, student: str, notebook: Notebook) -> Result:
         """A failure of the grader itself gives `not_graded`, never a low mark."""

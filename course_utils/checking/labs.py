@@ -45,10 +45,11 @@ class Judge:
     pays_after: str = ""
     caption: str = ""  # shown above the program, where its role would not be plain
     prepare: Callable[[Program], Any] = lambda program: None
+    direct: bool = False  # the function's first parameter is the answer, and has no maker
 
 
 # The judge of a case that takes the answer as its first parameter and tests it itself.
-DIRECT = Judge(lambda answer, program: program.function(answer, *program.args))
+DIRECT = Judge(lambda answer, program: program.function(answer, *program.args), direct=True)
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Case:
 
     def make_program(self) -> Program:
         names = list(inspect.signature(self.function).parameters)
-        if self.judge.try_on is DIRECT.try_on:
+        if self.judge.direct:
             names = names[1:]
         return Program(self.function, {name: self.makers[name]() for name in names})
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -378,7 +379,7 @@ def masked_tiles_are_not_kept():
     return qkv(64, 2560, d=2, dv=2, heads=(1, 1)), 64, everything
 
 
-@attention_backward.case(Judge(DIRECT.try_on, pays_after="tiles"))
+@attention_backward.case(replace(DIRECT, pays_after="tiles"))
 def as_the_backward_of_a_compiled_op(attention_backward):
     """An op's results must be new tensors, with the shapes and dtypes of q, k and v."""
 

@@ -25,7 +25,7 @@ Job = dict[str, Any]
 DISK_BYTES = 2 * 10**9
 WATCH_SECONDS = 0.25
 KILLED = "was killed"
-OUT_OF_MEMORY = "used more memory than is allowed"
+TOO_MUCH_MEMORY = "used more memory than is allowed"
 
 
 def keep(start_worker: Callable[[Job], psutil.Process]) -> None:
@@ -58,7 +58,7 @@ def _watch(worker: psutil.Process, family: set[psutil.Process], scratch: str, me
             return KILLED if worker.wait(0) == -9 else "ended the Python process"
         family.update(psutil.Process().children(recursive=True))
         if sum(map(_resident_bytes, family)) > memory:
-            return OUT_OF_MEMORY
+            return TOO_MUCH_MEMORY
         if _bytes_in(scratch) > DISK_BYTES:
             return "wrote more to disk than is allowed"
 

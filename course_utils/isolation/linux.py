@@ -6,6 +6,8 @@ import socket
 import struct
 from pathlib import Path
 
+from course_utils.forking import works_in_a_fork
+
 _PR_SET_CHILD_SUBREAPER = 36
 _CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
 _CAPABILITY_VERSION = 0x20080522
@@ -25,14 +27,7 @@ def drop_capabilities() -> None:
 def enter_own_network() -> bool:
     """Move to a network that has only a loopback interface, if the system lets users do so."""
     # Some systems refuse only half-way, and there is no way back. So a copy goes first.
-    scout = os.fork()
-    if scout == 0:
-        try:
-            _enter_own_network()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    if os.waitpid(scout, 0)[1] != 0:
+    if not works_in_a_fork(_enter_own_network):
         return False
     _enter_own_network()
     return True

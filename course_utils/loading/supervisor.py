@@ -8,7 +8,7 @@ from typing import Any
 from course_utils.checking.labs import Lab, all_labs
 from course_utils.checking.outcomes import Outcome
 from course_utils.errors import CourseError
-from course_utils.isolation.keeper import KILLED, OUT_OF_MEMORY, Job
+from course_utils.isolation.keeper import KILLED, TOO_MUCH_MEMORY, Job
 from course_utils.isolation.replies import GARBLED, Replies, Stopped
 from course_utils.isolation.workers import Workers
 from course_utils.loading.choosing import cells_to_run
@@ -149,7 +149,7 @@ class Supervisor:
 def _as_outcome(reply: dict[str, Any]) -> Outcome:
     match reply:
         case {"status": "crashed"}:
-            raise Stopped("crashed", OUT_OF_MEMORY)
+            raise Stopped("crashed", TOO_MUCH_MEMORY)
         case {
             "status": "passed" | "failed" | "not_attempted" as status,
             "detail": str(detail),
