@@ -47,6 +47,10 @@ class Judge:
     prepare: Callable[[Program], Any] = lambda program: None
     direct: bool = False  # the function's first parameter is the answer, and has no maker
 
+    def gated(self, kind: str, opens: bool) -> "Judge":
+        """This judge as one of that `kind` if it `opens`, or else as one that pays after it."""
+        return replace(self, kind=kind) if opens else replace(self, pays_after=kind)
+
 
 # The judge of a case that takes the answer as its first parameter and tests it itself.
 DIRECT = Judge(lambda answer, program: program.function(answer, *program.args), direct=True)

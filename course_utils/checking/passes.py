@@ -38,9 +38,8 @@ def with_symbolic_trace(program: Program) -> tuple[GraphModule, list[Any]]:
     return symbolic_trace(Model(dict(layers))), [x]
 
 
-def apply_pass(a_pass: Pass, gm: GraphModule, inputs: list[Any]) -> int:
-    """Run a pass, hold it to the contract that all passes share, and return its count."""
-    before = observe(gm.forward, inputs)
+def run_pass(a_pass: Pass, gm: GraphModule) -> int:
+    """Run a pass, see that it leaves a well-formed and recompiled graph, and return its count."""
     with torch.random.fork_rng(devices=[]):  # a pass may make a layer, which draws its weights
         count = a_pass(gm)
     require(type(count) is int, f"A pass returns its number of rewrites; yours returned {count!r}.")
@@ -50,6 +49,13 @@ def apply_pass(a_pass: Pass, gm: GraphModule, inputs: list[Any]) -> int:
         raise Failure(f"The graph is malformed: {str(error).splitlines()[0]}") from None
     current = gm.code == gm.graph.python_code("self").src
     require(current, "The graph has changed, but its Python code was not generated again.")
+    return count
+
+
+def apply_pass(a_pass: Pass, gm: GraphModule, inputs: list[Any]) -> int:
+    """Run a pass, hold it to the contract that all passes share, and return its count."""
+    before = observe(gm.forward, inputs)
+    count = run_pass(a_pass, gm)
     try:
         after = observe(gm.forward, inputs)
     except Exception as error:
@@ -115,8 +121,7 @@ def must_match(count: int, is_right: Callable[[Node, Any], bool]) -> Judge:
             expect(is_right(node, match), f"For the node {node.name} you returned {match!r}.")
         return {"matches": len(found)}
 
-    judge = Judge(try_on, prepare=with_dynamo)
-    return replace(judge, kind="match") if count else replace(judge, pays_after="match")
+    return Judge(try_on, prepare=with_dynamo).gated("match", opens=count > 0)
 
 
 def expect_miscompile(function: Callable[..., Any], x: Tensor, faulty: Pass, correct: Pass) -> None:
@@ -125,21 +130,22 @@ def expect_miscompile(function: Callable[..., Any], x: Tensor, faulty: Pass, cor
     A program may show that in its gradients alone, so it has a second try with x requiring one.
     """
     try:
-        _expect_miscompile(function, x, faulty, correct)
+        expect_miscompile_of(capture, function, x, faulty, correct)
     except Failure as first:
         try:
-            _expect_miscompile(function, x.clone().requires_grad_(), faulty, correct)
+            expect_miscompile_of(capture, function, x.clone().requires_grad_(), faulty, correct)
         except (Failure, RuntimeError):
             raise first from None
 
 
-def _expect_miscompile(
-    function: Callable[..., Any], x: Tensor, faulty: Pass, correct: Pass
+def expect_miscompile_of(
+    trace: Callable[..., Any], function: Callable[..., Any], x: Tensor, faulty: Pass, correct: Pass
 ) -> None:
+    """One try of that, on the graph and inputs that `trace(function, x)` gives."""
     eager = observe(function, [x])
 
     def after(a_pass: Pass) -> tuple[int, str | None]:
-        gm, inputs = capture(function, x)
+        gm, inputs = trace(function, x)
         same_inputs = len(inputs) == 1 and inputs[0] is x
         require(same_inputs, "The program must use its argument, and no tensor from outside.")
         return a_pass(gm), difference(eager, observe(gm.forward, inputs))

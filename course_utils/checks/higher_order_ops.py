@@ -61,7 +61,7 @@ def placed(program: Program) -> GraphModule:
     return subgraph_of(program.function, Placements(inputs, outputs))
 
 
-def on_a_subgraph(try_on, **roles: str) -> Judge:
+def on_a_subgraph(try_on, **roles) -> Judge:
     return Judge(try_on, caption=THE_SUBGRAPH, prepare=placed, **roles)
 
 

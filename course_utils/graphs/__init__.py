@@ -4,6 +4,7 @@ from course_utils.graphs.behaviour import compare, largest_difference
 from course_utils.graphs.calls import arguments, calls, count_ops, op_name, spelling
 from course_utils.graphs.capture import capture
 from course_utils.graphs.effects import (
+    communicates,
     draws_random,
     has_effect,
     nodes_between,
@@ -22,6 +23,7 @@ __all__ = [
     "called_module",
     "calls",
     "capture",
+    "communicates",
     "compare",
     "count_ops",
     "draws_random",

@@ -1,6 +1,6 @@
 """Get a Dynamo graph in hand, outside a backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,15 @@ class _Captured(Exception):
     """Carries the graph and its inputs out of the compiled function before anything runs."""
 
 
+def stop_at(gm: GraphModule) -> Callable[..., Any]:
+    """For a backend under `first_graph` to return in place of compiled code."""
+
+    def stop(*inputs: Any) -> None:
+        raise _Captured(gm, list(inputs))
+
+    return stop
+
+
 def capture(
     program: Callable[..., Any], *args: Any, dynamic: bool = False
 ) -> tuple[GraphModule, list[Any]]:
@@ -20,13 +29,13 @@ def capture(
 
     The graph is not run, so nothing is written or drawn. A graph break is an error.
     """
+    return first_graph(program, args, lambda gm, _: stop_at(gm), dynamic)
 
-    def backend(gm: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-        def stop(*inputs: Any) -> None:
-            raise _Captured(gm, list(inputs))
 
-        return stop
-
+def first_graph(
+    program: Callable[..., Any], args: Sequence[Any], backend: Any, dynamic: bool = False
+) -> tuple[GraphModule, list[Any]]:
+    """Compile and call the program up to a `stop_at`. Return that graph and its inputs."""
     try:
         with fresh_compiler():
             torch.compile(program, backend=backend, fullgraph=True, dynamic=dynamic)(*args)

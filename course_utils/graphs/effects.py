@@ -60,6 +60,8 @@ def draws_random(node: Node) -> bool:
     name = op_name(node)
     if _is_opaque(node) or any(part in name for part in _RANDOM_IN_PYTHON):
         return True
+    if name.startswith("_scaled_dot_product"):  # tagged as random, for the sake of its dropout
+        return arguments(node).get("dropout_p") != 0
     overloads = schemas(node.target) or schemas(getattr(torch.ops.aten, name, None))
     return any(torch.Tag.nondeterministic_seeded in tags for _, tags in overloads)
 
@@ -78,9 +80,16 @@ def switches_mode(node: Node) -> bool:
     return gives_nothing and all(map(switches_mode, node.all_input_nodes))
 
 
+def communicates(node: Node) -> bool:
+    """Whether this call starts a collective or waits for one. Other ranks depend on it."""
+    names = {parameter.name for schema, _ in schemas(node.target) for parameter in schema.arguments}
+    return "group_name" in names or op_name(node) == "wait_tensor"
+
+
 def has_effect(node: Node) -> bool:
     """Whether the node may matter even when nothing uses its result."""
-    return node.is_impure() or bool(written_by(node)) or draws_random(node) or switches_mode(node)
+    tests = written_by, draws_random, switches_mode, communicates
+    return node.is_impure(impure_random=False) or any(test(node) for test in tests)
 
 
 def nodes_between(first: Node, last: Node) -> list[Node]:

@@ -1,9 +1,10 @@
 """Charts in the course's style."""
 
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import product
+from typing import Any
 
 from IPython.display import Image, display
 from matplotlib.axes import Axes
@@ -72,3 +73,24 @@ def show_tiles(allowed: Tensor, block: int, title: str) -> None:
             Patch(fill=False, hatch="////", label="skipped"),
         ]
         axes.legend(handles=legend, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def show_timeline(title: str, lanes: Sequence[str], **schedules: Sequence[Any]) -> None:
+    """Draw the slots of schedules as bars on their lanes. Wide bars carry their task's name."""
+    rows = list(product(schedules, range(len(lanes))))
+    longest = max((slot.end for slots in schedules.values() for slot in slots), default=0)
+    with chart(title, x="time (ms)", height=1.1 + 0.36 * len(rows)) as axes:
+        for row, (label, lane) in enumerate(rows):
+            for slot in (slot for slot in schedules[label] if slot.lane == lane):
+                start, width = 1e3 * slot.start, 1e3 * (slot.end - slot.start)
+                colour = (SKY, SERIES[0])[lane % 2]
+                axes.barh(row, width, 0.7, start, color=colour, ec="white", linewidth=0.6)
+                if slot.end - slot.start > longest * 0.013 * (len(str(slot.task)) + 1):
+                    axes.text(
+                        start + width / 2, row, str(slot.task), ha="center", va="center", size=7
+                    )
+        names = [f"{label.replace('_', ' ')}: {lanes[lane]}" for label, lane in rows]
+        axes.set_yticks(range(len(rows)), names)
+        axes.set(ylim=(len(rows) - 0.5, -0.5), xlim=(0, 1e3 * longest or 1))
+        for boundary in range(len(lanes), len(rows), len(lanes)):
+            axes.axhline(boundary - 0.5, color="#BBBBBB", linewidth=0.6)

@@ -133,7 +133,7 @@ def _label(node: Node) -> str:
     if node.op == "output":
         return "output"
     is_call = node.op.startswith("call_")
-    title = spelling(node) if is_call else _short_name(node)
+    title = spelling(node).removesuffix(".default") if is_call else _short_name(node)
     details = html.escape(": ".join(filter(None, [node.name if is_call else "", _shape(node)])))
     below = f'<font point-size="15" color="#444444">{details}</font>' if details else ""
     rows = "".join(f"<tr><td>{text}</td></tr>" for text in (html.escape(title), below) if text)

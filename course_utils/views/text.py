@@ -28,12 +28,17 @@ def show_code(gm: GraphModule) -> None:
     names = [node.name for node in gm.graph.find_nodes(op="placeholder")]
     lines = [f"def forward({', '.join(['self', *names])}):"]
     for line in gm.code.strip().splitlines()[1:]:
-        line = re.sub(r";  (\w+ = )+None$", "", line).replace("torch.ops.", "")
+        line = plain_line(line)
         # A joint graph takes and returns nests, which it flattens and builds again.
         line = re.sub(r"pytree.tree_unflatten\(\[(.*)\], self._out_spec\)", r"\1", line)
         if line.partition(" = ")[0].strip() not in names and "tree_flatten_spec" not in line:
             lines.append(line)
     _show_python("\n".join(lines))
+
+
+def plain_line(line: str) -> str:
+    """A line of a graph's Python, without the freeing of values and the prefix of ops."""
+    return re.sub(r";  (\w+ = )+None$", "", line).replace("torch.ops.", "")
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

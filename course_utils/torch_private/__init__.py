@@ -1,5 +1,6 @@
 """The private torch names that the course relies on, so that an upgrade touches one file."""
 
+import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -13,7 +14,7 @@ import torch._dynamo.guards
 import torch._inductor.config
 from torch._C import DispatchKey
 from torch._C import _AutoDispatchBelowAutograd as below_autograd
-from torch._dispatch.python import suspend_functionalization
+from torch._dispatch.python import enable_python_dispatcher, suspend_functionalization
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo.exc import BackendCompilerFailed
@@ -59,6 +60,7 @@ __all__ = [
     "make_boxed_func",
     "min_cut_rematerialization_partition",
     "outside_all_modes",
+    "quietly_fake",
     "save_values_for_backward",
     "saved_values",
     "schemas",
@@ -138,6 +140,14 @@ def leave_all_modes() -> None:
 def outside_all_modes() -> Iterator[None]:
     """Run a block unseen by tracing, functionalisation and any other dispatch mode."""
     with suspend_functionalization(), _disable_current_modes():
+        yield
+
+
+@contextmanager
+def quietly_fake(mode: FakeTensorMode) -> Iterator[None]:
+    """Run ops on fake tensors, symbolic sizes included. An error is raised, and not also logged."""
+    unlogged = patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True)
+    with mode, enable_python_dispatcher(), unlogged:
         yield
 
 

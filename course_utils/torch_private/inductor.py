@@ -1,0 +1,95 @@
+"""The private names behind an inference backend: decompositions, freezing and writes in place.
+
+Inductor takes seconds to import, so each function imports what it needs.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch._inductor.config as config
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._subclasses.fake_tensor import unset_fake_temporarily as with_real_tensors
+from torch.fx import GraphModule
+
+__all__ = [
+    "config",
+    "decompositions",
+    "freeze",
+    "hold_weights",
+    "observing",
+    "with_real_tensors",
+    "write_in_place",
+]
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """Inductor's table, without the entries that draw other random numbers than eager does."""
+    from torch._inductor.decomposition import select_decomp_table
+
+    with config.patch(fallback_random=True):
+        return select_decomp_table()
+
+
+@contextmanager
+def observing() -> Iterator[None]:
+    """Outside this block, a `GraphTransformObserver` records nothing."""
+    with config.patch({"trace.provenance_tracking_level": 1}):
+        yield
+
+
+def hold_weights(gm: GraphModule, inputs: list[Any]) -> list[Any]:
+    """Make a Dynamo graph own its parameters and buffers, and return the inputs that are left.
+
+    Dynamo does this itself if `config.freezing` was on when it began, which is too early for a
+    backend to arrange. The new guards keep the graph from being used for other weights.
+    """
+    left, first = [], next(node for node in gm.graph.nodes if node.op != "placeholder")
+    for node, value in zip(gm.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        source = node._dynamo_source
+        if isinstance(value, torch.nn.Parameter):
+            gm.register_parameter(node.name, value)
+        elif isinstance(value, torch.Tensor) and "._buffers[" in source.name:
+            gm.register_buffer(node.name, value)
+        else:
+            left.append(value)
+            continue
+        gm._param_name_to_source[node.name] = source  # type: ignore[operator]
+        install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+        with gm.graph.inserting_before(first):
+            node.replace_all_uses_with(gm.graph.get_attr(node.name), propagate_meta=True)
+        gm.graph.erase_node(node)
+    gm.recompile()
+    return left
+
+
+def freeze(captured: GraphModule, gm: GraphModule, inputs: list[Any]) -> list[int]:
+    """Inductor's `freeze`, which changes `gm`. Return the positions of the inputs that it kept."""
+    from torch._inductor import freezing
+
+    # Two of its steps are left out. Its search for common subexpressions takes 0.0 for -0.0. Its
+    # patterns make oneDNN calls, and no setting stops them once the process has registered them.
+    with (
+        patch.object(freezing, "fx_graph_cse", lambda graph: graph),
+        patch.object(freezing, "freezing_passes", lambda gm, inputs: None),
+    ):
+        _, kept = freezing.freeze(captured, gm, inputs)
+    return kept
+
+
+def write_in_place(gm: GraphModule) -> int:
+    """Turn each `auto_functionalized` call back into its op, copying only what must be kept."""
+    from torch._inductor.fx_passes import post_grad, reinplace
+
+    count = sum(str(node.target).startswith("auto_functionalized") for node in gm.graph.nodes)
+    # Left to itself it also makes collectives work in place, under the feet of another lane.
+    with patch.dict(reinplace.inplaceable_ops, clear=True):
+        reinplace.reinplace_inplaceable_ops_core(gm.graph)
+    post_grad.decompose_auto_functionalized(gm.graph)
+    for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        if node.args[0] is node.args[1] and not node.users:
+            gm.graph.erase_node(node)
+    gm.recompile()
+    return count

@@ -1,0 +1,165 @@
+"""Lab 13: one model on several ranks, and the passes that rearrange what they send."""
+
+import operator
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from course_utils.graphs import arguments
+from course_utils.serving.collectives import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    WAIT,
+    WORLD,
+    all_to_all,
+    matmul_all_reduce,
+    own_rows,
+)
+from course_utils.serving.editing import (
+    add_call,
+    aten,
+    find_calls,
+    is_call,
+    source_of,
+    tidy,
+)
+from course_utils.serving.exchanges import (
+    add_all_gather,
+    add_reduce_scatter,
+    can_share_rows,
+    erase_collective,
+    started_by,
+)
+from course_utils.serving.kernels import add_rms_norm, rms_norm
+
+
+def shard_feed_forward(
+    gate_up: Tensor, down: Tensor, bias: Tensor, rank: int, ranks: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """This rank's `gate_up`, `down` and `bias`. The ranks' results add up to the whole layer's."""
+    if len(down) % ranks:
+        raise ValueError(f"{len(down)} hidden units cannot be shared among {ranks} ranks.")
+    halves = [half.chunk(ranks, dim=1)[rank] for half in gate_up.chunk(2, dim=1)]
+    own_bias = bias.clone() if rank == 0 else torch.zeros_like(bias)
+    return torch.cat(halves, dim=1), down.chunk(ranks)[rank].clone(), own_bias
+
+
+def shard_norms(gm: GraphModule, ranks: int) -> int:
+    """Normalise only this rank's rows of an all-reduced sum. Return the number of norms."""
+    count = 0
+    for norm in find_calls(gm, rms_norm):
+        total, weight, eps = arguments(norm).values()
+        given = started_by(total, ALL_REDUCE)
+        if not given or given["reduce_op"] != "sum" or not can_share_rows(total, ranks):
+            continue
+        rows = add_reduce_scatter(total, given["input"], ranks)
+        normed = add_call(norm, rms_norm, rows, weight, eps)
+        norm.replace_all_uses_with(add_all_gather(norm, normed, ranks))
+        gm.graph.erase_node(norm)
+        if total.users:
+            total.replace_all_uses_with(add_all_gather(total, rows, ranks))
+        erase_collective(total)
+        count += 1
+    tidy(gm)
+    return count
+
+
+def add_norm_on_rows(norm: Node, x_rows: Node, residual_rows: Node, ranks: int) -> Node:
+    """Replace an `add_rms_norm` with one on this rank's rows, and gather the results in use."""
+    both = add_call(norm, add_rms_norm, x_rows, residual_rows, *norm.args[2:])
+    for old in list(norm.users):
+        rows = add_call(norm, operator.getitem, both, old.args[1])
+        old.replace_all_uses_with(add_all_gather(norm, rows, ranks))
+        norm.graph.erase_node(old)
+    norm.graph.erase_node(norm)
+    return both
+
+
+def shard_add_norms(gm: GraphModule, ranks: int) -> int:
+    """Shard each `add_rms_norm` of an all-reduced sum, and return how many there were."""
+    count = 0
+    for norm in find_calls(gm, add_rms_norm):
+        x, residual, *_ = arguments(norm).values()
+        scattered = {}
+        for term in dict.fromkeys((x, residual)):
+            given = started_by(term, ALL_REDUCE)
+            is_private_sum = given and given["reduce_op"] == "sum" and len(term.users) == 1
+            if given and is_private_sum and can_share_rows(term, ranks):
+                scattered[term] = add_reduce_scatter(term, given["input"], ranks)
+        if not scattered:
+            continue
+        rows = [scattered.get(t) or add_call(norm, own_rows, t, ranks) for t in (x, residual)]
+        add_norm_on_rows(norm, rows[0], rows[1], ranks)
+        for term in scattered:
+            erase_collective(term)
+        count += 1
+    tidy(gm)
+    return count
+
+
+def keep_residual_sharded(gm: GraphModule, ranks: int) -> int:
+    """Let each `add_rms_norm` read rows from before their gather. Return how many change."""
+
+    def is_gathered_for_one(node: Node) -> bool:
+        return started_by(node, ALL_GATHER) is not None and len(node.users) == 1
+
+    count = 0
+    for norm in find_calls(gm, add_rms_norm):
+        x, residual, *_ = arguments(norm).values()
+        if any(map(is_gathered_for_one, (x, residual))) and can_share_rows(x, ranks):
+            x, residual = (add_call(norm, own_rows, term, ranks) for term in (x, residual))
+            add_norm_on_rows(norm, x, residual, ranks)
+        cut = [term for term in dict.fromkeys((x, residual)) if is_call(term, own_rows)]
+        idle = [term for term in cut if started_by(source_of(term), ALL_GATHER)]
+        for term in idle:
+            whole = source_of(term)
+            term.replace_all_uses_with(source_of(source_of(whole)))
+            gm.graph.erase_node(term)
+            if not whole.users:
+                erase_collective(whole)
+        count += bool(idle)
+    tidy(gm)
+    return count
+
+
+def fuse_matmul_all_reduce(gm: GraphModule) -> int:
+    """Fuse each product that is only all-reduced with that sum. Return how many there were."""
+    count = 0
+    for total in find_calls(gm, WAIT):
+        given = started_by(total, ALL_REDUCE)
+        if not given or given["reduce_op"] != "sum":
+            continue
+        product = given["input"]
+        if is_call(product, aten.mm.default) and len(product.users) == 1:
+            total.replace_all_uses_with(add_call(total, matmul_all_reduce, *product.args, WORLD))
+            erase_collective(total)
+            count += 1
+    tidy(gm)
+    return count
+
+
+def experts_in_parallel(
+    rows: Tensor, counts: Tensor, run_own_experts: Callable[[Tensor, Tensor], Tensor], ranks: int
+) -> Tensor:
+    """Have each row worked on by the rank that holds its expert. Return the results in order."""
+    outgoing = counts.view(ranks, -1)
+    incoming = all_to_all(outgoing, [1] * ranks, [1] * ranks)
+    send, receive = outgoing.sum(1).tolist(), incoming.sum(1).tolist()
+    arrived = all_to_all(rows, send, receive)
+    # They arrive sorted by sender first, and the experts want them sorted by expert.
+    experts = torch.arange(incoming.shape[1]).repeat(ranks).repeat_interleave(incoming.flatten())
+    order = experts.argsort(stable=True)
+    results = run_own_experts(arrived[order], incoming.sum(0))
+    return all_to_all(results[order.argsort()], receive, send)
+
+
+what_the_pass_assumes = """
+They assume that the norm's weight and the residual are the same on every rank. Before the rewrite,
+a rank normalises all the rows with its own weight and its own residual. Afterwards most of its
+rows were computed by other ranks, with theirs. A rank's graph cannot show this: both are inputs,
+or come from inputs, and the compiler never sees another rank's values. A model that kept a
+different residual on each rank would get wrong numbers and no error. So the user has to ask for
+the pass, or tensors must carry their placement in their type, as a DTensor does.
+"""

@@ -1,0 +1,378 @@
+from tests.answers import right, wrong
+
+KEY = "node.target, repr((node.args, sorted(node.kwargs.items())))"
+SWIGLU_SEARCHES = "(lambda gate, up: F.silu(gate) * up, lambda gate, up: up * F.silu(gate))"
+
+ANSWERS = [
+    wrong(
+        "run_pipeline",
+        "off unless named",
+        {"a_pass.name, True)": "a_pass.name, False)"},
+        fails="passes run in order",
+    ),
+    wrong(
+        "run_pipeline",
+        "any switch goes",
+        {"if name not in names": "if False"},
+        fails="a misspelt switch",
+    ),
+    wrong(
+        "run_pipeline",
+        "no propagation",
+        {"propagate(gm)": "pass"},
+        fails="the next pass sees the new shapes",
+    ),
+    wrong(
+        "run_pipeline",
+        "created for erased",
+        {"seen.created_nodes, seen.erased_nodes": "seen.erased_nodes, seen.created_nodes"},
+        fails="what the observer saw",
+    ),
+    wrong(
+        "remove_noops",
+        "any pair of casts",
+        {" and widens(source)": ""},
+        fails="to a narrower float and back",
+    ),
+    wrong(
+        "remove_noops",
+        "equal sizes count as wider",
+        {"old.itemsize < new.itemsize": "old.itemsize <= new.itemsize"},
+        fails="two floats of one size",
+    ),
+    wrong(
+        "remove_noops",
+        "strides ignored",
+        {", str(example_value(node).stride())": ","},
+        fails="a copy that changes the strides",
+    ),
+    wrong(
+        "remove_noops",
+        "returned copies go too",
+        {" and not escapes(node)": ""},
+        fails="a copy that is returned",
+    ),
+    wrong(
+        "remove_noops",
+        "the argument for the shape",
+        {"shape_of(node) == shape_of(source)": "tuple(node.args[1]) == shape_of(source)"},
+        fails="a reshape there and back",
+    ),
+    wrong(
+        "sink_views",
+        "any number of users",
+        {" and len(view.users) == 1": ""},
+        fails="a view with two users",
+    ),
+    wrong(
+        "sink_views",
+        "any last size",
+        {" or old[-1:] != new[-1:]": ""},
+        fails="the last dimension changes",
+    ),
+    wrong(
+        "sink_views",
+        "sources only",
+        {
+            "(shape_of(source_of(view)), shape_of(view)) == (old, new)": "shape_of(source_of(view)) == old"
+        },
+        fails="views that are broadcast",
+    ),
+    wrong("sink_views", "keywords dropped", {", **node.kwargs": ""}, fails="two views become one"),
+    wrong(
+        "sink_views",
+        "other operands overlooked",
+        {"if len(shape_of(source)) > 1]": "if is_call(source, RESHAPE)]"},
+        fails="a matrix beside the view",
+    ),
+    wrong(
+        "remove_redundant",
+        "textbook",
+        {
+            KEY: "node.target, torch.fx.node.map_arg(node.args, lambda n: n), tuple(node.kwargs.items())",
+            "if has_effect(node)": "if False",
+            " and not escapes(node)": "",
+        },
+        fails="an integer and a float",
+        textbook=True,
+    ),
+    wrong(
+        "remove_redundant",
+        "types but not signs",
+        {KEY: "node.target, node.args, tuple(map(type, node.args)), str(node.kwargs)"},
+        fails="the two zeros",
+    ),
+    wrong(
+        "remove_redundant",
+        "no keywords",
+        {KEY: "node.target, repr(node.args)"},
+        fails="other keywords",
+    ),
+    wrong(
+        "remove_redundant",
+        "draws merged",
+        {"if has_effect(node)": "if False"},
+        fails="two random draws",
+    ),
+    wrong(
+        "remove_redundant",
+        "results merged",
+        {" and not escapes(node)": ""},
+        fails="both are returned",
+    ),
+    wrong(
+        "fuse_swiglu",
+        "textbook",
+        {
+            SWIGLU_SEARCHES: "[lambda gate, up: F.silu(gate) * up]",
+            "(torch.float32, torch.bfloat16, torch.float16)": "[torch.float32]",
+            "patterns, fits)": "patterns)",
+        },
+        fails="the value comes first",
+        textbook=True,
+    ),
+    wrong(
+        "fuse_swiglu",
+        "float32 only",
+        {", torch.bfloat16, torch.float16)": ",)"},
+        fails="in half precision",
+    ),
+    wrong(
+        "fuse_swiglu",
+        "no extra check",
+        {"patterns, fits)": "patterns)"},
+        fails="a value that is broadcast",
+    ),
+    wrong(
+        "fuse_norms",
+        "one order",
+        {"        lambda x, weight, eps: weight * unit(x, eps),\n": ""},
+        fails="any eps and either order",
+    ),
+    wrong(
+        "fuse_norms",
+        "any eps",
+        {" and isinstance(eps, float)": ""},
+        fails="an eps that is a tensor",
+    ),
+    wrong(
+        "fuse_norms",
+        "any weight",
+        {"return alike and": "return"},
+        fails="a weight that the kernel cannot take",
+    ),
+    wrong("fuse_norms", "alpha overlooked", {" or total.kwargs": ""}, fails="sums with a factor"),
+    wrong(
+        "fuse_norms",
+        "a late weight",
+        {" or not weight < total": ""},
+        fails="a weight made from the sum",
+    ),
+    wrong(
+        "fuse_norms",
+        "any terms",
+        {"if all(same_kind(term, total) for term in total.args)": "if True"},
+        fails="terms that the kernel cannot take",
+    ),
+    wrong(
+        "fuse_norms",
+        "the sum stays",
+        {"total.replace_all_uses_with(add_call(total, operator.getitem, both, 1))": "pass"},
+        fails="the sum is used again",
+    ),
+    wrong(
+        "break_the_order",
+        "the same rows again",
+        {"cache[:1] + 1": "cache[:1] * 1"},
+        fails="the wrong order changes the result",
+    ),
+    wrong(
+        "break_the_order",
+        "two different reads",
+        {"cache.sum(0) - before": "cache.amax(0) - before"},
+        fails="the wrong order changes the result",
+    ),
+    wrong(
+        "break_the_order",
+        "wrong in either order",
+        {"cache.sum(0) - before": "(cache * 2.0).long() + (cache * 2.0).long(), before"},
+        fails="the wrong order changes the result",
+    ),
+    wrong(
+        "remove_noops",
+        "any wider dtype",
+        {"old.is_floating_point and new.is_floating_point and ": ""},
+        fails="between integers and floats",
+    ),
+    wrong(
+        "remove_redundant",
+        "a returned call is forgotten",
+        {"if has_effect(node)": "if has_effect(node) or escapes(node)"},
+        fails="only the first is returned",
+    ),
+    wrong(
+        "remove_redundant",
+        "keywords by value",
+        {KEY: "node.target, repr(node.args), tuple(node.kwargs.items())"},
+        fails="the two zeros",
+    ),
+    wrong(
+        "fuse_swiglu",
+        "keywords overlooked",
+        {" and not has_keywords": ""},
+        fails="a keyword inside the match",
+    ),
+    wrong(
+        "fuse_norms",
+        "the second term only",
+        {"for term in total.args)": "for term in total.args[1:])"},
+        fails="terms that the kernel cannot take",
+    ),
+    wrong(
+        "fuse_norms",
+        "keywords in the norm",
+        {" and not any(node.kwargs for node in match.nodes)": ""},
+        fails="sums with a factor",
+    ),
+    right(
+        "run_pipeline",
+        "through the observer, always propagating",
+        """
+        def run_pipeline(gm, passes, switches):
+            if set(switches) - {p.name for p in passes}:
+                raise ValueError("unknown switch")
+            def stage(p):
+                with observing():
+                    observer = GraphTransformObserver(gm, p.name)
+                    count = observer.apply_gm_pass(p.run)
+                propagate(gm)
+                return Stage(p.name, count, set(observer.created_nodes), set(observer.erased_nodes), gm.code)
+            return [stage(p) for p in passes if switches.get(p.name) is not False]
+        """,
+    ),
+    right(
+        "remove_noops",
+        "one rewrite at a time, with new nodes",
+        """
+        def remove_noops(gm):
+            def better(n):
+                if not is_call(n, RESHAPE, CAST, aten.clone.default):
+                    return None
+                s = n.args[0]
+                if is_call(n, RESHAPE):
+                    if shape_of(s) == shape_of(n):
+                        return s
+                    return add_call(n, RESHAPE, s.args[0], list(shape_of(n))) if is_call(s, RESHAPE) else None
+                options = [s]
+                if is_call(n, CAST) and is_call(s, CAST):
+                    a, b = dtype_of(s.args[0]), dtype_of(s)
+                    if a.is_floating_point and b.is_floating_point and torch.finfo(a).bits < torch.finfo(b).bits:
+                        options.append(s.args[0])
+                for o in options:
+                    if same_kind(o, n) and example_value(o).stride() == example_value(n).stride() and not escapes(n):
+                        return o
+            start = len(calls(gm))
+            while step := next(((n, b) for n in calls(gm) if (b := better(n))), None):
+                step[0].replace_all_uses_with(step[1])
+                tidy(gm)
+            tidy(gm)
+            return start - len(calls(gm))
+        """,
+    ),
+    right(
+        "sink_views",
+        "the op is kept and rewired",
+        """
+        def sink_views(gm):
+            count = 0
+            for n in calls(gm):
+                large = [a for a in n.all_input_nodes if len(shape_of(a)) >= 2]
+                if not (is_pointwise(n) and large):
+                    continue
+                if any(not is_call(a, RESHAPE) or len(a.users) > 1 or shape_of(a) != shape_of(n) for a in large):
+                    continue
+                shapes = {shape_of(a.args[0]) for a in large}
+                if len(shapes) == 1 and shapes.pop()[-1:] == shape_of(n)[-1:]:
+                    view = add_call(n.next, RESHAPE, n, list(shape_of(n)))
+                    n.replace_all_uses_with(view, delete_user_cb=lambda user: user is not view)
+                    for a in large:
+                        n.replace_input_with(a, a.args[0])
+                    propagate(gm)
+                    count += 1
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "remove_redundant",
+        "arguments compared in pairs",
+        """
+        def remove_redundant(gm):
+            import math
+            def same(a, b):
+                if isinstance(a, (list, tuple)):
+                    return isinstance(b, (list, tuple)) and len(a) == len(b) and all(map(same, a, b))
+                if isinstance(a, float) and isinstance(b, float):
+                    return a == b and math.copysign(1, a) == math.copysign(1, b)
+                return type(a) is type(b) and a == b
+            kept, count = [], 0
+            for n in calls(gm):
+                twins = [k for k in kept if k.target is n.target and same((k.args, list(k.kwargs.items())), (n.args, list(n.kwargs.items())))]
+                if twins and not has_effect(n) and not escapes(n):
+                    n.replace_all_uses_with(twins[0])
+                    gm.graph.erase_node(n)
+                    count += 1
+                else:
+                    kept.append(n)
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "fuse_swiglu",
+        "matched by hand",
+        """
+        def fuse_swiglu(gm):
+            def gate_of(n):
+                casts = is_call(n, CAST)
+                n = n.args[0] if casts else n
+                if not is_call(n, aten.div.Tensor) or len(n.users) > 1:
+                    return None
+                x, below = n.args
+                for op in (aten.add.Tensor, aten.exp.default, aten.neg.default):
+                    if not is_call(below, op) or below.kwargs or below.args[1:] not in ((), (1,)):
+                        return None
+                    below = below.args[0]
+                if below is x and (not casts or is_call(x, CAST)):
+                    return x.args[0] if casts else x
+            count = 0
+            for n in find_calls(gm, aten.mul.Tensor):
+                for silu, up in (n.args, n.args[::-1]):
+                    if same_kind(gate_of(silu), up) and same_kind(silu, up):
+                        n.replace_all_uses_with(add_call(n, swiglu, gate_of(silu), up))
+                        count += 1
+                        break
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "fuse_norms",
+        "the new nodes stand at the norm",
+        {
+            "add_call(total, add_rms_norm": "add_call(norm, add_rms_norm",
+            "add_call(total, operator.getitem, both, 0)": "add_call(norm, operator.getitem, both, 0)",
+            "add_call(total, operator.getitem, both, 1)": "add_call(norm, operator.getitem, both, 1)",
+        },
+    ),
+    right(
+        "break_the_order",
+        "two results and a write of zeros",
+        """
+        def break_the_order(cache):
+            old = cache.exp()
+            write_cache(cache, torch.zeros(2, 8), torch.tensor([5, 1]))
+            return old + 1, cache.exp() + 2
+        """,
+    ),
+]

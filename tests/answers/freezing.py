@@ -1,0 +1,317 @@
+from tests.answers import right, wrong
+
+ANSWERS = [
+    wrong(
+        "predict_kept", "no writes", {" or node in written": ""}, fails="a buffer that is written"
+    ),
+    right(
+        "predict_kept",
+        "by escapes",
+        "def predict_kept(gm, weights): return [i for i, n in enumerate(gm.graph.find_nodes(op='placeholder')) if i >= weights or escapes(n)]",
+    ),
+    wrong(
+        "predict_kept",
+        "no views",
+        {
+            "storage_id(example_value(node)) in returned": "node in gm.graph.output_node().all_input_nodes"
+        },
+        fails="a view of a weight is returned",
+    ),
+    wrong(
+        "predict_kept",
+        "one too few",
+        {"index >= weights": "index > weights"},
+        fails="weights that are only read",
+    ),
+    wrong(
+        "box_frozen", "no mark", {"boxed._boxed_call = True": "pass"}, fails="inside a real backend"
+    ),
+    wrong(
+        "box_frozen",
+        "a new list",
+        {"inputs.clear()": "inputs = []"},
+        fails="the list is empty while the graph runs",
+    ),
+    wrong(
+        "box_frozen",
+        "a copy of all",
+        {"inputs.clear()": "everything = inputs[:]; inputs.clear()"},
+        fails="the list is empty while the graph runs",
+    ),
+    wrong(
+        "find_constants",
+        "textbook",
+        {
+            "if has_effect(node) or escapes(node)": "if False",
+            "if elements(node) <= allowance + sum(map(elements, inputs))": "if True",
+        },
+        fails="a random draw",
+        textbook=True,
+    ),
+    wrong(
+        "find_constants",
+        "returned tables",
+        {" or escapes(node)": ""},
+        fails="a table that is returned",
+    ),
+    wrong(
+        "find_constants",
+        "impure only",
+        {"has_effect(node)": "'rand' in node.name"},
+        fails="a collective",
+    ),
+    wrong(
+        "find_constants",
+        "a flat limit",
+        {" + sum(map(elements, inputs))": ""},
+        fails="a large result of large inputs",
+    ),
+    wrong(
+        "find_constants",
+        "no weights",
+        {" or constant_of(source) is not None": ""},
+        fails="a weight and a table",
+    ),
+    wrong(
+        "fold_constants",
+        "every value counts",
+        {"return len(edge)": "return len(values)"},
+        fails="a chain becomes one tensor",
+    ),
+    wrong(
+        "fold_constants",
+        "the ends of chains only",
+        {"not constants.issuperset(node.users)": "constants.isdisjoint(node.users)"},
+        fails="values along the way are used too",
+    ),
+    wrong(
+        "fold_constants",
+        "no keywords",
+        {"(*args, **kwargs)": "(*args)"},
+        fails="a chain becomes one tensor",
+    ),
+    wrong(
+        "fold_constants",
+        "no weights",
+        {"values[node] if node in values else constant_of(node)": "values[node]"},
+        fails="a weight that is padded",
+    ),
+    wrong(
+        "merge_linears",
+        "textbook",
+        {
+            "if is_fixed and is_linear and not escapes(node)": "if True",
+            "shape_of(node)[1]\n": "shape_of(first)[1]\n",
+        },
+        fails="three of different widths",
+        textbook=True,
+    ),
+    wrong(
+        "merge_linears",
+        "any weights",
+        {"if is_fixed and": "if"},
+        fails="weights that are not frozen",
+    ),
+    wrong(
+        "merge_linears",
+        "returned layers",
+        {" and not escapes(node)": ""},
+        fails="both are returned",
+    ),
+    wrong(
+        "merge_linears", "any addmm", {"not node.kwargs and ": ""}, fails="not quite linear layers"
+    ),
+    wrong(
+        "merge_linears",
+        "by input only",
+        {"groups[node.target, x]": "groups[x]"},
+        fails="one with a bias and one without",
+    ),
+    wrong("lift_quantize", "views in reverse", {"reversed(views)": "views"}, fails="above a chain"),
+    wrong(
+        "lift_quantize",
+        "any view",
+        {"*WHOLE_VIEWS": "*WHOLE_VIEWS, aten.slice.Tensor"},
+        fails="not above a slice",
+    ),
+    wrong(
+        "lift_quantize",
+        "a view as a dtype",
+        {"*WHOLE_VIEWS": "*WHOLE_VIEWS, aten.view.dtype, aten.alias.default"},
+        fails="a view as another dtype",
+    ),
+    wrong(
+        "lift_quantize",
+        "no zero",
+        {"quantize, x, scale, zero": "quantize, x, scale, 0"},
+        fails="above a transpose",
+    ),
+    wrong(
+        "lift_quantize",
+        "returned results",
+        {" or escapes(node)": ""},
+        fails="a result that is returned",
+    ),
+    wrong(
+        "combine_quantize",
+        "any dtype",
+        {"if dtype_of(node) in (torch.float32, torch.float64)": "if True"},
+        fails="there and back in half precision",
+    ),
+    wrong(
+        "combine_quantize",
+        "any zero",
+        {
+            "known[node, scale, zero]": "known[node, scale]",
+            "(x, scale, zero), node": "(x, scale), node",
+        },
+        fails="other scales and zeros",
+    ),
+    wrong(
+        "combine_quantize",
+        "returned results",
+        {" and not escapes(node)": ""},
+        fails="duplicates that are returned",
+    ),
+    wrong(
+        "find_constants",
+        "no lists",
+        {"node.all_input_nodes": "[a for a in node.args if isinstance(a, Node)]"},
+        fails="inputs inside a list",
+    ),
+    wrong(
+        "find_constants",
+        "the largest input",
+        {"sum(map(elements, inputs))": "max(map(elements, inputs), default=0)"},
+        fails="inputs inside a list",
+    ),
+    wrong(
+        "merge_linears",
+        "any bias",
+        {"in (*bias, weight)": "in [weight]"},
+        fails="a bias that is not frozen",
+    ),
+    wrong(
+        "merge_linears",
+        "any vector",
+        {"shape_of(b) == shape_of(node)[1:]": "len(shape_of(b)) == 1"},
+        fails="not quite linear layers",
+    ),
+    wrong(
+        "merge_linears",
+        "the input as it was",
+        {"inputs[0]": "next(x for (_, x), group in groups.items() if group is nodes)"},
+        fails="a merged layer feeds another group",
+    ),
+    wrong(
+        "combine_quantize",
+        "float16 is enough",
+        {"(torch.float32, ": "(torch.float16, torch.float32, "},
+        fails="there and back in half precision",
+    ),
+    right(
+        "box_frozen",
+        "a class",
+        """
+        def box_frozen(run, kept):
+            class Boxed:
+                _boxed_call = True
+                def __call__(self, inputs):
+                    inputs[:], args = [], tuple(map(inputs.__getitem__, kept))
+                    return run(*args)
+            return Boxed()
+        """,
+    ),
+    right(
+        "find_constants",
+        "by recursion",
+        """
+        def find_constants(gm, allowance=65_536):
+            from functools import cache
+            @cache
+            def known(n):
+                if n.op != "call_function":
+                    return constant_of(n) is not None
+                sources = n.all_input_nodes
+                return all(map(known, sources)) and not (has_effect(n) or escapes(n) or elements(n) - sum(map(elements, sources)) > allowance)
+            return frozenset(filter(known, calls(gm)))
+        """,
+    ),
+    right(
+        "fold_constants",
+        "on demand, from the users",
+        """
+        def fold_constants(gm):
+            constants, stored = find_constants(gm), {}
+            def value(n):
+                return constant_of(n) if n.op == "get_attr" else n.target(*map_arg(n.args, value), **map_arg(n.kwargs, value))
+            for user in [n for n in gm.graph.nodes if n not in constants]:
+                for source in constants.intersection(user.all_input_nodes):
+                    if source not in stored:
+                        stored[source] = add_constant(user, value(source).clone())
+                    user.replace_input_with(source, stored[source])
+            tidy(gm)
+            return len(stored)
+        """,
+    ),
+    right(
+        "merge_linears",
+        "joined at once and split",
+        """
+        def merge_linears(gm):
+            import operator
+            def is_layer(n):
+                fixed = [constant_of(a) for a in n.args if a is not n.args[-2]]
+                return not (n.kwargs or escapes(n) or any(t is None for t in fixed)) and all(b.shape == fixed[-1].shape[1:] for b in fixed[:-1])
+            count = 0
+            for x in list(gm.graph.nodes):
+                for op in (aten.mm.default, aten.addmm.default):
+                    layers = sorted(n for n in x.users if is_call(n, op) and n.args[-2] is x and is_layer(n))
+                    if len(layers) > 1:
+                        last = layers[-1]
+                        args = [x if i == len(last.args) - 2 else add_constant(last, torch.cat([constant_of(n.args[i]) for n in layers], -1)) for i in range(len(last.args))]
+                        parts = add_call(last, aten.split_with_sizes.default, add_call(last, op, *args), [shape_of(n)[1] for n in layers], 1)
+                        for i, n in enumerate(layers):
+                            n.replace_all_uses_with(add_call(last, operator.getitem, parts, i))
+                        tidy(gm)
+                        return 1 + merge_linears(gm)
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "lift_quantize",
+        "by recursion",
+        """
+        def lift_quantize(gm):
+            def lifted(x, q):
+                if is_call(x, *WHOLE_VIEWS):
+                    return add_call(q, x.target, lifted(x.args[0], q), *x.args[1:])
+                return add_call(q, quantize, x, *q.args[1:])
+            moved = [q for q in find_calls(gm, quantize) if is_call(q.args[0], *WHOLE_VIEWS) and not escapes(q)]
+            for q in moved:
+                q.replace_all_uses_with(lifted(q.args[0], q))
+            tidy(gm)
+            return len(moved)
+        """,
+    ),
+    right(
+        "combine_quantize",
+        "among the users of the input",
+        """
+        def combine_quantize(gm):
+            count = 0
+            for q in find_calls(gm, quantize):
+                x = q.args[0]
+                options = [u for u in x.users if is_call(u, quantize) and u < q and u.args == q.args]
+                if is_call(x, dequantize) and x.args[1:3] == q.args[1:] and dtype_of(x).itemsize >= 4:
+                    options = [x.args[0]]
+                if options and not escapes(q):
+                    q.replace_all_uses_with(options[0])
+                    gm.graph.erase_node(q)
+                    count += 1
+            tidy(gm)
+            return count
+        """,
+    ),
+]

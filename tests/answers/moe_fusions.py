@@ -1,0 +1,335 @@
+from tests.answers import right, wrong
+
+IS_BY_ROW = "is_pointwise(first) or is_call(first, swiglu) or cuts_columns"
+
+ANSWERS = [
+    wrong(
+        "split_behind",
+        "the list's own length",
+        {"len(sizes_of(split))": "len(nodes)"},
+        fails="the last piece is missing",
+    ),
+    wrong(
+        "split_behind",
+        "any dimension",
+        {' and arguments(split)["dim"] in (0, -2)': ""},
+        fails="runs of columns",
+    ),
+    wrong(
+        "split_behind",
+        "any rank",
+        {" or len(shape_of(source_of(split))) != 2": ""},
+        fails="pieces of a vector",
+    ),
+    wrong(
+        "split_behind",
+        "positions only",
+        {"[node.args for node in nodes]": "[(split, node.args[1]) for node in nodes]"},
+        fails="pieces of two splits",
+    ),
+    wrong(
+        "cancel_splits",
+        "any dimension",
+        {" or dim not in (0, -2)": ""},
+        fails="rows joined as columns",
+    ),
+    wrong(
+        "cancel_splits",
+        "returned copies",
+        {" or escapes(node)": ""},
+        fails="copies that are returned",
+    ),
+    wrong(
+        "cancel_splits",
+        "as many parts as pieces",
+        {
+            "[shape_of(part)[0] for part in parts] == sizes_of(node)": "len(parts) == len(sizes_of(node))"
+        },
+        fails="a split at another place",
+    ),
+    wrong(
+        "cancel_splits",
+        "any dtype",
+        {" and all(dtype_of(part) == dtype_of(source) for part in parts)": ""},
+        fails="parts of two dtypes",
+    ),
+    wrong(
+        "sink_splits",
+        "any op",
+        {IS_BY_ROW: "first.target is not aten.mm.default"},
+        fails="an op that mixes the rows",
+    ),
+    wrong(
+        "sink_splits",
+        "any slice",
+        {' and arguments(first)["dim"] in (1, -1)': ""},
+        fails="a slice of rows",
+    ),
+    wrong(
+        "sink_splits",
+        "the first piece's vector",
+        {"column.count(column[0]) == len(column) and ": ""},
+        fails="a vector for each piece",
+    ),
+    wrong(
+        "sink_splits",
+        "any shared node",
+        {" and len(shape_of(column[0])) < 2": ""},
+        fails="a shared matrix",
+    ),
+    wrong(
+        "sink_splits",
+        "any sizes",
+        {"len({tuple(sizes_of(s)) for s in splits}) == 1": "splits"},
+        fails="splits of other sizes",
+    ),
+    wrong(
+        "sink_splits",
+        "returned results",
+        {" or any(map(escapes, nodes))": ""},
+        fails="the results are returned",
+    ),
+    wrong(
+        "group_products",
+        "any shapes",
+        {" and shape_of(w) == shape_of(weights[0])": ""},
+        fails="experts of different widths",
+    ),
+    wrong(
+        "group_products",
+        "any weights",
+        {"is_given(w) and ": ""},
+        fails="a weight made by another expert",
+    ),
+    wrong(
+        "group_products",
+        "counts taken for granted",
+        {"(counts := counts_for(split))": "[counts := counts_for(split)]"},
+        fails="sizes that are not one tensor",
+    ),
+    wrong(
+        "group_products",
+        "returned products",
+        {" or any(map(escapes, nodes))": ""},
+        fails="the products are returned",
+    ),
+    wrong(
+        "fuse_grouped_swiglu",
+        "any two slices",
+        {
+            "if (columns(gate), columns(up)) == (range(width // 2), range(width // 2, width))": "if True"
+        },
+        fails="the gate is on the right",
+    ),
+    wrong(
+        "fuse_grouped_swiglu",
+        "no step",
+        {"[start:end:step]": "[start:end]"},
+        fails="slices that are not the halves",
+    ),
+    wrong(
+        "fuse_grouped_swiglu",
+        "any users of the product",
+        {"set(product.users) != {gate, up}": "source_of(up) is not product"},
+        fails="the product or a half has another user",
+    ),
+    wrong(
+        "fuse_grouped_swiglu",
+        "any users of the halves",
+        {" and len(h.users) == 1": ""},
+        fails="the product or a half has another user",
+    ),
+    wrong("fuse_experts", "any order and counts", {"if belongs and": "if"}, fails="another order"),
+    wrong(
+        "fuse_experts",
+        "the first counts only",
+        {"[rows, order, counts, counts_again]": "[rows, order, counts, counts]"},
+        fails="other counts for one product",
+    ),
+    wrong(
+        "fuse_experts",
+        "any users",
+        {" and is_private": ""},
+        fails="the hidden rows have another user",
+    ),
+    wrong(
+        "fuse_experts",
+        "private counts",
+        {"(rows, first, second))": "(rows, first, second)) and len(counts.users) == 2"},
+        fails="the counts are returned too",
+    ),
+    wrong(
+        "break_split_sinking",
+        "a pointwise op",
+        {"cumsum(0)": "sin()"},
+        fails="sinking changes the result",
+    ),
+    wrong(
+        "break_split_sinking",
+        "along the columns",
+        {"cumsum(0)": "cumsum(1)"},
+        fails="sinking changes the result",
+    ),
+    wrong(
+        "break_split_sinking",
+        "the pieces are returned",
+        {"torch.cat(": "list("},
+        fails="sinking changes the result",
+    ),
+    wrong(
+        "cancel_splits",
+        "any rank",
+        {" and len(shape_of(source)) == 2": ""},
+        fails="a cat of three dimensions",
+    ),
+    wrong(
+        "sink_splits",
+        "the first sibling only",
+        {"any(map(escapes, nodes))": "escapes(nodes[0])"},
+        fails="the results are returned",
+    ),
+    wrong(
+        "sink_splits",
+        "no negative dimension",
+        {"in (1, -1)": "== 1"},
+        fails="columns counted from the end",
+    ),
+    wrong(
+        "group_products",
+        "any two operands",
+        {"not is_call(nodes[0], aten.mm.default)": "len(nodes[0].args) != 2"},
+        fails="siblings that are no products",
+    ),
+    wrong(
+        "fuse_grouped_swiglu",
+        "the gate only",
+        {
+            "(columns(gate), columns(up)) == (range(width // 2), range(width // 2, width))": "columns(gate) == range(width // 2)"
+        },
+        fails="slices that are not the halves",
+    ),
+    wrong(
+        "fuse_grouped_swiglu",
+        "any dimension",
+        {" and dim in (1, -1)": ""},
+        fails="halves of the rows or of another op",
+    ),
+    wrong(
+        "fuse_grouped_swiglu",
+        "any two users",
+        {"set(product.users) != {gate, up}": "len(product.users) != 2"},
+        fails="halves of two products",
+    ),
+    wrong(
+        "fuse_experts",
+        "equal counts",
+        {
+            "[rows, order, counts, counts_again] ==": "counts is counts_again and [rows, order, result_of(start, 2), result_of(start, 2)] =="
+        },
+        fails="other counts for the first product or for both",
+    ),
+    right(
+        "split_behind",
+        "from the split",
+        """
+        def split_behind(nodes):
+            split = nodes[0].args[0] if is_call(nodes[0], operator.getitem) else None
+            if is_call(split, SPLIT) and len(shape_of(nodes[0])) == 2 and arguments(split)["dim"] % 2 == 0:
+                if list(nodes) == [result_of(split, i) for i in range(len(sizes_of(split)))]:
+                    return split
+        """,
+    ),
+    right(
+        "cancel_splits",
+        "two loops",
+        """
+        def cancel_splits(gm):
+            def by_rows(n):
+                return arguments(n)["dim"] in (0, -2) and not escapes(n)
+            cats = [(c, s) for c in find_calls(gm, CAT) if by_rows(c) and (s := split_behind(c.args[0]))]
+            for cat, split in cats:
+                cat.replace_all_uses_with(split.args[0])
+            tidy(gm)
+            count = len(cats)
+            for split in filter(by_rows, find_calls(gm, SPLIT)):
+                cat = split.args[0]
+                if is_call(cat, CAT) and len(shape_of(cat)) == 2 and arguments(cat)["dim"] in (0, -2):
+                    if [(shape_of(p)[0], dtype_of(p)) for p in cat.args[0]] == [(n, dtype_of(cat)) for n in sizes_of(split)]:
+                        for i, part in enumerate(cat.args[0]):
+                            if piece := result_of(split, i):
+                                piece.replace_all_uses_with(part)
+                        count += 1
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "sink_splits",
+        "one list in each call",
+        {
+            "            count += 1\n": "            count += 1\n            break\n",
+            "first = min(nodes)": "first = nodes[-1]",
+        },
+    ),
+    right(
+        "break_split_sinking",
+        "a flip of three pieces",
+        """
+        def break_split_sinking(x):
+            a, b, c = (piece.flip(0) for piece in x.split([2, 2, 4]))
+            return a * b, c.sum(1)
+        """,
+    ),
+    right(
+        "group_products",
+        "one list in each place",
+        {
+            "add_call(min(nodes), grouped_mm": "add_call(max(nodes), grouped_mm",
+            "split_again(nodes, whole, split)": "split_again(nodes, whole, like=split)\n            tidy(gm)",
+        },
+    ),
+    right(
+        "fuse_grouped_swiglu",
+        "from the product, with a probe",
+        """
+        def fuse_grouped_swiglu(gm):
+            from course_utils.graphs import example_value
+            count = 0
+            for product in find_calls(gm, grouped_mm):
+                halves = list(product.users)
+                if len(halves) != 2 or not all(is_call(h, aten.slice.Tensor) and len(h.users) == 1 for h in halves):
+                    continue
+                (gated,) = halves[0].users
+                if not is_call(gated, swiglu) or set(gated.args) != set(halves):
+                    continue
+                probe = torch.arange(example_value(product).numel()).view(shape_of(product))
+                if all(torch.equal(h.target(probe, *h.args[1:]), part) for h, part in zip(gated.args, probe.chunk(2, 1))):
+                    gated.target, gated.args = grouped_swiglu, product.args
+                    count += 1
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "fuse_experts",
+        "down from the dispatch",
+        """
+        def fuse_experts(gm):
+            count = 0
+            for start in find_calls(gm, dispatch):
+                chain, order, counts = [result_of(start, 0)], result_of(start, 1), result_of(start, 2)
+                for op in (grouped_swiglu, grouped_mm, combine):
+                    users = list(chain[-1].users) if chain[-1] else []
+                    if len(users) != 1 or not is_call(users[0], op) or users[0].args[0] is not chain[-1]:
+                        break
+                    chain += users
+                else:
+                    _, first, second, end = chain
+                    if (first.args[2], second.args[2], end.args[1]) == (counts, counts, order):
+                        end.target, end.args = fused_experts, (*start.args[:2], end.args[2], first.args[1], second.args[1])
+                        count += 1
+            tidy(gm)
+            return count
+        """,
+    ),
+]

@@ -1,0 +1,247 @@
+"""`CompilerBackend`: the passes of labs 10 to 14 together, under the real `torch.compile`."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed._functional_collectives as funcol
+from torch import nn
+
+from course_utils.graphs import compare
+from course_utils.ranks import can_run_ranks, run_on_ranks
+from course_utils.serving.decoder import Decoder, Design
+from course_utils.serving.kernels import write_cache
+from course_utils.serving.sharding import shard
+from course_utils.serving.tasks import COMPUTE, Machine
+from course_utils.torch_private import fresh_compiler
+from solutions import CompilerBackend
+from solutions.backend import DEFAULTS
+
+with_ranks = pytest.mark.skipif(not can_run_ranks(), reason="needs fork and gloo")
+either_way = pytest.mark.parametrize("freezing", [False, True], ids=["plain", "frozen"])
+
+# Two layers have five norms and four writes to the cache. Five tables come from sizes alone.
+COMMON = {"fuse_norms": 5, "write_in_place": 4, "fold_constants": 5, "remove_redundant": 20}
+DENSE = COMMON | {"remove_noops": 30, "sink_views": 4, "fuse_swiglu": 2}
+# In each layer, two products are grouped, three ops are passed, and one pair cancels.
+MIXTURE = COMMON | {"remove_noops": 20, "sink_views": 2, "fuse_swiglu": 6, "group_experts": 12}
+MIXTURE |= {"fuse_grouped_swiglu": 2, "fuse_experts": 2}
+INT8 = DENSE | {"remove_noops": 24, "remove_redundant": 23}
+INT8 |= {"lift_quantize": 2, "combine_quantize": 2, "fuse_int8_products": 6}
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    torch.manual_seed(0)
+    with fresh_compiler(), torch.no_grad():
+        yield
+
+
+def merged(groups, freezing):
+    """Each group of linear layers also leaves a cat to fold."""
+    return {"merge_linears": groups, "fold_constants": 5 + groups} if freezing else {}
+
+
+def fired(model, eager, prompts, **settings):
+    """Run the prompts in turn, as a server would, and return each graph's counts."""
+    backend = CompilerBackend(**settings)
+    compiled, counts = torch.compile(model, backend=backend, fullgraph=True), []
+    for prompt in prompts:
+        before = backend.rewrites
+        torch.testing.assert_close(compiled(*prompt), eager(*prompt))
+        counts.append(dict(backend.rewrites - before))
+    return counts
+
+
+@either_way
+@pytest.mark.parametrize(
+    ("design", "expected", "groups"),
+    [
+        (Design(), DENSE, 4),
+        (Design(experts=3, batch=2), MIXTURE, 2),
+        (Design(quantized=True), INT8, 2),
+    ],
+    ids=["dense", "mixture", "int8"],
+)
+def test_each_pass_fires_on_one_rank(design, expected, groups, freezing):
+    # In float32, rounding could tip a value into the next int8 step.
+    model = Decoder(design).to(torch.float64 if design.quantized else torch.float32)
+    eager = copy.deepcopy(model)
+    counts = fired(model, eager, [model.prompt(6), model.prompt(6, start=6)], freezing=freezing)
+    assert counts == [expected | merged(groups, freezing), {}]
+    torch.testing.assert_close(dict(model.named_buffers()), dict(eager.named_buffers()))
+
+
+@with_ranks
+@pytest.mark.parametrize(
+    ("design", "expected", "groups", "sums", "freezing"),
+    [(Design(), DENSE, 4, 4, False), (Design(experts=3), MIXTURE, 2, 2, True)],
+    ids=["dense", "frozen mixture"],
+)
+def test_each_pass_fires_on_two_ranks(design, expected, groups, sums, freezing):
+    model = Decoder(design)
+    prompts = [model.prompt(6), model.prompt(1, start=6), model.prompt(1, start=7)]
+    settings = {"freezing": freezing, "sequence_parallelism": True}
+    results = run_on_ranks(lambda r: fired(shard(model, r, 2), model, prompts, **settings), 2, 240)
+    expected = expected | merged(groups, freezing)
+    six_rows = {"shard_norms": 1, "shard_add_norms": sums, "keep_residual_sharded": 4}
+    one_row = {"fuse_matmul_all_reduce": sums}
+    assert results == 2 * [[expected | six_rows, expected | one_row, {}]]
+
+
+class TwoRequests(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.first, self.second = copy.deepcopy(model), copy.deepcopy(model)
+
+    def forward(self, tokens, positions):
+        return self.first(tokens, positions), self.second(tokens.flip(1), positions)
+
+
+@with_ranks
+def test_two_requests_overlap_on_two_ranks():
+    model = Decoder(Design(layers=1))
+    prompts = [model.prompt(4), model.prompt(4, start=4)]
+
+    def one_rank(rank):
+        pair = TwoRequests(shard(model, rank, 2))
+        settings = {"freezing": True, "machine": Machine(handover=2e-6)}
+        return fired(pair, TwoRequests(model), prompts, **settings)[0]["schedule_lanes"]
+
+    # Each request has two fused products, and the embedding's all-reduce with its wait.
+    assert run_on_ranks(one_rank, seconds=240) == [8, 8]
+
+
+@with_ranks
+def test_collectives_as_torch_spells_them():
+    def program(x, w):
+        return funcol.all_reduce(x @ w, "sum", torch.distributed.group.WORLD) + 1
+
+    def one_rank(rank):
+        inputs = torch.full((3, 4), rank + 1.0), torch.eye(4)
+        return fired(program, lambda x, w: torch.full((3, 4), 4.0), [inputs])[0]
+
+    assert run_on_ranks(one_rank, seconds=240) == 2 * [{"fuse_matmul_all_reduce": 1}]
+
+
+def test_writes_keep_their_place_on_two_compute_lanes():
+    def program(cache, other, w):
+        before = (cache @ w) @ w
+        write_cache(other, (other @ w)[:2], torch.arange(2))
+        write_cache(cache, other[:2], torch.arange(2))
+        return before, (cache @ w) @ w, (other @ w) @ w
+
+    backend = CompilerBackend(machine=Machine(lanes=(COMPUTE, COMPUTE), handover=0))
+    inputs = [torch.randn(128, 128) / 12 for _ in range(3)]
+    assert compare(program, torch.compile(program, backend=backend), inputs) is None
+    assert backend.rewrites["schedule_lanes"] > 0
+    assert "clone" not in backend.stages[0][-1].code
+
+
+def test_every_switch_off_leaves_the_graph_alone():
+    model = Decoder(Design(layers=1))
+    off = dict.fromkeys(DEFAULTS, False)
+    assert fired(model, copy.deepcopy(model), [model.prompt()], **off) == [{}]
+
+
+def test_a_pass_that_is_off_starves_the_next():
+    model = Decoder(Design(layers=1, experts=3))
+    (counts,) = fired(model, copy.deepcopy(model), [model.prompt()], grouped_swiglu=False)
+    assert counts["group_experts"] == 6
+    assert "fuse_experts" not in counts
+
+
+@pytest.mark.parametrize(
+    ("settings", "error", "message"),
+    [
+        ({"freeze": True}, ValueError, "no setting 'freeze'. It has: freezing, peephole"),
+        ({"freezing": "no"}, TypeError, "freezing must be True or False, not 'no'"),
+        ({"machine": {"flops": 1}}, TypeError, "must be a Machine"),
+    ],
+)
+def test_a_bad_setting_is_a_clear_error(settings, error, message):
+    with pytest.raises(error, match=message):
+        CompilerBackend(**settings)
+
+
+def test_options_of_torch_compile_are_not_ignored():
+    compiled = torch.compile(torch.sin, backend=CompilerBackend(), options={"freezing": True})
+    with pytest.raises(Exception, match=r"Give settings to CompilerBackend"):
+        compiled(torch.ones(2))
+
+
+def test_a_frozen_graph_is_not_used_for_another_model():
+    backend, x = CompilerBackend(freezing=True), torch.randn(2, 4)
+    for _ in range(2):
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval()
+        model[1].running_mean.normal_()
+        torch.testing.assert_close(torch.compile(model, backend=backend)(x), model(x))
+    assert len(backend.stages) == 2
+
+
+def test_without_freezing_new_weights_count():
+    model, x = nn.Linear(4, 4), torch.randn(2, 4)
+    compiled = torch.compile(lambda x: model(x), backend=CompilerBackend())
+    compiled(x)
+    model.weight.mul_(2)
+    torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_with_gradients_the_graph_runs_as_it_is():
+    model, backend = nn.Linear(4, 4), CompilerBackend(freezing=True)
+
+    def program(model, x):
+        return nn.functional.silu(model(x)) * x
+
+    with torch.enable_grad():
+        compiled = torch.compile(program, backend=backend)
+        assert compare(program, compiled, [model, torch.randn(2, 4)]) is None
+    assert not backend.stages
+
+
+def test_graph_breaks_and_inference_mode():
+    model, backend = Decoder(Design(layers=1, experts=3)), CompilerBackend(freezing=True)
+    eager, prompt = copy.deepcopy(model), model.prompt()
+    with torch.inference_mode():
+        torch.testing.assert_close(torch.compile(model, backend=backend)(*prompt), eager(*prompt))
+    assert len(backend.stages) > 1  # without fullgraph, Dynamo stops at the experts' counts
+
+
+class Awkward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def constant_result(self, x):
+        return self.a.weight * 2, x.sin()
+
+    def strides_that_a_fusion_changes(self, x):
+        return nn.functional.silu(x.t()) * x.t()
+
+    def a_read_by_strides(self, x):
+        return self.a(x).as_strided((4,), (5,)).sin() + self.b(x).sum(0)
+
+    def a_view_as_another_dtype(self, x):
+        return (nn.functional.silu(x.t()) * x.t()).t().view(torch.int16)[:, 1::2] // 2**14
+
+    def both_zeros(self, x):
+        return 1 / (x * 0.0), 1 / (x * -0.0)
+
+    def noise(self, x):
+        return x + torch.rand_like(self.a.weight) - torch.rand_like(self.a.weight)
+
+
+@either_way
+@pytest.mark.parametrize("name", [name for name in vars(Awkward) if not name.startswith("_")])
+def test_awkward_programs(name, freezing):
+    program, x = getattr(Awkward(), name), torch.randn(4, 4)
+    compiled = torch.compile(program, backend=CompilerBackend(freezing=freezing), fullgraph=True)
+    for _ in range(2):
+        assert compare(program, compiled, [x]) is None
+        for ours, theirs in zip(_tensors(compiled(x)), _tensors(program(x)), strict=True):
+            assert ours.stride() == theirs.stride()
+            ours.zero_()
+
+
+def _tensors(result):
+    return result if isinstance(result, tuple) else (result,)
