@@ -30,6 +30,7 @@ benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks.labs
 	$(BIN)/python -m benchmarks.small_cnn
 	$(BIN)/python -m benchmarks.attention
+	$(BIN)/python -m benchmarks.backend
 	$(BIN)/python -m benchmarks.grading
 
 $(INSTALLED): pyproject.toml constraints.txt

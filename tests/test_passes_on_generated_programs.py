@@ -20,8 +20,7 @@ from solutions.dynamo_capture import predict_compiles
 from solutions.partitioner import min_cut_partition
 from solutions.pre_grad_passes import fuse_permutes, sink_cat_after_pointwise
 from solutions.silu_pass import remove_dead_code, rewrite_silu
-
-seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
+from tests.programs import function_of, seeded
 
 STEPS = [
     "pass",
@@ -38,12 +37,6 @@ STEPS = [
     "torch.set_grad_enabled(False)",
 ]
 steps = st.lists(st.sampled_from(STEPS), max_size=2)
-
-
-def function_of(parameters, lines):
-    namespace = {"torch": torch, "F": F}
-    exec("\n    ".join([f"def program({parameters}):", *lines]), namespace)
-    return namespace["program"]
 
 
 @seeded

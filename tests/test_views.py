@@ -6,7 +6,8 @@ import torch
 
 from course_utils.graphs import capture
 from course_utils.models import SmallCNN
-from course_utils.views import charts, graph, show_graph, show_histogram, show_rewrite
+from course_utils.serving.stages import Stage
+from course_utils.views import charts, graph, show_graph, show_histogram, show_rewrite, steps
 from solutions.silu_pass import rewrite_silu
 
 
@@ -63,3 +64,13 @@ def test_a_large_graph_is_cut_around_a_named_node(shown):
 def test_a_histogram_is_a_png(shown):
     show_histogram(before={"mul": 2}, after={"silu": 2})
     assert shown[0].data.startswith(b"\x89PNG")
+
+
+def test_steps_show_the_changed_lines_as_text(monkeypatch):
+    objects = []
+    monkeypatch.setattr(steps, "display", lambda bundle, raw: objects.append(bundle))
+    stage = Stage("<b>mine", 1, {"b"}, {"a"}, "b = x < 2;  x = None\nreturn")
+    steps.show_steps("a = x < 1\nreturn", [stage])
+    page = objects[0]["text/html"]
+    assert "&lt;b&gt;mine: 1 rewrites" in page
+    assert ">- a = x &lt; 1<" in page and ">+ b = x &lt; 2<" in page
