@@ -145,7 +145,7 @@ def the_middle_of_a_chain_is_in_use(x):
 @remove_noops.case(rewrites(2, clone=0, convert_element_type=0))
 def copies_that_change_nothing(x):
     """A cast to the dtype that the tensor already has is a copy too."""
-    return F.dropout(x, training=False).sin() + x.to(torch.float32, copy=True).cos()
+    return x.clone().sin() + x.to(torch.float32, copy=True).cos()
 
 
 @remove_noops.case(rewrites(2, convert_element_type=0))
