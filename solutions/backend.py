@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch.fx import GraphModule
 
 from course_utils.graphs import calls
-from course_utils.serving.editing import depends_on_strides
 from course_utils.serving.int8 import fuse_int8_products
 from course_utils.serving.lanes import Execution, assign_lanes, lane_of
+from course_utils.serving.layouts import note_layouts, reads_raw_memory, restore_layouts
 from course_utils.serving.lowering import inference_backend
 from course_utils.serving.stages import Pass, Stage, until_quiet
 from course_utils.serving.tasks import Machine, dependencies, tasks_of
@@ -20,7 +20,7 @@ from course_utils.torch_private.inductor import write_in_place
 from solutions import backend_pipeline as cleaning
 from solutions import collectives, freezing, moe_fusions, multistream
 
-Steps = list[tuple[str, Callable[[GraphModule], int]]]
+Steps = list[tuple[str | None, Callable[[GraphModule], int]]]  # each with its switch, if it has one
 
 DEFAULTS = {
     "freezing": False,  # later changes to the weights would be ignored
@@ -63,7 +63,9 @@ class CompilerBackend:
     def __call__(self, gm: GraphModule, example_inputs: list[Any], **extras: Any) -> Any:
         if extras:
             raise ValueError(f"Give settings to CompilerBackend(...), not as {', '.join(extras)}.")
-        return inference_backend(self._compile, self.settings["freezing"])(gm, example_inputs)
+        # A buffer may be a cache that another graph writes to, so only parameters are frozen.
+        backend = inference_backend(self._compile, self.settings["freezing"], buffers=False)
+        return backend(gm, example_inputs)
 
     @property
     def rewrites(self) -> Counter[str]:
@@ -75,17 +77,18 @@ class CompilerBackend:
 
     def _compile(self, gm: GraphModule, freeze_weights: Callable[[], list[int]]) -> Any:
         ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-        is_safe = not any(map(depends_on_strides, calls(gm)))
+        is_safe = not any(map(reads_raw_memory, calls(gm)))
+        note_layouts(gm)
         stages = self._run(gm, _before_freezing(ranks) if is_safe else [])
         kept = freeze_weights()
-        after = _after_freezing(replace(self.machine, ranks=ranks))
-        self.stages.append(stages + self._run(gm, after if is_safe else after[-1:]))
+        stages += self._run(gm, _after_freezing() if is_safe else [])
+        self.stages.append(stages + self._run(gm, _at_the_end(replace(self.machine, ranks=ranks))))
         run = partial(_run_on_lanes, gm) if any(map(lane_of, calls(gm))) else gm.forward
         return freezing.box_frozen(run, kept)
 
     def _run(self, gm: GraphModule, steps: Steps) -> list[Stage]:
-        chosen = [run for setting, run in steps if self.settings[setting]]
-        passes = [Pass(getattr(run, "func", run).__name__, run, True) for run in chosen]
+        chosen = [run for setting, run in steps if setting is None or self.settings[setting]]
+        passes = [Pass(getattr(r, "func", r).__name__, r, changes_shapes=True) for r in chosen]
         return cleaning.run_pipeline(gm, passes, {})
 
 
@@ -126,7 +129,7 @@ def _before_freezing(ranks: int) -> Steps:
     ]
 
 
-def _after_freezing(machine: Machine) -> Steps:
+def _after_freezing() -> Steps:
     return [
         ("merged_linears", freezing.merge_linears),
         ("constant_folding", freezing.fold_constants),
@@ -135,6 +138,12 @@ def _after_freezing(machine: Machine) -> Steps:
         ("matmul_all_reduce", collectives.fuse_matmul_all_reduce),
         ("grouped_swiglu", moe_fusions.fuse_grouped_swiglu),
         ("fused_experts", moe_fusions.fuse_experts),
+    ]
+
+
+def _at_the_end(machine: Machine) -> Steps:
+    return [
+        (None, restore_layouts),
         ("multistream", partial(schedule_lanes, machine=machine)),
         ("writes_in_place", write_in_place),
     ]

@@ -152,7 +152,8 @@ def fuse_norms(gm: GraphModule) -> int:
 
     def fits(match: Match) -> bool:
         x, weight, eps = (match.kwargs[name] for name in ("x", "weight", "eps"))
-        alike = (shape_of(x)[-1:], dtype_of(x)) == (shape_of(weight), dtype_of(weight))
+        alike = len(shape_of(weight)) == 1 and shape_of(x)[-1:] == shape_of(weight)
+        alike = alike and dtype_of(x) == dtype_of(weight)
         return alike and isinstance(eps, float) and not any(node.kwargs for node in match.nodes)
 
     def fused(x: Tensor, weight: Tensor, eps: float) -> Tensor:

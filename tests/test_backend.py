@@ -207,6 +207,51 @@ def test_graph_breaks_and_inference_mode():
     assert len(backend.stages) > 1  # without fullgraph, Dynamo stops at the experts' counts
 
 
+def test_a_buffer_that_another_graph_writes_is_not_frozen():
+    class Remembering(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total = nn.Buffer(torch.zeros(4))
+
+        def forward(self, x):
+            return self.total.copy_(x.sum(0)) * 1 if len(x) > 1 else x + self.total * 2
+
+    prompts = [[torch.randn(rows, 4)] for rows in (3, 1, 3, 1)]
+    assert len(fired(Remembering(), Remembering(), prompts, freezing=True)) == 4
+
+
+def test_inputs_that_overlap_and_are_written():
+    layer, ours, theirs = nn.Linear(4, 4), torch.ones(4, 4), torch.ones(4, 4)
+
+    def program(row, column):
+        row.add_(1)
+        return layer(column)
+
+    compiled = torch.compile(program, backend=CompilerBackend(freezing=True))
+    torch.testing.assert_close(compiled(ours[0], ours[:, 0]), program(theirs[0], theirs[:, 0]))
+
+
+def test_a_graph_of_sizes_alone():
+    compiled = torch.compile(lambda x: len(x) * 2, backend=CompilerBackend(), dynamic=True)
+    assert [compiled(torch.ones(n)) for n in (3, 4)] == [6, 8]
+
+
+def test_a_write_on_another_lane_than_what_it_overwrites():
+    def program(x, w):
+        y = x @ w
+        far = y @ w @ w @ w
+        write_cache(y, x[:1] + 9, torch.arange(1))
+        return far, y
+
+    backend = CompilerBackend(machine=Machine(lanes=(COMPUTE, COMPUTE), handover=0))
+    inputs = [torch.randn(128, 128) / 12 for _ in range(2)]
+    assert compare(program, torch.compile(program, backend=backend), inputs) is None
+
+
+def gated(x):
+    return nn.functional.silu(x) * x
+
+
 class Awkward(nn.Module):
     def __init__(self):
         super().__init__()
@@ -223,6 +268,31 @@ class Awkward(nn.Module):
 
     def a_view_as_another_dtype(self, x):
         return (nn.functional.silu(x.t()) * x.t()).t().view(torch.int16)[:, 1::2] // 2**14
+
+    def attention_needs_whole_rows(self, x):
+        q = gated(x.t()).t()[None, None]
+        return nn.functional.scaled_dot_product_attention(q, q, q)
+
+    def a_draw_fills_memory_in_order(self, x):
+        return torch.rand_like(gated(x.t()))
+
+    def a_write_to_a_view_of_a_fused_result(self, x):
+        y = gated(x.t())
+        write_cache(y.t(), x[:1] + 9, torch.arange(1))
+        return y + 1
+
+    def a_write_to_a_view_of_a_merged_layer(self, x):
+        y = self.b(x)
+        write_cache(y.view(2, 2, 4).transpose(0, 1), x[:2, None] + 9, torch.arange(1))
+        return y + self.a(x)
+
+    def results_that_share_memory(self, x):
+        y, table = gated(x.t()), self.a.weight * 2
+        return y, y.t().view(-1), table, table[1].expand(2, 4)
+
+    def a_norm_of_one_number(self, x):
+        x = x.sum()
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.5) * x.cos()
 
     def both_zeros(self, x):
         return 1 / (x * 0.0), 1 / (x * -0.0)

@@ -174,13 +174,11 @@ class Int8Linear(nn.Module):
     With `by_columns` it computes the transpose of its result, with one column for each token.
     """
 
-    weight: Tensor
-
     def __init__(self, linear: nn.Module, by_columns: bool = False) -> None:
         super().__init__()
         self.by_columns, self.scale, self.weight_scale = by_columns, 1 / 24, 1 / 512
         weight = linear.get_parameter("weight").detach()
-        self.register_buffer("weight", kernels.quantize(weight, self.weight_scale, 0))
+        self.weight = nn.Parameter(kernels.quantize(weight, self.weight_scale, 0), False)
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2)

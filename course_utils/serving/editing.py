@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from course_utils.graphs import communicates, example_value, op_name
+from course_utils.graphs import communicates, example_value
 from course_utils.torch_private import fake_mode_of, quietly_fake, tree_leaves
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -44,13 +44,6 @@ def is_pointwise(node: Node) -> bool:
     if node.target is aten.clone.default:  # its memory format may suit one shape only
         return False
     return is_plain and (tagged or node.target is CAST)
-
-
-def depends_on_strides(node: Node) -> bool:
-    """Whether the call needs its input laid out just so. The passes keep values, not layouts."""
-    if is_call(node, aten.view.dtype):
-        return dtype_of(node).itemsize != dtype_of(source_of(node)).itemsize
-    return op_name(node).startswith(("as_strided", "view_as_complex"))
 
 
 def is_given(node: Any) -> bool:
@@ -180,8 +173,9 @@ def _place(node: Node, placed: set[Node]) -> None:
 
 
 def _update(node: Node) -> None:
-    mode = fake_mode_of(other.meta.get("val") for other in node.graph.nodes)
-    if mode is None:
+    if (mode := fake_mode_of(other.meta.get("val") for other in node.graph.nodes)) is None:
+        if "val" in node.meta:  # a graph of sizes alone
+            return
         raise ValueError("This needs a lowered graph, whose nodes have example values.")
     if node.op == "get_attr":
         if (tensor := constant_of(node)) is not None:

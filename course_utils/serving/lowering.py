@@ -29,8 +29,13 @@ from course_utils.torch_private.inductor import (
 Compiler = Callable[[GraphModule, Callable[[], list[int]]], Callable[[list[Any]], Any]]
 
 
-def inference_backend(compiler: Compiler, freezing: bool = False) -> Callable[..., Any]:
-    """A `torch.compile` backend around `compiler`. Graphs that need gradients run as they are."""
+def inference_backend(
+    compiler: Compiler, freezing: bool = False, buffers: bool = True
+) -> Callable[..., Any]:
+    """A `torch.compile` backend around `compiler`. Graphs that need gradients run as they are.
+
+    With `freezing`, the parameters can be frozen, and unless `buffers` is false, the buffers too.
+    """
 
     def backend(captured: GraphModule, inputs: list[Any]) -> Any:
         for size in inputs:
@@ -38,11 +43,13 @@ def inference_backend(compiler: Compiler, freezing: bool = False) -> Callable[..
                 int(size)  # adds a guard, so that another size gets another graph
         can_freeze = freezing and not torch.is_grad_enabled()
         if can_freeze:
-            inputs = hold_weights(captured, inputs)
+            inputs = hold_weights(captured, inputs, buffers)
+        expected = len([*captured.parameters(), *captured.buffers(), *inputs])
 
         def compile_lowered(gm: GraphModule, fakes: list[Any]) -> Any:
             def freeze_weights() -> list[int]:
-                if not can_freeze:
+                # aot_autograd merges inputs that overlap and are written, and `freeze` cannot tell.
+                if not can_freeze or len(fakes) != expected:
                     return list(range(len(fakes)))
                 kept = freeze(captured, gm, fakes)
                 propagate(gm)

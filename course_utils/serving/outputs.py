@@ -1,6 +1,8 @@
 """Hand the caller its results as the program would have, whatever the passes did inside."""
 
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,41 +12,57 @@ from torch.fx import GraphModule, Node
 from course_utils.graphs import example_value, storage_id
 from course_utils.torch_private import tree_leaves
 
-Strides = tuple[int, ...]
 Boxed = Callable[[list[Any]], Any]
 
 
-def promises(gm: GraphModule) -> list[Strides | None]:
-    """The strides of each result that has its memory to itself. None for the others."""
-    outputs = [_value(node) for node in tree_leaves(gm.graph.output_node().args[0])]
-    inputs = [_value(node) for node in gm.graph.find_nodes(op="placeholder")]
-    memory = [storage_id(value) for value in (*inputs, *outputs) if isinstance(value, Tensor)]
+@dataclass(frozen=True)
+class Promise:
+    """Results that share one piece of new memory, with the strides and the offset of each."""
 
-    def promise(value: Any) -> Strides | None:
-        if not isinstance(value, Tensor) or memory.count(storage_id(value)) > 1:
-            return None
-        return value.stride() if all(type(s) is int and s > 0 for s in value.stride()) else None
-
-    return list(map(promise, outputs))
+    size: int  # in bytes
+    places: dict[int, tuple[tuple[int, ...], int]]  # by the result's position
 
 
-def keeping(promised: list[Strides | None], compiled: Boxed, gm: GraphModule) -> Boxed:
-    """Copy a result that has other strides by now, or that has become one of the constants."""
+def promises(gm: GraphModule) -> list[Promise]:
+    """Results that are views of inputs have none, since aot_autograd makes those again."""
+    inputs = map(example_value, gm.graph.find_nodes(op="placeholder"))
+    given = {storage_id(value) for value in inputs if isinstance(value, Tensor)}
+    groups: dict[int, dict[int, Any]] = defaultdict(dict)
+    for index, node in enumerate(tree_leaves(gm.graph.output_node().args[0])):
+        value = example_value(node) if isinstance(node, Node) else node
+        if isinstance(value, Tensor) and storage_id(value) not in given:
+            groups[storage_id(value)][index] = value
+    found = []
+    for group in groups.values():
+        size = next(iter(group.values())).untyped_storage().nbytes()
+        places = {index: (v.stride(), v.storage_offset()) for index, v in group.items()}
+        if all(type(number) is int for number in tree_leaves((size, places))):
+            found.append(Promise(size, places))
+    return found
+
+
+def keeping(promised: list[Promise], compiled: Boxed, gm: GraphModule) -> Boxed:
+    """Copy results that have other strides by now, have come apart, or have become constants."""
     constants = {storage_id(tensor) for tensor in (*gm.buffers(), *gm.parameters())}
 
-    def settle(value: Any, strides: Strides | None) -> Any:
-        if strides is not None and strides != value.stride():
-            like = torch.empty_strided(value.shape, strides, dtype=value.dtype, device=value.device)
-            return like.copy_(value)
-        is_constant = isinstance(value, Tensor) and storage_id(value) in constants
-        return value.clone() if is_constant else value
-
     def run(inputs: list[Any]) -> list[Any]:
-        return [settle(*pair) for pair in zip(compiled(inputs), promised, strict=True)]
+        results = list(compiled(inputs))
+        for promise in promised:
+            memory = {storage_id(results[index]) for index in promise.places}
+            is_laid_out = all(results[i].stride() == s for i, (s, _) in promise.places.items())
+            if len(memory) > 1 or memory & constants or not is_laid_out:
+                _lay_out(results, promise)
+        return results
 
     run._boxed_call = getattr(compiled, "_boxed_call", False)  # type: ignore[attr-defined]
     return run
 
 
-def _value(node: Any) -> Any:
-    return example_value(node) if isinstance(node, Node) else node
+def _lay_out(results: list[Any], promise: Promise) -> None:
+    device = results[next(iter(promise.places))].device
+    memory = torch.UntypedStorage(promise.size, device=device)
+    for index, (strides, offset) in promise.places.items():
+        value = results[index]
+        results[index] = value.new_empty(0).set_(memory, offset, value.shape, strides)
+        once = tuple(slice(None) if stride else slice(1) for stride in strides)
+        results[index][once] = value[once]

@@ -40,8 +40,8 @@ def observing() -> Iterator[None]:
         yield
 
 
-def hold_weights(gm: GraphModule, inputs: list[Any]) -> list[Any]:
-    """Make a Dynamo graph own its parameters and buffers, and return the inputs that are left.
+def hold_weights(gm: GraphModule, inputs: list[Any], buffers: bool) -> list[Any]:
+    """Make a Dynamo graph own its parameters, and perhaps its buffers. Return the other inputs.
 
     Dynamo does this itself if `config.freezing` was on when it began, which is too early for a
     backend to arrange. The new guards keep the graph from being used for other weights.
@@ -51,7 +51,7 @@ def hold_weights(gm: GraphModule, inputs: list[Any]) -> list[Any]:
         source = node._dynamo_source
         if isinstance(value, torch.nn.Parameter):
             gm.register_parameter(node.name, value)
-        elif isinstance(value, torch.Tensor) and "._buffers[" in source.name:
+        elif buffers and isinstance(value, torch.Tensor) and "._buffers[" in source.name:
             gm.register_buffer(node.name, value)
         else:
             left.append(value)
@@ -87,7 +87,11 @@ def write_in_place(gm: GraphModule) -> int:
     # Left to itself it also makes collectives work in place, under the feet of another lane.
     with patch.dict(reinplace.inplaceable_ops, clear=True):
         reinplace.reinplace_inplaceable_ops_core(gm.graph)
+    # This hands a call's marks on to whichever node replaces its result, even an old one.
+    marks = {node: dict(node.meta.get("custom", {})) for node in gm.graph.nodes}
     post_grad.decompose_auto_functionalized(gm.graph)
+    for node, custom in marks.items():
+        node.meta["custom"] = custom
     for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
         if node.args[0] is node.args[1] and not node.users:
             gm.graph.erase_node(node)

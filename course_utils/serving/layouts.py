@@ -1,0 +1,92 @@
+"""The passes keep values, and may change strides. This looks after the calls that mind."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from course_utils.graphs import calls, draws_random, example_value, op_name
+from course_utils.serving.editing import (
+    add_call,
+    aten,
+    dtype_of,
+    is_call,
+    propagate,
+    source_of,
+    tidy,
+)
+from course_utils.torch_private import tree_leaves
+
+_INDIFFERENT = ("aten", "prims", "serving", "_c10d_functional")
+
+
+def reads_raw_memory(node: Node) -> bool:
+    """Whether the call is a view that only one layout allows. No copy could stand in for that."""
+    if is_call(node, aten.view.dtype):
+        return dtype_of(node).itemsize != dtype_of(source_of(node)).itemsize
+    return op_name(node).startswith(("as_strided", "view_as_complex"))
+
+
+def note_layouts(gm: GraphModule) -> None:
+    """Before the passes: store with each call that minds the strides of its operands."""
+    for node in filter(_minds, calls(gm)):
+        node.meta["layouts"] = [_layout(operand) for operand in _operands(node)]
+
+
+def restore_layouts(gm: GraphModule) -> int:
+    """Copy each operand that is laid out otherwise by now. Return the number of copies."""
+    count = 0
+    for node in calls(gm):
+        for index, old in enumerate(node.meta.get("layouts", ())):
+            operand = _operands(node)[index]
+            if _will_do(
+                old, _layout(operand), exactly=operand in node.kwargs.get("_all_bases", ())
+            ):
+                continue
+            order = _order(old[0])
+            packed = add_call(node, aten.permute.default, operand, order)
+            packed = add_call(
+                node, aten.clone.default, packed, memory_format=torch.contiguous_format
+            )
+            back = [order.index(dim) for dim in range(len(order))]
+            node.replace_input_with(operand, add_call(node, aten.permute.default, packed, back))
+            propagate(gm)
+            count += 1
+    tidy(gm)
+    return count
+
+
+def _minds(node: Node) -> bool:
+    """Attention needs whole rows, a draw fills memory in order, and others' kernels are unknown."""
+    is_foreign = getattr(node.target, "namespace", "aten") not in _INDIFFERENT
+    return is_foreign or draws_random(node) or op_name(node).startswith("_scaled_dot_product")
+
+
+def _will_do(old: Any, new: Any, exactly: bool) -> bool:
+    """A functionalised write finds its view in the base by strides and an offset: `exactly`."""
+    if old is None or new is None or old == new:
+        return True
+    same_rows = (old[0][-1:] == (1,)) == (new[0][-1:] == (1,))
+    return not exactly and same_rows and _order(old[0]) == _order(new[0])
+
+
+def _operands(node: Node) -> list[Node]:
+    return [leaf for leaf in tree_leaves((node.args, node.kwargs)) if isinstance(leaf, Node)]
+
+
+def _layout(node: Node) -> tuple[tuple[int, ...], int] | None:
+    """The strides and the offset, if they are fixed. A size of 1 has no stride to speak of."""
+    value = example_value(node)
+    if not isinstance(value, Tensor) or any(
+        type(n) is not int for n in (*value.shape, *value.stride())
+    ):
+        return None
+    strides = tuple(0 if n == 1 else s for n, s in zip(value.shape, value.stride(), strict=True))
+    return strides, int(value.storage_offset())
+
+
+def _order(strides: tuple[int, ...]) -> list[int]:
+    """The dimensions from the outermost in memory to the innermost."""
+    return sorted(range(len(strides)), key=lambda dim: -(strides[dim] or math.inf))
