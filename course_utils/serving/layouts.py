@@ -39,11 +39,10 @@ def restore_layouts(gm: GraphModule) -> int:
     """Copy each operand that is laid out otherwise by now. Return the number of copies."""
     count = 0
     for node in calls(gm):
+        bases = tree_leaves(node.kwargs.get("_all_bases"))
         for index, old in enumerate(node.meta.get("layouts", ())):
             operand = _operands(node)[index]
-            if _will_do(
-                old, _layout(operand), exactly=operand in node.kwargs.get("_all_bases", ())
-            ):
+            if _will_do(old, _layout(operand), exactly=operand in bases):
                 continue
             order = _order(old[0])
             packed = add_call(node, aten.permute.default, operand, order)

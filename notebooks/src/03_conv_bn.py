@@ -491,6 +491,17 @@ with needs("rewrite_conv_bn", "fold_modules"), torch.no_grad():
 # a convolution, so on a CPU even the baked fold gains only a fraction. And in one of the two rows,
 # the fold in the graph is likely to be slower than doing nothing.
 
+# %% [markdown]
+# Before you trust your two folds, let the miscompile finder of lab 02 try them on programs that
+# neither of us thought of.
+
+# %%
+from course_utils import find_miscompile
+
+with needs("rewrite_conv_bn", "fold_modules"):
+    for a_pass in (rewrite_conv_bn, fold_modules):
+        print(find_miscompile(a_pass, seconds=2))
+
 # %% [markdown] minutes=5
 # ### When does it pay?
 #

@@ -526,7 +526,15 @@ with needs("break_sinking", "sink_cat_after_pointwise"):
 # %% [markdown]
 # If the middle row shows a difference, you have found a miscompile in the PyTorch that you have
 # installed. If not, that fault has been mended: try another kind. Such faults last because the
-# programs that meet them are rare, and because the result is a wrong number and not an error.
+# programs that meet them are rare, and because the result is a wrong number and not an error. Lab 02's
+# finder can look for such programs for your own passes.
+
+# %%
+from course_utils import find_miscompile
+
+with needs("remove_identity", "sink_cat_after_pointwise", "fuse_permutes"):
+    for a_pass in (remove_identity, sink_cat_after_pointwise, fuse_permutes):
+        print(find_miscompile(a_pass, seconds=2))
 
 # %% [markdown] minutes=5
 # ### Why before autograd?

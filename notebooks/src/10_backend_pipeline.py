@@ -444,6 +444,17 @@ with needs(*PASSES):
     assert [row[1] for row in rows] == [5, 1, 5]
 
 # %% [markdown]
+# One model is a thin test of five passes. Lab 02's finder knows their patterns too. Lowering a
+# program takes a while, so give it 20 seconds for a pass that you have doubts about.
+
+# %%
+from course_utils import find_miscompile
+
+with needs(*PASSES):
+    for a_pass in (remove_noops, sink_views, remove_redundant, fuse_swiglu, fuse_norms):
+        print(find_miscompile(a_pass, seconds=1))
+
+# %% [markdown]
 # ## The write that has to wait
 #
 # A decoder keeps the keys and values of earlier tokens in a **KV cache**, and each call adds to it

@@ -383,7 +383,7 @@ show_source(fuse_int8_products)
 
 # %% [markdown]
 # A backend has to run it and `merge_linears` either before freezing or after. The quantised decoder
-# has six int8 products, for Q, K and V, which hold a quarter of its weights. It also has two pairs of
+# has six int8 products, for Q, K and V, which hold under a third of its weights. It also has two pairs of
 # float layers to merge.
 #
 # **Predict** how many rewrites each pass makes in each place. Write your four numbers down, and then
@@ -400,7 +400,7 @@ def compile_with(before=(), after=()):
         report.update({run.__name__: run(gm) for run in before})
         kept = freeze_weights()
         report.update({run.__name__: run(gm) for run in after})
-        report["constants"] = sum(tensor.nbytes for tensor in gm.buffers())
+        report["constants"] = sum(tensor.nbytes for tensor in (*gm.buffers(), *gm.parameters()))
         return box_frozen(gm, kept)
 
     torch._dynamo.reset()

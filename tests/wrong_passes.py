@@ -1,0 +1,33 @@
+"""The wrong answers that change what a pass does to a program, for the miscompile finder."""
+
+import re
+
+from course_utils.checking.labs import all_labs, lab_of
+from course_utils.checking.running import run_case
+from course_utils.finding.search import SUBJECTS
+from tests.answers import answers_of, namespace_with
+
+# Exercises that are no pass, and the pass that calls each.
+PARTS = {
+    "match_silu": "rewrite_silu",
+    "safe_to_fuse": "rewrite_silu",
+    "fold_conv_bn": "rewrite_conv_bn",
+    "foldable_conv": "rewrite_conv_bn",
+    "swapped_source": "fuse_permutes",
+}
+# Other failures are about counts, metadata or rewrites that were missed.
+_HARM = re.compile(r"The rewritten graph|The graph is malformed|In \w+.*, line")
+
+
+def wrong_passes():
+    """Each wrong answer with its pass, if one of the pass's cases then differs or raises."""
+    for lab in dict.fromkeys(lab_of(name).name for name in SUBJECTS):
+        lab = all_labs("autograder.hidden")[lab]
+        for answer in answers_of(lab):
+            name = PARTS.get(answer.exercise, answer.exercise)
+            is_the_one_to_break = "sink_carelessly" in answer.source  # which the finder declines
+            if answer.fails and name in SUBJECTS and not is_the_one_to_break:
+                names = namespace_with(lab, answer.source)
+                cases = sorted(lab.exercises[name].cases, key=lambda c: c.id != answer.fails)
+                if any(_HARM.match(run_case(name, case, names).detail) for case in cases):
+                    yield answer, names[name]
