@@ -128,7 +128,7 @@ def fuse_permutes(gm: GraphModule) -> int:
             continue
         user = next(iter(node.users)) if len(node.users) == 1 else None
         copied = user is not None and [op_name(n) for n in user.users] == ["contiguous"]
-        if user and copied and joins(user, node, user) and example_value(b).dim() == 2:
+        if user and copied and joins(user, node, *user.users) and example_value(b).dim() == 2:
             plans.append((node, linear_then_swap, (a, b, *bias), {user}))
         elif joins(a, a, node):
             plans.append((node, swap_then_linear, (swapped_source(a), b, *bias), {a}))

@@ -435,6 +435,14 @@ def grad_mode_changes_after_the_linear(cube, linear):
     return swapped.contiguous() + cube.sum()
 
 
+@fuse_permutes.case(behaves)
+def a_copy_made_without_gradients(cube, linear):
+    """After the rewrite `contiguous` has nothing to copy, and hands on a tensor with a gradient."""
+    swapped = linear(cube).mT
+    with torch.no_grad():
+        return swapped.contiguous()
+
+
 @fuse_permutes.case(behaves, weight=3)
 def the_linear_has_another_user(cube, linear):
     """The second result is the linear's own, not swapped."""

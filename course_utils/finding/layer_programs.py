@@ -54,8 +54,7 @@ def _layers(w: Writer, hooks: bool = False) -> tuple[int, str]:
         conv = w.usually("{}", "nn.utils.parametrizations.weight_norm({})").format(conv)
     w.input("conv", conv + (w.usually("", *_HOOKS).format("conv") if hooks else ""))
     setting = w.pick("", ", eps=0.5") + w.usually("", ", affine=False")
-    norm = (
-        f"nn.BatchNorm{dims}d(4{setting}){dtype * (dtype == '.double()')}{w.usually('.eval()', '')}"
-    )
+    wide = dtype if dtype == ".double()" else ""  # beside half precision, a norm stays in float32
+    norm = f"nn.BatchNorm{dims}d(4{setting}){wide}{w.usually('.eval()', '')}"
     w.input("bn", norm + "; [t.data.uniform_(1, 3) for t in bn.state_dict().values() if t.ndim]")
     return dims, dtype

@@ -66,8 +66,8 @@ def find_miscompile(
     """Try the pass on generated programs until one differs from eager, or the time is up.
 
     A pass with the name of one of the course's gets programs about its own pattern. Any other gets
-    all the programs for its kind of `graph`, by default Dynamo's.
-    The time for shrinking comes on top of `seconds`.
+    all the programs for its kind of `graph`, by default Dynamo's. The time for shrinking comes on
+    top of `seconds`.
     """
     if not callable(a_pass):
         raise TypeError(f"Expected a pass, which is a function of a GraphModule. Got {a_pass!r}.")
@@ -88,9 +88,8 @@ def find_miscompile(
         return Finding(search.tried)
     source, options = search.smallest, f', graph="{graph}"' * (graph != "dynamo")
     call = f"try_pass({name if name.isidentifier() else 'a_pass'}, program, {source.parameters}"
-    script = (
-        f"{IMPORTS}\nfrom course_utils import try_pass\n\n\n{source.text}\nprint({call}{options}))"
-    )
+    imports = f"{IMPORTS}\nfrom course_utils import try_pass"
+    script = f"{imports}\n\n\n{source.text}\nprint({call}{options}))"
     return Finding(search.tried, search.faults[source] or "", script)
 
 

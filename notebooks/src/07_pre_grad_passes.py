@@ -344,9 +344,9 @@ from solutions.pre_grad_passes import swapped_source
 # | `matmul`, `bmm` | one operand or both are swaps | `swap_then_matmul(a, b, swap_a, swap_b)`, with the source in place of each swap |
 #
 # A swap counts only if, in the graph as you receive it, no node between it and the product writes
-# to anything or switches a mode, whichever of the two comes first.
-# Leave alone a product that has `out=`. Erase a fused swap once it
-# has no users. Recompile, and return the number of products rewritten.
+# to anything or switches a mode, whichever of the two comes first. Under the first rule, that goes
+# for every node from the product down to the `contiguous`. Leave alone a product that has `out=`.
+# Erase a fused swap once it has no users. Recompile, and return the number of products rewritten.
 #
 # Hint: a second product is not fused
 # As in lab 03, `written_by` takes a call of a function that is not torch's for a write. Make a

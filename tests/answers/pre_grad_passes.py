@@ -21,7 +21,7 @@ ANSWERS = [
     wrong(
         "fuse_permutes",
         "looks only upwards",
-        {"joins(user, node, user)": "swapped_source(user)"},
+        {"joins(user, node, *user.users)": "swapped_source(user)"},
         fails="grad mode changes after the linear",
     ),
     wrong(
@@ -313,7 +313,7 @@ ANSWERS = [
                 if op_name(node) != "linear":
                     if left or right:
                         call = swap_then_matmul, (left or given[0], right or given[1], bool(left), bool(right))
-                elif len(users) == 1 and swapped_source(users[0]) and quiet(node, users[0]) and example_value(given[1]).ndim == 2 and [op_name(u) for u in users[0].users] == ["contiguous"]:
+                elif len(users) == 1 and swapped_source(users[0]) and example_value(given[1]).ndim == 2 and [op_name(u) for u in users[0].users] == ["contiguous"] and quiet(node, *users[0].users):
                     call, last = (linear_then_swap, tuple(given)), users[0]
                 elif left:
                     call = swap_then_linear, (left, *given[1:])
@@ -413,5 +413,11 @@ ANSWERS = [
             with torch.no_grad():
                 return torch.relu(joined)
         """,
+    ),
+    wrong(
+        "fuse_permutes",
+        "looks only as far as the swap",
+        {"joins(user, node, *user.users)": "joins(user, node, user)"},
+        fails="a copy made without gradients",
     ),
 ]
