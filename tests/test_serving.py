@@ -1,7 +1,5 @@
 """The kernels, the simulated ranks and the graph tools of labs 10 to 14."""
 
-import os
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -61,7 +59,7 @@ statements = st.one_of(
 )
 
 
-@settings(seeded, max_examples=int(os.environ.get("PROGRAMS", 25)))
+@settings(seeded, max_examples=25)
 @given(st.lists(statements, min_size=2, max_size=7), st.booleans(), st.booleans())
 def test_the_backend_keeps_the_behaviour_of_generated_programs(lines, freezing, two_lanes):
     torch.manual_seed(0)

@@ -71,6 +71,11 @@ def each_piece_less_its_mean(x):
     return torch.cat([piece - piece.mean(0) for piece in x.split([3, 5])])
 
 
+@sink_splits.like(visible.an_op_that_mixes_the_rows)
+def running_totals_of_each_piece(x):
+    return torch.cat([piece.cumsum(0) for piece in x.split([6, 2])])
+
+
 @sink_splits.like(visible.a_vector_for_each_piece)
 def the_second_operands_are_exchanged(x, y):
     return torch.cat([p * q for p, q in zip(x.split([4, 4]), y.split([4, 4])[::-1], strict=True)])

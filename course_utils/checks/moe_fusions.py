@@ -281,7 +281,7 @@ def columns_counted_from_the_end(x):
 @sink_splits.case(STAYS_RIGHT, weight=2)
 def an_op_that_mixes_the_rows(x):
     """On the whole matrix, it would mix the experts' rows too."""
-    return torch.cat([piece.cumsum(0) for piece in x.split([3, 5])])
+    return torch.cat([piece * piece.amax(0) for piece in x.split([3, 5])])
 
 
 @sink_splits.case(STAYS_RIGHT)
