@@ -15,7 +15,7 @@ from course_utils.serving.lanes import Execution, assign_lanes, lane_of
 from course_utils.serving.layouts import note_layouts, reads_raw_memory, restore_layouts
 from course_utils.serving.lowering import inference_backend
 from course_utils.serving.stages import Pass, Stage, until_quiet
-from course_utils.serving.tasks import Machine, dependencies, tasks_of
+from course_utils.serving.tasks import Machine, tasks_of
 from course_utils.torch_private.inductor import write_in_place
 from solutions import backend_pipeline as cleaning
 from solutions import collectives, freezing, moe_fusions, multistream
@@ -103,9 +103,8 @@ def schedule_lanes(gm: GraphModule, machine: Machine) -> int:
     tasks = tasks_of(gm, partial(multistream.predict_seconds, machine=machine))
     slots = multistream.list_schedule(tasks, machine.lanes)
     slots = multistream.choose_schedule(tasks, slots, machine.handover)
-    needs = dependencies(gm)
     assign_lanes(gm, slots)
-    multistream.insert_events(gm, needs)
+    multistream.insert_events(gm, {node: task.needs for node, task in tasks.items()})
     return sum(slot.lane != 0 for slot in slots)
 
 

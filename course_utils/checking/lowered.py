@@ -34,11 +34,22 @@ def weight(*shape: int) -> Maker:
     return lambda: nn.Parameter(torch.randn(shape) / 2, requires_grad=False)
 
 
-def decoder(length: int = 6, **settings: Any) -> dict[str, Any]:
-    """The makers of a case's `model`, `tokens` and `positions`."""
+def decoder(length: int = 6, variant: type | None = None, **settings: Any) -> dict[str, Any]:
+    """The makers of a case's `model`, `tokens` and `positions`.
+
+    `variant` is a subclass of one of the decoder's parts, which takes that part's place.
+    """
     design = Design(**settings)
+
+    def model() -> Decoder:
+        made = Decoder(design)
+        for part in made.modules():
+            if variant and type(part) is variant.__base__:
+                part.__class__ = variant
+        return made
+
     return {
-        "model": partial(Decoder, design),
+        "model": model,
         "tokens": partial(torch.randint, design.vocabulary, (design.batch, length)),
         "positions": partial(torch.arange, length),
     }

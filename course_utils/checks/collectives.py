@@ -253,15 +253,7 @@ class HalfWayLayer(Layer):
 
 
 def half_way(**settings) -> dict[str, Any]:
-    makers = decoder(flat=True, fused=True, **settings)
-
-    def model():
-        made = makers["model"]()
-        for layer in made.layers:
-            layer.__class__ = HalfWayLayer
-        return made
-
-    return {**makers, "model": model}
+    return decoder(variant=HalfWayLayer, flat=True, fused=True, **settings)
 
 
 @keep_residual_sharded.case(on_ranks(1, all_gather_into_tensor=3, own_rows=1))

@@ -52,16 +52,8 @@ def choices(among: int = 3) -> Maker:
 
 def mixture(run_experts: Callable[..., Tensor] | None = None, **settings) -> dict[str, Any]:
     """A decoder with three experts in each layer, which are run by this function."""
-    makers = decoder(experts=3, flat=True, fused=True, **settings)
     variant = type("Mixture", (Mixture,), {"run_experts": run_experts or Mixture.run_experts})
-
-    def model():
-        made = makers["model"]()
-        for layer in made.layers:
-            layer.ffn.__class__ = variant
-        return made
-
-    return {**makers, "model": model}
+    return decoder(variant=variant, experts=3, flat=True, fused=True, **settings)
 
 
 LAB = Lab(

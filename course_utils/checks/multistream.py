@@ -322,7 +322,7 @@ def waits(most: int, graph=sketched) -> Judge:
         found = find_calls(gm, wait_event)
         expect_equal(count, len(found), "the number that the pass returns")
         expect(count <= most, f"There are {count} waits, and the contract allows {most}.")
-        records = {node.args[0]: node for node in reversed(find_calls(gm, record_event))}
+        records = {node.args[0]: node for node in find_calls(gm, record_event)}
         for wait in found:
             first, second = _beside(records[wait.args[0]], "prev"), _beside(wait, "next")
             expect(first in needs.get(second, ()), f"{second} waits for {first}, and need not.")

@@ -17,7 +17,7 @@ _BATCH_NORM_STATE = ("running_mean", "running_var", "weight", "bias")
 
 def called_module(node: Node) -> Any:
     """The module that a `call_module` node calls; None for any other node."""
-    return _attribute(node) if node.op == "call_module" else None
+    return attribute_of(node) if node.op == "call_module" else None
 
 
 def replace_module(node: Node, module: nn.Module) -> None:
@@ -50,7 +50,7 @@ def batch_norm_arguments(node: Node) -> dict[str, Any] | None:
         del given["momentum"]
         for name in _BATCH_NORM_STATE:
             if isinstance(given[name], Node) and given[name].op == "get_attr":
-                given[name] = _attribute(given[name])
+                given[name] = attribute_of(given[name])
     else:
         return None
     others = (other for other in node.graph.nodes if other is not node)
@@ -64,5 +64,6 @@ def _changes_state(node: Node, mean: Any) -> bool:
     return any(target.op == "get_attr" for target in written_by(node))
 
 
-def _attribute(node: Node) -> Any:
+def attribute_of(node: Node) -> Any:
+    """What the target of a `get_attr` or `call_module` node names."""
     return attrgetter(str(node.target))(node.graph.owning_module)

@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from course_utils.graphs import communicates, example_value
+from course_utils.graphs.modules import attribute_of
 from course_utils.torch_private import fake_mode_of, quietly_fake, tree_leaves
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -114,7 +115,7 @@ def constant_of(node: Any) -> Tensor | None:
     """The real tensor that a `get_attr` node stands for. None for anything else."""
     if not isinstance(node, Node) or node.op != "get_attr":
         return None
-    value = operator.attrgetter(str(node.target))(node.graph.owning_module)
+    value = attribute_of(node)
     return value if isinstance(value, Tensor) else None
 
 
@@ -191,5 +192,5 @@ def _known(node: Node) -> Any:
     if "val" not in node.meta and node.op != "placeholder":
         _update(node)
     if "val" not in node.meta and node.op == "get_attr":  # the subgraph of a higher-order op
-        return operator.attrgetter(str(node.target))(node.graph.owning_module)
+        return attribute_of(node)
     return node.meta.get("val")

@@ -4,13 +4,13 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import has_side_effect, map_arg
 
+from course_utils.graphs.modules import attribute_of
 from course_utils.serving.defining import custom_op
 from course_utils.serving.editing import tidy
 from course_utils.serving.tasks import Slot
@@ -88,7 +88,7 @@ class Execution:
 
     def _value(self, node: Node) -> Any:
         if node.op == "get_attr":
-            return attrgetter(str(node.target))(self._gm)
+            return attribute_of(node)
         if node not in self._values:
             raise RuntimeError(f"The value of {node.name} is needed, and has not been computed.")
         return self._values[node]

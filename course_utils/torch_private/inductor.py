@@ -15,7 +15,6 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily as with_real_te
 from torch.fx import GraphModule
 
 __all__ = [
-    "config",
     "decompositions",
     "freeze",
     "hold_weights",

@@ -349,7 +349,7 @@ with needs(*SHARDING):
 # ## When there is one row
 #
 # While a model generates, a sequence has only one new token, and your passes rightly decline. The
-# all-reduces stay. Each comes straight after a product, and the link is idle during the product, as
+# all-reduces stay. Nearly all come straight after a product, and the link is idle during the product, as
 # the processor is during the all-reduce. A fused op can overlap the two, by sending the first part
 # of the result while it computes the next.
 
