@@ -135,6 +135,11 @@ def test_neither_another_lab_nor_an_old_download_changes_a_mark(tmp_path):
     assert other["notes"] == [f"The notebook is {LAB.name}."]
     assert list(unzipped(uploads(course, "canvas-feedback.zip"))) == ["a_1_12_feedback.ipynb"]
 
+    # A mistaken --lab grades the one notebook of that lab, and says nothing of the other students.
+    done = grade(tmp_path / "next.zip", course, "--lab", "02")
+    assert f"Most of the download is {later.name}" in done.stderr
+    assert [who for who, lab in entries(course) if lab == LAB.name] == ["a_1"]
+
     run("compile-grader", "forget", "a_1", "--course", course.root, "--lab", "02")
     assert [lab for _, lab in entries(course)] == [later.name] * 3
     assert not uploads(course, "canvas.csv").exists()
