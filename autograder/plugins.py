@@ -16,7 +16,7 @@ from autograder.files import write_whole
 from autograder.grading.engine import Grader
 from autograder.grading.intake import take_for_lab
 from autograder.grading.marked import marked_notebook
-from autograder.grading.recording import record_refusal
+from autograder.grading.recording import earlier_result, record_refusal, with_outdated_marks
 from autograder.grading.results import Result, load_result, not_graded, save_result
 from autograder.reports.entries import read_entries
 from autograder.reports.export import as_csv
@@ -60,9 +60,13 @@ class GradingExporter(NotebookExporter):
         return self.from_notebook_node(nbformat.reads(marked, as_version=4), resources, **kw)
 
     def _grade(self, student: str, lab: str, folder: Path) -> tuple[Result, str]:
-        notebook, result = self._grader.grade_best(take_for_lab(student, folder, lab))
+        submission = take_for_lab(student, folder, lab)
+        notebook, result = self._grader.grade_best(submission)
         if not result.graded:
             raise CourseError(" ".join(result.notes))
+        with self._course.gradebook() as gradebook:
+            old = earlier_result(self._course, submission)
+            result = with_outdated_marks(gradebook, old, result)
         return result, marked_notebook(self._course, notebook, result)
 
     @cached_property

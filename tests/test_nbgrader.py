@@ -6,11 +6,12 @@ import nbformat
 import pytest
 
 from autograder.course import open_course
+from autograder.grading.results import load_result
 from course_utils.checking.labs import all_labs
 from course_utils.paths import NOTEBOOKS
 from tests.answers import answers_of
 from tests.commands import run
-from tests.notebooks import cell_of, save
+from tests.notebooks import cell_of, handed_in, save
 
 pytestmark = pytest.mark.xdist_group("nbgrader")
 
@@ -82,3 +83,16 @@ def test_the_default_configuration_gives_the_same_marks(course):
     run("nbgrader", "autograde", LAB.name, cwd=stock)
     assert not (stock / "results").exists()
     assert marks(open_course(stock)) == marks(course)
+
+
+def test_autograde_notes_work_that_changed_under_a_persons_mark(course, tmp_path):
+    again = open_course(shutil.copytree(course.root, tmp_path / "course"))
+    (path,) = again.root.glob(f"submitted/*/{LAB.name}/{FILE}")
+    student = path.parents[1].name
+    with again.gradebook() as gradebook:
+        gradebook.find_grade("check_match_silu", LAB.name, LAB.name, student).manual_score = 4
+        gradebook.db.commit()
+    save(handed_in(LAB, solved=False), path)
+    run("nbgrader", "autograde", LAB.name, "--force", cwd=again.root)
+    notes = load_result(again.root, student, LAB.name).notes
+    assert notes == ["match_silu was changed after a person had marked it."]

@@ -28,7 +28,7 @@ def record(
         return record_refusal(course, gradebook, result)
     student, lab = result.student, notebook.lab.name
     try:
-        result = replace(result, notes=result.notes + _outdated_marks(gradebook, old, result))
+        result = with_outdated_marks(gradebook, old, result)
         marked = marked_notebook(course, notebook, result)
         _file_submission(course, notebook, student)
         write_whole(course.notebook("autograded", lab, student), marked)
@@ -107,14 +107,14 @@ def _kept_as(course: Course, student: str, lab: str, content: bytes) -> Path:
     return course.root / "superseded" / student / f"{lab}-{digest}.ipynb"
 
 
-def _outdated_marks(gradebook: Gradebook, old: Result | None, new: Result) -> list[str]:
-    """A manual mark outlives the work that it was given to, so a person should look again."""
+def with_outdated_marks(gradebook: Gradebook, old: Result | None, new: Result) -> Result:
+    """A manual mark outlives the work that it was given to, so add a note to look again."""
     if old is None or find_submission(gradebook, new) is None:
-        return []
+        return new
     marks, notes = read_marks(gradebook, new), []
     before, after = ({n: e.code for n, e in r.exercises.items()} | r.written for r in (old, new))
     for name, mark in (marks.exercises | marks.questions).items():
         note = f"{name} was changed after a person had marked it."
         if mark.by_hand and (before.get(name, after[name]) != after[name] or note in old.notes):
             notes.append(note)
-    return notes
+    return replace(new, notes=new.notes + notes)
