@@ -13,6 +13,8 @@ from tests.notebooks import cell_of, handed_in, save
 
 BOTH = "def match_silu(node): return helper(node)\ndef safe_to_fuse(*nodes): return True"
 
+IMAGES = {"image.png": {"image/png": "iVBORw0KGgo="}}
+
 
 @pytest.fixture
 def work(tmp_path):
@@ -26,6 +28,7 @@ def work(tmp_path):
     cell_of(old, "match_silu").source = BOTH
     cell_of(old, "break_squares").source = "def break_squares(x): return x"
     cell_of(old, QUESTION).source = f"{answer_marker(QUESTION)}\n\nBecause."
+    cell_of(old, QUESTION)["attachments"] = IMAGES
     old.cells.append(new_code_cell("def break_squares(x): return -x"))
     for cell in old.cells:
         cell.metadata = {}
@@ -45,6 +48,7 @@ def test_the_work_is_carried_over_and_the_old_file_is_kept(work):
     own = [cell.source for cell in new.own_cells() if cell.is_code]
     assert own == ["helper = id", BOTH, *(f"def break_squares(x): return {r}" for r in ("x", "-x"))]
     assert new.written_answer(QUESTION) == "Because."
+    assert cell_of(nbformat.read(work, as_version=4), QUESTION).attachments == IMAGES
     missing = [c for c in lab_cells(LAB.name) if c.source not in [n.source for n in new.cells]]
     assert [sorted(c.names) for c in missing if c.is_code] == [
         ["match_silu"],

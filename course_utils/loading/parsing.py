@@ -23,6 +23,11 @@ def read_cells(path: Path) -> list[tuple[str, bool]]:
         raise CourseError(f"{path.name} {problem}.") from None
 
 
+def read_attachments(path: Path) -> list[Any]:
+    """For a file that `read_cells` accepts, the images that were pasted into each cell, if any."""
+    return [cell.get("attachments") for cell in _json(_bytes(path))["cells"]]
+
+
 def _bytes(path: Path) -> bytes:
     if (size := path.stat().st_size) > MOST_MEGABYTES * 1e6:
         raise CourseError(f"has {size / 1e6:,.0f} MB, and the limit is {MOST_MEGABYTES}")
