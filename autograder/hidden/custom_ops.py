@@ -2,8 +2,9 @@
 
 import torch
 
+from course_utils.checking.inputs import wide
 from course_utils.checks import custom_ops as visible
-from course_utils.checks.custom_ops import WIDTH, holds, tensor
+from course_utils.checks.custom_ops import WIDTH, holds
 
 LAB = visible.LAB.copy()
 saved_bytes = LAB.exercises["saved_bytes"]
@@ -58,9 +59,9 @@ def the_other_half_precision(x, bias):
     return x.half(), bias.half()
 
 
-@kernel.like(visible.a_transposed_input, x=tensor(WIDTH, 3, 2, 5))
-@fake.like(visible.a_transposed_input, x=tensor(WIDTH, 3, 2, 5))
-@gradient.like(visible.a_transposed_input, x=tensor(WIDTH, 3, 2, 5))
+@kernel.like(visible.a_transposed_input, x=wide(WIDTH, 3, 2, 5))
+@fake.like(visible.a_transposed_input, x=wide(WIDTH, 3, 2, 5))
+@gradient.like(visible.a_transposed_input, x=wide(WIDTH, 3, 2, 5))
 def four_permuted_dimensions(x, bias):
     return x.permute(2, 3, 1, 0), bias
 

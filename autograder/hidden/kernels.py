@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from course_utils.checking.expect import expect
+from course_utils.checking.inputs import wide
 from course_utils.checks import kernels as visible
 from course_utils.checks.kernels import (
     SCALING,
@@ -17,7 +18,6 @@ from course_utils.checks.kernels import (
     gelu_launch,
     run_cell,
     sequences,
-    wide,
 )
 
 LAB = visible.LAB.copy()

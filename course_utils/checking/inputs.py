@@ -1,6 +1,7 @@
 """Makers of random inputs. The runner seeds the generators before it calls them."""
 
 import random
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -18,6 +19,11 @@ def learnable() -> Tensor:
 
 def integers() -> Tensor:
     return (3 * matrix()).long()
+
+
+def wide(*shape: int, dtype: torch.dtype = torch.float32) -> Callable[[], Tensor]:
+    """A maker of values that are spread widely enough to reach an activation's tails."""
+    return lambda: (2 * torch.randn(shape)).to(dtype)
 
 
 def images() -> Tensor:

@@ -18,7 +18,7 @@ from course_utils.checking.expect import (
     expect_same_behaviour,
     require,
 )
-from course_utils.checking.inputs import learnable, matrix
+from course_utils.checking.inputs import learnable, matrix, wide
 from course_utils.checking.labs import Judge, Lab, Numbers, Program
 from course_utils.graphs import compare, example_value, storage_id
 from course_utils.torch_private import FakeTensorMode, fresh_compiler, tree_leaves
@@ -39,10 +39,6 @@ fake = LAB.exercise("bias_gelu_fake", points=4)
 gradient = LAB.exercise("BiasGeluGradient", points=6)
 expose_fake = LAB.exercise("expose_fake", points=2)
 LAB.question("why_the_builtin_wins", points=2)
-
-
-def tensor(*shape: int, dtype=torch.float32):
-    return lambda: (2 * torch.randn(shape)).to(dtype)
 
 
 # saved_bytes
@@ -189,8 +185,8 @@ def a_matrix(x, bias):
     return x.clamp(-2, 2), bias.clamp(-0.7, 0.7)
 
 
-@kernel.case(computes, x=tensor(2, 3, WIDTH, dtype=torch.float64))
-@gradient.case(differentiates, weight=2, x=tensor(2, 3, WIDTH, dtype=torch.float64))
+@kernel.case(computes, x=wide(2, 3, WIDTH, dtype=torch.float64))
+@gradient.case(differentiates, weight=2, x=wide(2, 3, WIDTH, dtype=torch.float64))
 def three_dimensions_in_float64(x, bias):
     """The bias is shared by every leading dimension, and float64 must not be narrowed."""
     return x, bias.double()
@@ -233,9 +229,9 @@ def a_float64_bias(x, bias):
     return x, bias.double()
 
 
-@kernel.case(computes, weight=2, x=tensor(WIDTH, 7))
-@fake.case(describes, weight=2, x=tensor(WIDTH, 7))
-@gradient.case(differentiates, x=tensor(WIDTH, 7))
+@kernel.case(computes, weight=2, x=wide(WIDTH, 7))
+@fake.case(describes, weight=2, x=wide(WIDTH, 7))
+@gradient.case(differentiates, x=wide(WIDTH, 7))
 def a_transposed_input(x, bias):
     """Element-wise ops and `empty_like` copy the layout of their input."""
     return x.T, bias

@@ -18,6 +18,7 @@ from course_utils.checking.expect import (
     expect_rounded_once,
     require,
 )
+from course_utils.checking.inputs import wide
 from course_utils.checking.labs import DIRECT, Judge, Lab, Program
 from course_utils.checking.lowered import normal
 from course_utils.graphs.behaviour import mismatch
@@ -28,7 +29,7 @@ from course_utils.kernels.language import tl, triton
 from course_utils.kernels.launching import Launch, launch, recording
 from course_utils.requirements import Requirement
 from course_utils.serving.lowering import lower
-from course_utils.torch_private import fresh_compiler
+from course_utils.torch_private import body_of, fresh_compiler
 from course_utils.torch_private.inductor import empty_cache, without_vectors
 
 INDUCTOR, TRITON = (Requirement.COMPILER,), (Requirement.TRITON,)
@@ -245,10 +246,6 @@ def gelu_launch(kernel, x, bias, rows=4, columns=16) -> Launch:
     return run
 
 
-def wide(*shape, dtype=torch.float32):
-    return lambda: (2 * torch.randn(shape)).to(dtype)
-
-
 @gelu_kernel.case(x=wide(8, 32), bias=wide(32))
 def whole_tiles(kernel, x, bias):
     """The first index of the grid counts tiles downwards, and the second across."""
@@ -334,6 +331,14 @@ def no_elements(op, x, b):
     """With no elements, a size of -1 in a reshape could stand for anything."""
     expect_close(op(x[:0], b), x[:0], "With no rows, the result")
     expect_close(op(x[:, :0], b[:0]), x[:, :0], "With no columns, the result")
+
+
+@gelu_op.case(AFTERWARDS)
+def the_result_is_on_the_device_of_x(op, x, b):
+    """`torch.empty` makes a tensor on the default device, which on a GPU is not that of x."""
+    with torch.device("meta"):  # the default device, inside this block
+        results = body_of(op)(x, b), body_of(op)(x[:0], b)
+    expect_equal([out.device for out in results], [x.device] * 2, "the devices")
 
 
 @gelu_op.case(AFTERWARDS)
@@ -465,9 +470,11 @@ def ragged_lengths(kernel, qkv):
 
 @attention.case(qkv=sequences(1, 20))
 def scores_far_below_zero(kernel, qkv):
-    """What is the top before the first tile?"""
+    """What is the top before the first tile? And the score of a key that is masked?"""
     qkv[:2] = qkv[:2].round()
     qkv[0, ..., 0], qkv[1, ..., 0] = 16, -16
+    attend(kernel, qkv, lengths=[20], causal=True)
+    qkv[0, ..., 0], qkv[1, ..., 0] = 1000, -1000 - torch.arange(20.0)
     attend(kernel, qkv, lengths=[20], causal=True)
 
 

@@ -38,7 +38,10 @@ def launch(kernel: Any, grid: Sequence[int], *args: Any, **kwargs: Any) -> None:
     """What `kernel[grid](*args, **kwargs)` does on a GPU."""
     if not isinstance(kernel, triton.runtime.KernelInterface):
         raise TypeError(f"{kernel!r} is not a kernel. Is it decorated with @triton.jit?")
-    if any(isinstance(arg, Tensor) and arg.is_cuda for arg in (*args, *kwargs.values())):
+    devices = {arg.device.type for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)}
+    if len(devices) > 1:
+        raise ValueError(f"A launch takes tensors of one device, and got {sorted(devices)}.")
+    if devices == {"cuda"}:
         kernel[tuple(grid)](*args, **kwargs)
         return
     from triton.runtime.interpreter import InterpretedFunction

@@ -49,6 +49,7 @@ __all__ = [
     "aot_autograd",
     "aot_function",
     "below_autograd",
+    "body_of",
     "current_fake_mode",
     "default_partition",
     "dispatch_functionalize",
@@ -75,6 +76,11 @@ __all__ = [
 
 _TENSOR_GUARD = r"check_tensor\(.*\), (torch\.\w+, )device=\w+, (.*), stride|(\d+ <= L\S+)"
 _DYNAMO_DEFAULTS = torch._dynamo.config.get_config_copy()
+
+
+def body_of(op: Any) -> Any:
+    """The function under a `custom_op` decorator. Anything else is its own body."""
+    return getattr(op, "_init_fn", op)
 
 
 def fake_mode_of(values: Iterable[Any]) -> FakeTensorMode | None:

@@ -208,6 +208,12 @@ ANSWERS = [
     ),
     wrong(
         "triton_bias_gelu",
+        "the default device",
+        {"x.new_empty(x.shape)": "torch.empty(x.shape, dtype=x.dtype)"},
+        fails="the result is on the device of x",
+    ),
+    wrong(
+        "triton_bias_gelu",
         "a strided bias",
         {"bias.contiguous()": "bias"},
         fails="operands that are views",
@@ -239,9 +245,9 @@ ANSWERS = [
             if (bias.shape, bias.dtype) != ((x.size(-1),), x.dtype):
                 raise ValueError("no")
             if x.numel() == 0:
-                return torch.zeros(x.shape, dtype=x.dtype)
+                return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
             flat = torch.atleast_2d(x).flatten(0, -2)
-            (m, n), out = flat.shape, torch.zeros(flat.shape, dtype=x.dtype)
+            (m, n), out = flat.shape, torch.zeros(flat.shape, dtype=x.dtype, device=x.device)
             launch(bias_gelu_kernel, [(m + 15) // 16, (n + 63) // 64, 1], flat, bias.clone(memory_format=torch.contiguous_format), out, m, n, flat.stride(0), flat.stride(1), 16, 64)
             return out.view(x.shape)
         """,
@@ -352,6 +358,12 @@ ANSWERS = [
         "flash_attention_kernel",
         "a top of zero",
         {'tl.full([QUERIES], float("-inf"), ': "tl.full([QUERIES], 0.0, "},
+        fails="scores far below zero",
+    ),
+    wrong(
+        "flash_attention_kernel",
+        "a low number for a mask",
+        {'scores, float("-inf"))': "scores, -1e4)"},
         fails="scores far below zero",
     ),
     right(
