@@ -11,6 +11,10 @@ from course_utils.errors import CourseError
 
 SUPPORTED_TORCH = ("2.13", "2.14")
 GET_TORCH = "Run: pip install torch==2.13.0"
+GET_GRAPHVIZ = (
+    "Pictures of graphs need pygraphviz, and on Linux some system libraries. "
+    "On Debian or Ubuntu: apt-get install libglib2.0-0 libexpat1 libxext6 libxrender1"
+)
 
 
 class Requirement(StrEnum):

@@ -1,6 +1,8 @@
-"""On a machine without Triton, transformers or a C++ compiler."""
+"""On a machine without Triton, transformers, Graphviz or a C++ compiler."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 from nbclient import NotebookClient
@@ -14,8 +16,8 @@ from tests.notebooks import answers_only, save
 
 @pytest.fixture
 def bare(tmp_path):
-    """The variables under which a new process finds none of the three."""
-    hiding = "import sys\nsys.modules.update(triton=None, transformers=None)"
+    """The variables under which a new process finds none of them."""
+    hiding = "import sys\nsys.modules.update(triton=None, transformers=None, pygraphviz=None)"
     (tmp_path / "sitecustomize.py").write_text(hiding)
     paths = filter(None, [str(tmp_path), os.getenv("PYTHONPATH")])
     return {"PYTHONPATH": os.pathsep.join(paths), "CXX": "no-such-compiler"}
@@ -34,6 +36,16 @@ def test_the_lab_says_what_is_missing_and_runs_through(name, missing, bare, tmp_
     for who in ("This cell", "The check of"):
         lines = [line for line in said.splitlines() if line.startswith(who)]
         assert all(any(f"needs {what}, which" in line for line in lines) for what in missing)
+
+
+def test_without_graphviz_only_the_pictures_are_lost(bare, tmp_path):
+    drawing = "import torch, course_utils.views as v; v.show_graph(torch.fx.symbolic_trace(abs_))"
+    line = [sys.executable, "-c", f"abs_ = lambda x: x.abs(); {drawing}"]
+    assert "apt-get install" in subprocess.check_output(line, env=os.environ | bare, text=True)
+    assert "missing  graph pictures" in run("compile-course", "doctor", env=bare).stdout
+    save(answers_only(lab := lab_named("02")), tmp_path / "in" / "s" / "lab.ipynb")
+    grade(tmp_path / "in", course := new_course(tmp_path / "course"), env=bare)
+    assert entries(course)["s", lab.name]["score"] == 20
 
 
 def test_15_kernels_without_a_compiler_the_triton_half_is_checked(tmp_path):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import typer
 
 from course_utils.requirements import (
+    GET_GRAPHVIZ,
     GET_TORCH,
     SUPPORTED_TORCH,
     Requirement,
@@ -60,7 +61,7 @@ def _installed(*names: str) -> Callable[[], str]:
 NEEDS = [
     Need("torch", _torch, GET_TORCH),
     Need("torch.compile", _dynamo),
-    Need("graph pictures", _graphviz),
+    Need("graph pictures", _graphviz, GET_GRAPHVIZ, required=False),
     Need("notebooks", _installed("jupyterlab", "ipykernel", "matplotlib")),
     Need(
         "grading",

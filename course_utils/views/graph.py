@@ -5,15 +5,16 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from types import MappingProxyType
 from typing import Any
 
-import pygraphviz
 import torch
 from IPython.display import SVG, display
 from torch.fx import GraphModule, Node
 
 from course_utils.graphs import Partition, example_value, spelling
+from course_utils.requirements import GET_GRAPHVIZ
 from course_utils.views.palette import BLUE, ORANGE
 from course_utils.views.selecting import changed_nodes, neighbourhood
 from course_utils.watching import nobody_is_watching
@@ -47,7 +48,7 @@ def show_graph(gm: GraphModule, around: str | None = None, limit: int = MOST_NOD
     focus = [node for node in gm.graph.nodes if node.name == around]
     if around is not None and not focus:
         raise ValueError(f"The graph has no node named {around!r}.")
-    if not nobody_is_watching():
+    if _can_show():
         display(_Drawing(_side_by_side([_panel(gm, "", focus, _PLAIN, limit)])))
 
 
@@ -56,7 +57,7 @@ def show_rewrite(before: GraphModule, after: GraphModule, limit: int = MOST_NODE
 
     Large graphs are cut to where they differ.
     """
-    if nobody_is_watching():
+    if not _can_show():
         return
     removed = changed_nodes(before.graph, after.graph)
     added = changed_nodes(after.graph, before.graph)
@@ -67,7 +68,7 @@ def show_rewrite(before: GraphModule, after: GraphModule, limit: int = MOST_NODE
 
 def show_cut(partition: Partition, limit: int = MOST_NODES) -> None:
     """Draw a joint graph, marking what the forward graph saves and what only backward runs."""
-    if nobody_is_watching():
+    if not _can_show():
         return
     in_forward = {node.name for node in partition.forward.graph.nodes}
     in_backward = {node.name for node in partition.backward.graph.nodes}
@@ -79,6 +80,18 @@ def show_cut(partition: Partition, limit: int = MOST_NODES) -> None:
     display(_Drawing(_side_by_side([_panel(partition.joint, title, saved, _ADDED, limit, later)])))
 
 
+def _can_show() -> bool:
+    """Graphviz is imported late, so that a lab runs, and is graded, where it cannot load."""
+    if nobody_is_watching():
+        return False
+    try:
+        import_module("pygraphviz")
+    except ImportError as error:
+        print(f"This graph cannot be drawn: {error}. {GET_GRAPHVIZ}")
+        return False
+    return True
+
+
 def _panel(
     gm: GraphModule,
     title: str,
@@ -88,11 +101,13 @@ def _panel(
     styles: Mapping[Node, dict[str, Any]] = MappingProxyType({}),
 ) -> str:
     """One graph, with `mark` on the nodes in focus and `styles` on any others."""
+    from pygraphviz import AGraph
+
     nodes = [node for node in gm.graph.nodes if not _is_tucked_away(node)]
     shown = neighbourhood(nodes, focus, limit)
     if len(shown) < len(nodes):
         title = f"{title}\n{len(shown)} of {len(nodes)} nodes shown".strip()
-    drawing = pygraphviz.AGraph(directed=True, label=title, labelloc="t", fontname=_FONT)
+    drawing = AGraph(directed=True, label=title, labelloc="t", fontname=_FONT)
     drawing.graph_attr.update(fontsize=22, ranksep=0.44, nodesep=0.4, pad=0.3)
     drawing.node_attr.update(shape="box", style="rounded,filled", fontname=_FONT, fontsize=20)
     drawing.node_attr.update(height=0.6, margin="0.18,0.08", penwidth=2)
