@@ -60,12 +60,11 @@ class GradingExporter(NotebookExporter):
         return self.from_notebook_node(nbformat.reads(marked, as_version=4), resources, **kw)
 
     def _grade(self, student: str, lab: str, folder: Path) -> tuple[Result, str]:
-        submission = take_for_lab(student, folder, lab)
-        notebook, result = self._grader.grade_best(submission)
+        notebook, result = self._grader.grade_best(take_for_lab(student, folder, lab))
         if not result.graded:
             raise CourseError(" ".join(result.notes))
         with self._course.gradebook() as gradebook:
-            old = earlier_result(self._course, submission)
+            old = earlier_result(self._course, student, lab)
             result = with_outdated_marks(gradebook, old, result)
         return result, marked_notebook(self._course, notebook, result)
 

@@ -132,7 +132,7 @@ def test_neither_another_lab_nor_an_old_download_changes_a_mark(tmp_path):
     ours, other = entries(course)["a_1", LAB.name], entries(course)["a_1", later.name]
     assert (ours["score"], other["score"]) == (20, None)
     assert ours["notes"] == [f"{QUESTION} was changed after a person had marked it."]
-    assert other["notes"] == [f"The notebook is {LAB.name}."]
+    assert other["notes"] == [f"The notebook is of another lab, {LAB.name}."]
     assert list(unzipped(uploads(course, "canvas-feedback.zip"))) == ["a_1_12_feedback.ipynb"]
 
     # A mistaken --lab grades the one notebook of that lab, and says nothing of the other students.
@@ -143,6 +143,17 @@ def test_neither_another_lab_nor_an_old_download_changes_a_mark(tmp_path):
     run("compile-grader", "forget", "a_1", "--course", course.root, "--lab", "02")
     assert [lab for _, lab in entries(course)] == [later.name] * 3
     assert not uploads(course, "canvas.csv").exists()
+
+
+def test_an_unusable_upload_does_not_erase_the_mark_for_an_emailed_notebook(tmp_path):
+    course = new_course(tmp_path / "course")
+    download = zipped(tmp_path / "lab.zip", {f"a_1_11_{FILE}": '{"cells": ['})
+    grade(save(KINDS["right"](), tmp_path / "emailed.ipynb"), course, "--student", "a_1")
+    for _ in range(2):
+        assert "1 kept." in grade(download, course).stdout
+    (note,) = entries(course)["a_1", LAB.name]["notes"]
+    assert "this mark stands" in note and "not whole JSON" in note
+    assert table(uploads(course, "canvas.csv"))[2:] == [["a", "1", "", "", "", "20"]]
 
 
 def test_moodle_gets_a_worksheet_and_feedback(tmp_path):

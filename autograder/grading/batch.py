@@ -9,6 +9,7 @@ from autograder.grading.engine import Grader
 from autograder.grading.intake import Intake, Submission
 from autograder.grading.recording import (
     earlier_result,
+    pass_over,
     record,
     record_refusal,
     still_stands,
@@ -33,10 +34,15 @@ def grade_batch(
             for submission in intake.accepted:
                 result_path(course.root, submission.student, lab=None).unlink(missing_ok=True)
             for result in intake.refused:
-                done("not graded", record_refusal(course, gradebook, result), "")
+                old = earlier_result(course, result.student, result.lab)
+                if old and old.score > 0:
+                    remark = "kept, since this upload cannot be graded"
+                    done("kept", pass_over(course, old, result), remark)
+                else:
+                    done("not graded", record_refusal(course, gradebook, result), "")
             todo = []
             for submission in intake.accepted:
-                old = earlier_result(course, submission)
+                old = earlier_result(course, submission.student, submission.lab.name)
                 if old and old.score > 0 and submission.is_untouched:
                     done("kept", old, "kept, since this copy is untouched")
                 elif old and old.graded and not force and was_superseded(course, submission):
@@ -47,7 +53,8 @@ def grade_batch(
                     todo.append(submission)
             running = _start(todo, grader, pool)
             for future in as_completed(running):
-                old = earlier_result(course, running.pop(future))
+                submission = running.pop(future)
+                old = earlier_result(course, submission.student, submission.lab.name)
                 result = record(course, gradebook, *future.result(), old)
                 remark = (
                     f"was {old.score:g}" if old and old.graded and old.score != result.score else ""

@@ -51,9 +51,17 @@ def record_refusal(course: Course, gradebook: Gradebook, result: Result) -> Resu
     return result
 
 
-def earlier_result(course: Course, submission: Submission) -> Result | None:
+def pass_over(course: Course, old: Result, refusal: Result) -> Result:
+    """Keep an earlier result, with a note of the file that could not take its place."""
+    note = f"Another upload could not be graded, so this mark stands. {' '.join(refusal.notes)}"
+    kept = replace(old, notes=list(dict.fromkeys([*old.notes, note])))
+    save_result(course.root, kept)
+    return kept
+
+
+def earlier_result(course: Course, student: str, lab: str | None) -> Result | None:
     with contextlib.suppress(FileNotFoundError, CourseError):
-        return load_result(course.root, submission.student, submission.lab.name)
+        return load_result(course.root, student, lab)
     return None
 
 

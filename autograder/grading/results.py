@@ -69,7 +69,7 @@ def save_result(root: Path, result: Result) -> None:
     write_whole(result_path(root, result.student, result.lab), text)
 
 
-def load_result(root: Path, student: str, lab: str) -> Result:
+def load_result(root: Path, student: str, lab: str | None) -> Result:
     return _read(result_path(root, student, lab))
 
 

@@ -22,7 +22,9 @@ def keep_to_the_assignment(intake: Intake, chosen: list[str]) -> list[str]:
         return [f"Most of the download is {' and '.join(usual)}, which --lab leaves out."]
 
     placed = {each.student for each in intake.accepted} | {r.student for r in intake.refused}
-    causes = [(each.student, f"The notebook is {each.lab.name}.") for each in others]
+    causes = [
+        (each.student, f"The notebook is of another lab, {each.lab.name}.") for each in others
+    ]
     causes += [(result.student, note) for result in misplaced for note in result.notes]
     for student in dict.fromkeys(student for student, _ in causes if student not in placed):
         own = [cause for who, cause in causes if who == student]

@@ -4,6 +4,7 @@ import itertools
 import linecache
 import random
 from dataclasses import replace
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -378,7 +379,7 @@ def absorb_in_turn(absorb, scores, values) -> Launch:
     return run
 
 
-TILES = {"scores": wide(16, 96), "values": normal(96, 16)}
+TILES: dict[str, Any] = {"scores": wide(16, 96), "values": normal(96, 16)}
 
 
 @absorb_tile.case(**TILES)
