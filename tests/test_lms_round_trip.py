@@ -145,15 +145,16 @@ def test_neither_another_lab_nor_an_old_download_changes_a_mark(tmp_path):
     assert not uploads(course, "canvas.csv").exists()
 
 
-def test_an_unusable_upload_does_not_erase_the_mark_for_an_emailed_notebook(tmp_path):
+def test_an_old_unusable_upload_does_not_erase_the_mark_for_an_emailed_notebook(tmp_path):
     course = new_course(tmp_path / "course")
     download = zipped(tmp_path / "lab.zip", {f"a_1_11_{FILE}": '{"cells": ['})
+    grade(download, course)
     grade(save(KINDS["right"](), tmp_path / "emailed.ipynb"), course, "--student", "a_1")
-    for _ in range(2):
-        assert "1 kept." in grade(download, course).stdout
-    (note,) = entries(course)["a_1", LAB.name]["notes"]
-    assert "this mark stands" in note and "not whole JSON" in note
+    assert "1 kept." in grade(download, course).stdout
     assert table(uploads(course, "canvas.csv"))[2:] == [["a", "1", "", "", "", "20"]]
+    newer = zipped(tmp_path / "lab.zip", {f"a_1_12_{FILE}": '{"cells": [{'})
+    assert "was 20" in grade(newer, course).stdout
+    assert entries(course)["a_1", LAB.name]["score"] is None
 
 
 def test_moodle_gets_a_worksheet_and_feedback(tmp_path):

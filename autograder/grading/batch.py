@@ -9,10 +9,10 @@ from autograder.grading.engine import Grader
 from autograder.grading.intake import Intake, Submission
 from autograder.grading.recording import (
     earlier_result,
-    pass_over,
     record,
     record_refusal,
     still_stands,
+    was_made_good,
     was_superseded,
 )
 from autograder.grading.results import Result, result_path
@@ -35,11 +35,11 @@ def grade_batch(
                 result_path(course.root, submission.student, lab=None).unlink(missing_ok=True)
             for result in intake.refused:
                 old = earlier_result(course, result.student, result.lab)
-                if old and old.score > 0:
-                    remark = "kept, since this upload cannot be graded"
-                    done("kept", pass_over(course, old, result), remark)
+                if old and old.graded and was_made_good(course, result):
+                    done("kept", old, "kept, since this unusable upload is an earlier one")
                 else:
-                    done("not graded", record_refusal(course, gradebook, result), "")
+                    result = record_refusal(course, gradebook, result)
+                    done("not graded", result, _change(old, result))
             todo = []
             for submission in intake.accepted:
                 old = earlier_result(course, submission.student, submission.lab.name)
@@ -56,12 +56,13 @@ def grade_batch(
                 submission = running.pop(future)
                 old = earlier_result(course, submission.student, submission.lab.name)
                 result = record(course, gradebook, *future.result(), old)
-                remark = (
-                    f"was {old.score:g}" if old and old.graded and old.score != result.score else ""
-                )
-                done(result.status.replace("_", " "), result, remark)
+                done(result.status.replace("_", " "), result, _change(old, result))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _change(old: Result | None, new: Result) -> str:
+    return f"was {old.score:g}" if old and old.graded and old.score != new.score else ""
 
 
 def _start(

@@ -31,6 +31,8 @@ def record(
         result = with_outdated_marks(gradebook, old, result)
         marked = marked_notebook(course, notebook, result)
         _file_submission(course, notebook, student)
+        if old and not old.graded:
+            write_whole(_refusal_kept_as(course, old), "\n".join(old.notes))
         write_whole(course.notebook("autograded", lab, student), marked)
         copy_receipts(course, "autograded", lab, student)
         submitted = str(course.notebook("submitted", lab, student).parent)
@@ -49,14 +51,6 @@ def record_refusal(course: Course, gradebook: Gradebook, result: Result) -> Resu
         gradebook.db.rollback()
     save_result(course.root, result)
     return result
-
-
-def pass_over(course: Course, old: Result, refusal: Result) -> Result:
-    """Keep an earlier result, with a note of the file that could not take its place."""
-    note = f"Another upload could not be graded, so this mark stands. {' '.join(refusal.notes)}"
-    kept = replace(old, notes=list(dict.fromkeys([*old.notes, note])))
-    save_result(course.root, kept)
-    return kept
 
 
 def earlier_result(course: Course, student: str, lab: str | None) -> Result | None:
@@ -81,6 +75,11 @@ def was_superseded(course: Course, submission: Submission) -> bool:
     contents = [notebook.path.read_bytes() for notebook in submission.copies]
     is_current = current.exists() and current.read_bytes() in contents
     return not is_current and all(_kept_as(course, student, lab, c).exists() for c in contents)
+
+
+def was_made_good(course: Course, refusal: Result) -> bool:
+    """Whether an upload was refused in these very words before, and a notebook has replaced it."""
+    return _refusal_kept_as(course, refusal).exists()
 
 
 def copy_receipts(course: Course, step: str, lab: str, student: str) -> None:
@@ -110,7 +109,12 @@ def _file_submission(course: Course, notebook: Notebook, student: str) -> None:
     write_whole(target, content)
 
 
-def _kept_as(course: Course, student: str, lab: str, content: bytes) -> Path:
+def _refusal_kept_as(course: Course, refusal: Result) -> Path:
+    causes = ascii(refusal.notes).encode()
+    return _kept_as(course, refusal.student, refusal.lab, causes).with_suffix(".txt")
+
+
+def _kept_as(course: Course, student: str, lab: str | None, content: bytes) -> Path:
     digest = hashlib.sha256(content).hexdigest()[:12]
     return course.root / "superseded" / student / f"{lab}-{digest}.ipynb"
 
