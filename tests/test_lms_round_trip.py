@@ -149,10 +149,11 @@ def test_an_old_unusable_upload_does_not_erase_the_mark_for_an_emailed_notebook(
     course = new_course(tmp_path / "course")
     download = zipped(tmp_path / "lab.zip", {f"a_1_11_{FILE}": '{"cells": ['})
     grade(download, course)
+    grade(zipped(tmp_path / "second.zip", {f"a_1_12_{FILE}": ""}), course)
     grade(save(KINDS["right"](), tmp_path / "emailed.ipynb"), course, "--student", "a_1")
     assert "1 kept." in grade(download, course).stdout
     assert table(uploads(course, "canvas.csv"))[2:] == [["a", "1", "", "", "", "20"]]
-    newer = zipped(tmp_path / "lab.zip", {f"a_1_12_{FILE}": '{"cells": [{'})
+    newer = zipped(tmp_path / "lab.zip", {f"a_1_13_{FILE}": '{"cells": [{'})
     assert "was 20" in grade(newer, course).stdout
     assert entries(course)["a_1", LAB.name]["score"] is None
 

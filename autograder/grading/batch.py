@@ -12,7 +12,7 @@ from autograder.grading.recording import (
     record,
     record_refusal,
     still_stands,
-    was_made_good,
+    was_refused_before,
     was_superseded,
 )
 from autograder.grading.results import Result, result_path
@@ -35,7 +35,7 @@ def grade_batch(
                 result_path(course.root, submission.student, lab=None).unlink(missing_ok=True)
             for result in intake.refused:
                 old = earlier_result(course, result.student, result.lab)
-                if old and old.graded and was_made_good(course, result):
+                if old and old.graded and was_refused_before(course, result):
                     done("kept", old, "kept, since this unusable upload is an earlier one")
                 else:
                     result = record_refusal(course, gradebook, result)

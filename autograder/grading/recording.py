@@ -31,8 +31,6 @@ def record(
         result = with_outdated_marks(gradebook, old, result)
         marked = marked_notebook(course, notebook, result)
         _file_submission(course, notebook, student)
-        if old and not old.graded:
-            write_whole(_refusal_kept_as(course, old), "\n".join(old.notes))
         write_whole(course.notebook("autograded", lab, student), marked)
         copy_receipts(course, "autograded", lab, student)
         submitted = str(course.notebook("submitted", lab, student).parent)
@@ -49,6 +47,8 @@ def record_refusal(course: Course, gradebook: Gradebook, result: Result) -> Resu
         clear_marks(gradebook, result)
     except SQLAlchemyError:  # locked: the exports still go by the result's file
         gradebook.db.rollback()
+    if result.lab is not None:
+        write_whole(_refusal_kept_as(course, result), "\n".join(result.notes))
     save_result(course.root, result)
     return result
 
@@ -77,8 +77,8 @@ def was_superseded(course: Course, submission: Submission) -> bool:
     return not is_current and all(_kept_as(course, student, lab, c).exists() for c in contents)
 
 
-def was_made_good(course: Course, refusal: Result) -> bool:
-    """Whether an upload was refused in these very words before, and a notebook has replaced it."""
+def was_refused_before(course: Course, refusal: Result) -> bool:
+    """Whether this student's upload of this lab has been refused in these very words already."""
     return _refusal_kept_as(course, refusal).exists()
 
 
