@@ -40,7 +40,7 @@ def grade_batch(
                 else:
                     result = record_refusal(course, gradebook, result)
                     done("not graded", result, _change(old, result))
-            todo = []
+            todo, earlier = [], {}
             for submission in intake.accepted:
                 old = earlier_result(course, submission.student, submission.lab.name)
                 if old and old.score > 0 and submission.is_untouched:
@@ -51,10 +51,11 @@ def grade_batch(
                     done("unchanged", old, "")
                 else:
                     todo.append(submission)
+                    earlier[submission.student, submission.lab.name] = old
             running = _start(todo, grader, pool)
             for future in as_completed(running):
                 submission = running.pop(future)
-                old = earlier_result(course, submission.student, submission.lab.name)
+                old = earlier.pop((submission.student, submission.lab.name))
                 result = record(course, gradebook, *future.result(), old)
                 done(result.status.replace("_", " "), result, _change(old, result))
     finally:

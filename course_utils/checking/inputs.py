@@ -1,10 +1,11 @@
 """Makers of random inputs. The runner seeds the generators before it calls them."""
 
 import random
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+from course_utils.checking.labs import Maker
 
 
 def matrix() -> Tensor:
@@ -21,7 +22,7 @@ def integers() -> Tensor:
     return (3 * matrix()).long()
 
 
-def wide(*shape: int, dtype: torch.dtype = torch.float32) -> Callable[[], Tensor]:
+def wide(*shape: int, dtype: torch.dtype = torch.float32) -> Maker:
     """A maker of values that are spread widely enough to reach an activation's tails."""
     return lambda: (2 * torch.randn(shape)).to(dtype)
 
