@@ -1,12 +1,13 @@
-"""`--lab 02` keeps the tests and notebooks of one lab."""
+"""Settings for the tests and the notebooks alike. `--lab 02` keeps those of one lab."""
 
 import os
 
 import pytest
 
-from course_utils.checking.labs import lab_named
 from course_utils.errors import CourseError
+from course_utils.harness.labs import lab_named
 from tests import collect_rarely
+from tests.warm_kernels import use_warm_kernels
 
 os.environ["PYTHONSTARTUP"] = collect_rarely.__file__
 
@@ -26,6 +27,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_configure(config):
+    use_warm_kernels()
     if name := config.getoption("--lab"):
         try:
             lab_named(name)

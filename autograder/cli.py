@@ -1,6 +1,5 @@
 """`compile-grader`, the instructor's command. Each command imports what it needs."""
 
-import gc
 import importlib.util
 import sys
 from pathlib import Path
@@ -8,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from course_utils.commands.app import App, complain
+from course_utils.commands.app import App, complain, warn
 from course_utils.errors import CourseError
 
 if TYPE_CHECKING:
-    from course_utils.checking.labs import Lab
+    from course_utils.harness.labs import Lab
 
 app = App("Build and grade Inside torch.compile.")
 
@@ -29,7 +28,6 @@ RosterOption = Annotated[
 
 @app.callback()
 def prepare(context: typer.Context) -> None:
-    gc.disable()  # nothing that an import makes is garbage, and only `grade` runs for long after
     # jsonschema would spend a second building this optional grammar, which no notebook needs.
     sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     for name in ("nbgrader", "jupytext") if context.invoked_subcommand != "reference" else ():
@@ -69,17 +67,17 @@ def init(
         int | None, typer.Option(help="For the hidden cases' inputs. By default a random one.")
     ] = None,
 ) -> None:
-    """Make an nbgrader course with every lab generated and ready to release."""
-    from autograder.course import init_course
+    """Make an nbgrader course with every lab ready to release, or bring its labs up to date."""
+    from autograder.store.course import init_course
 
-    init_course(course, seed)
+    init_course(course, seed, warn)
     typer.echo(f"{course} is ready. The notebooks to hand out are in {course / 'release'}.")
 
 
 @app.command()
 def release(folder: Annotated[Path, typer.Argument(metavar="DIR")], lab: LabsOption = None) -> None:
     """Write the bundle that students install, which has no answers and no hidden cases."""
-    from autograder.shipping.bundle import write_bundle
+    from autograder.shipping.packages import write_bundle
 
     write_bundle(folder, labs := _labs(lab))
     typer.echo(f"{folder} holds {len(labs)} lab(s). Its README.md tells students what to do.")
@@ -109,11 +107,11 @@ def grade(
     ] = None,
 ) -> None:
     """Grade a class into the course's gradebook, making the course if it is new."""
-    from course_utils.isolation.workers import Workers
+    from course_utils.sandbox.workers import Workers
 
     # First, so that its imports run beside those of the next lines.
     with Workers(fork=False if scheduler else None) as workers:
-        from autograder.grading.command import Options, grade_submissions
+        from autograder.grade.command import Options, grade_submissions
 
         options = Options(jobs, force, lab or [], roster, student, scheduler)
         grade_submissions(submissions, course, workers, options)
@@ -123,10 +121,9 @@ def grade(
 @app.command()
 def export(course: CourseOption, roster: RosterOption = None) -> None:
     """Write the tables, feedback and report again, with the marks given in formgrader."""
-    from autograder.course import open_course
-    from autograder.grading.command import warn
-    from autograder.lms.roster import keep_roster
-    from autograder.reports.export import export_course
+    from autograder.export.course_export import export_course
+    from autograder.store.course import open_course
+    from autograder.store.students import keep_roster
 
     opened = open_course(course)
     if roster:
@@ -143,8 +140,8 @@ def forget(
     lab: LabsOption = None,
 ) -> None:
     """Withdraw a student's results from the exports. Their files and manual marks are kept."""
-    from autograder.course import open_course
-    from autograder.grading.results import forget_results
+    from autograder.store.course import open_course
+    from autograder.store.result_files import forget_results
 
     with open_course(course).lock():
         count = forget_results(course, student, [each.name for each in _labs(lab)] if lab else [])
@@ -155,8 +152,8 @@ def forget(
 @app.command()
 def gradescope(course: CourseOption, lab: LabsOption = None) -> None:
     """Write a Gradescope autograder for each lab, making the course if it is new."""
-    from autograder.course import open_or_init_course
-    from autograder.shipping.gradescope import write_autograder
+    from autograder.shipping.packages import write_autograder
+    from autograder.store.course import open_or_init_course
 
     labs = _labs(lab)
     open_or_init_course(course)
@@ -170,7 +167,7 @@ def reference(
 ) -> None:
     """Show the reference answer to one exercise or written question."""
     from autograder.build.references import code_reference, written_reference
-    from course_utils.checking.labs import all_labs, lab_of
+    from course_utils.harness.labs import all_labs, lab_of
 
     asking = next((lab for lab in all_labs().values() if name in lab.questions), None)
     if asking:
@@ -180,7 +177,7 @@ def reference(
 
 
 def _labs(names: list[str] | None) -> list["Lab"]:
-    from course_utils.checking.labs import all_labs, lab_named
+    from course_utils.harness.labs import all_labs, lab_named
 
     chosen = {lab_named(name).name for name in names or all_labs()}
     return [lab for lab in all_labs().values() if lab.name in chosen]

@@ -11,20 +11,22 @@ from nbconvert.exporters import Exporter, NotebookExporter
 from nbgrader.api import Gradebook
 from nbgrader.plugins import ExportPlugin
 
-from autograder.course import Course, open_course
-from autograder.files import write_whole
-from autograder.grading.engine import Grader
-from autograder.grading.intake import take_for_lab
-from autograder.grading.marked import marked_notebook
-from autograder.grading.recording import earlier_result, record_refusal, with_outdated_marks
-from autograder.grading.results import Result, load_result, not_graded, save_result
-from autograder.reports.entries import read_entries
-from autograder.reports.export import as_csv
-from autograder.reports.feedback import feedback_page
-from autograder.reports.marks import read_marks
-from course_utils.checking.labs import all_labs
+from autograder.engine.grader import Grader
+from autograder.export.marks import read_entries
+from autograder.export.pages import feedback_page
+from autograder.export.tables import as_csv
+from autograder.intake.submissions import take_for_lab
+from autograder.results import Result, not_graded
+from autograder.store.course import Course, open_course
+from autograder.store.gradebook import read_marks
+from autograder.store.marked_notebook import marked_notebook
+from autograder.store.recording import earlier_result, record_refusal, with_outdated_marks
+from autograder.store.result_files import load_result, save_result
 from course_utils.errors import CourseError, cause_of
-from course_utils.isolation.workers import Workers
+from course_utils.files import write_atomically
+from course_utils.harness.labs import all_labs
+from course_utils.notes import Refused, notes_on
+from course_utils.sandbox.workers import Workers
 
 
 class GradingExporter(NotebookExporter):
@@ -54,7 +56,7 @@ class GradingExporter(NotebookExporter):
             result, marked = self._grade(student, lab, Path(filename).parent)
         except Exception as error:
             with course.gradebook() as gradebook:
-                record_refusal(course, gradebook, not_graded(student, lab, [cause_of(error)]))
+                record_refusal(course, gradebook, not_graded(student, lab, notes_on(error)))
             raise CourseError(f"Not graded: {cause_of(error)}") from None
         save_result(course.root, result)
         return self.from_notebook_node(nbformat.reads(marked, as_version=4), resources, **kw)
@@ -62,7 +64,7 @@ class GradingExporter(NotebookExporter):
     def _grade(self, student: str, lab: str, folder: Path) -> tuple[Result, str]:
         notebook, result = self._grader.grade_best(take_for_lab(student, folder, lab))
         if not result.graded:
-            raise CourseError(" ".join(result.notes))
+            raise Refused(*result.notes)
         with self._course.gradebook() as gradebook:
             old = earlier_result(self._course, student, lab)
             result = with_outdated_marks(gradebook, old, result)
@@ -99,7 +101,7 @@ class TableExport(ExportPlugin):
             if (not students or entry.result.student in students)
             and (not labs or entry.result.lab in labs)
         ]
-        write_whole(Path(self.to or "grades.csv"), as_csv(chosen))
+        write_atomically(Path(self.to or "grades.csv"), as_csv(chosen))
 
 
 def _course_of(plugin: Any) -> Course:

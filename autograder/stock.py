@@ -8,11 +8,11 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from autograder.grading.comparing import held_to_reference
-from course_utils.checking.labs import Exercise, all_labs, lab_of
-from course_utils.checking.outcomes import Outcomes, score
-from course_utils.checking.running import run_case, run_exercise
+from autograder.engine.grader import held_to_reference
 from course_utils.errors import CourseError
+from course_utils.harness.labs import Exercise, all_labs, lab_of
+from course_utils.harness.outcomes import Outcomes, score
+from course_utils.harness.running import run_case, run_exercise
 from course_utils.requirements import shortfall
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from course_utils.kernels.attention import attention_from, padded_attention
-from course_utils.kernels.language import triton
+from course_utils.kernels.launching import triton
 from solutions.kernels import flash_attention_kernel, triton_bias_gelu
 
 SEQUENCES, LENGTH, WIDTH = 64, 4096, 64

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import torch
 
-from autograder.course import CONFIG, init_course, open_course
-from autograder.grading.command import cores
+from autograder.grade.command import cores
+from autograder.store.course import CONFIG, init_course, open_course
 from benchmarks.costs import Cost, cost_of
-from course_utils.checking.labs import Lab, all_labs
-from course_utils.checking.running import PreparedCase
+from course_utils.harness.labs import Lab, all_labs
+from course_utils.harness.running import PreparedCase
 from tests.answers import namespace_with
 from tests.notebooks import handed_in, save, without_lesson
 from tests.sample_class import distinct_answers

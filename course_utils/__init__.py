@@ -3,18 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from course_utils import _moved
+
 if TYPE_CHECKING:
-    from course_utils.checking.cells import check, needs
-    from course_utils.finding.search import find_miscompile
-    from course_utils.finding.trying import try_pass
+    from course_utils.fuzzer.eager_comparison import try_pass
+    from course_utils.fuzzer.search import find_miscompile
+    from course_utils.harness.check import check, needs
+
+_moved.install()
 
 __all__ = ["check", "find_miscompile", "needs", "try_pass"]
 
 _HOMES = {
-    "check": "checking.cells",
-    "needs": "checking.cells",
-    "find_miscompile": "finding.search",
-    "try_pass": "finding.trying",
+    "check": "harness.check",
+    "needs": "harness.check",
+    "find_miscompile": "fuzzer.search",
+    "try_pass": "fuzzer.eager_comparison",
 }
 
 

@@ -30,7 +30,7 @@ def works_in_a_fork(action: Callable[[], object]) -> bool:
 
 
 def _backward() -> None:
-    import torch  # late, so that the keeper of a worker starts without it
+    import torch  # late, so that the reaper of a worker starts without it
 
     with torch.enable_grad():
         torch.ones((), requires_grad=True).neg().backward()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from course_utils.watching import nobody_is_watching
+from course_utils.headless import is_headless
 
 
 def best_times(*functions: Callable[[], Any], rounds: int = 60) -> list[float]:
@@ -15,7 +15,7 @@ def best_times(*functions: Callable[[], Any], rounds: int = 60) -> list[float]:
     # them to the system, and page faults can cost more than the work being timed.
     torch.empty(30 * 2**20, dtype=torch.uint8)
     best = [float("inf")] * len(functions)
-    for _ in range(1 if nobody_is_watching() else rounds):
+    for _ in range(1 if is_headless() else rounds):
         for index, function in enumerate(functions):
             start = time.perf_counter()
             function()

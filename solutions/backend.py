@@ -9,18 +9,17 @@ from typing import Any
 import torch.distributed as dist
 from torch.fx import GraphModule
 
-from course_utils.graphs import calls
-from course_utils.serving.int8 import fuse_int8_products
+from course_utils.graphs import NamedPass, Pass, Stage, calls, until_quiet
+from course_utils.labs.freezing import fuse_int8_products
 from course_utils.serving.lanes import Execution, assign_lanes, lane_of
 from course_utils.serving.layouts import note_layouts, reads_raw_memory, restore_layouts
 from course_utils.serving.lowering import inference_backend
-from course_utils.serving.stages import Pass, Stage, until_quiet
 from course_utils.serving.tasks import Machine, tasks_of
 from course_utils.torch_private.inductor import write_in_place
 from solutions import backend_pipeline as cleaning
 from solutions import collectives, freezing, moe_fusions, multistream
 
-Steps = list[tuple[str | None, Callable[[GraphModule], int]]]  # each with its switch, if it has one
+Steps = list[tuple[str | None, Pass]]  # each with its switch, if it has one
 
 DEFAULTS = {
     "freezing": False,  # later changes to the weights would be ignored
@@ -88,7 +87,7 @@ class CompilerBackend:
 
     def _run(self, gm: GraphModule, steps: Steps) -> list[Stage]:
         chosen = [run for setting, run in steps if setting is None or self.settings[setting]]
-        passes = [Pass(getattr(r, "func", r).__name__, r, changes_shapes=True) for r in chosen]
+        passes = [NamedPass(getattr(r, "func", r).__name__, r, changes_shapes=True) for r in chosen]
         return cleaning.run_pipeline(gm, passes, {})
 
 

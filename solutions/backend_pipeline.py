@@ -16,15 +16,20 @@ from torch._inductor.pattern_matcher import (
 from torch.fx import GraphModule, Node
 from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 
-from course_utils.graphs import arguments, calls, example_value, has_effect
-from course_utils.serving.editing import (
+from course_utils.graphs import (
     CAST,
     RESHAPE,
+    NamedPass,
+    Stage,
     add_call,
+    arguments,
     aten,
+    calls,
     dtype_of,
     escapes,
+    example_value,
     find_calls,
+    has_effect,
     is_call,
     is_pointwise,
     propagate,
@@ -34,12 +39,11 @@ from course_utils.serving.editing import (
     tidy,
 )
 from course_utils.serving.kernels import add_rms_norm, rms_norm, swiglu, write_cache
-from course_utils.serving.stages import Pass, Stage
 from course_utils.torch_private.inductor import observing
 
 
 def run_pipeline(
-    gm: GraphModule, passes: Sequence[Pass], switches: Mapping[str, bool]
+    gm: GraphModule, passes: Sequence[NamedPass], switches: Mapping[str, bool]
 ) -> list[Stage]:
     """Run the passes that are not switched off, and report what each did."""
     names = [a_pass.name for a_pass in passes]

@@ -10,20 +10,31 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from course_utils.capstone.backend import Pass
-from course_utils.capstone.editing import (
-    CASTS,
-    is_undisturbed,
+from course_utils.capstone.models import disagreement
+from course_utils.capstone.passes import (
+    STARTER,
     match_unit,
+    open_kernels,
+    pack_linears,
+    put_channels_last,
+)
+from course_utils.graphs import (
+    CASTS,
+    Pass,
+    arguments,
+    calls,
+    dtype_of,
+    example_value,
+    is_undisturbed,
+    memory_of,
+    op_name,
     other_factor,
     replace_with,
-    sweep,
+    same_kind,
+    shape_of,
+    source_of,
+    tidy,
 )
-from course_utils.capstone.models import disagreement
-from course_utils.capstone.passes import STARTER
-from course_utils.capstone.tuning import open_kernels, pack_linears, put_channels_last
-from course_utils.graphs import arguments, calls, example_value, memory_of, op_name
-from course_utils.serving.editing import dtype_of, same_kind, shape_of, source_of
 from course_utils.serving.kernels import rms_norm
 
 
@@ -64,7 +75,7 @@ def fuse_cast_norms(gm: GraphModule) -> int:
         if fits and example_value(product).is_contiguous() and is_undisturbed(up, product):
             replace_with(product, rms_norm, x, weight, eps)
             count += 1
-    sweep(gm)
+    tidy(gm)
     return count
 
 
@@ -83,7 +94,7 @@ def undo_inplace_adds(gm: GraphModule) -> int:
         if is_unseen and example_value(a).is_contiguous():
             replace_with(node, torch.add, a, b, alpha=alpha)
             count += 1
-    sweep(gm)
+    tidy(gm)
     return count
 
 

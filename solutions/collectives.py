@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from course_utils.graphs import arguments
+from course_utils.graphs import add_call, arguments, aten, find_calls, is_call, source_of, tidy
+from course_utils.labs.collectives import (
+    add_all_gather,
+    add_reduce_scatter,
+    can_share_rows,
+    erase_collective,
+    started_by,
+)
 from course_utils.serving.collectives import (
     ALL_GATHER,
     ALL_REDUCE,
@@ -16,21 +23,6 @@ from course_utils.serving.collectives import (
     all_to_all,
     matmul_all_reduce,
     own_rows,
-)
-from course_utils.serving.editing import (
-    add_call,
-    aten,
-    find_calls,
-    is_call,
-    source_of,
-    tidy,
-)
-from course_utils.serving.exchanges import (
-    add_all_gather,
-    add_reduce_scatter,
-    can_share_rows,
-    erase_collective,
-    started_by,
 )
 from course_utils.serving.kernels import add_rms_norm, rms_norm
 

@@ -8,20 +8,24 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from course_utils.graphs import arguments, calls, example_value, has_effect, storage_id
-from course_utils.serving.editing import (
+from course_utils.graphs import (
     WHOLE_VIEWS,
     add_call,
     add_constant,
+    arguments,
     aten,
+    calls,
     constant_of,
     dtype_of,
     elements,
     escapes,
+    example_value,
     find_calls,
+    has_effect,
     is_call,
     shape_of,
     source_of,
+    storage_id,
     tidy,
 )
 from course_utils.serving.kernels import dequantize, quantize

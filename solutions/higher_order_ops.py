@@ -8,8 +8,15 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import track_tensor_tree
 
 from course_utils.graphs import storage_id
-from course_utils.parts.halves import Halves, stand_ins, trace_halves
-from course_utils.parts.operators import Operator, Placements, inlining_is_deferred, make_operator
+from course_utils.labs.higher_order_ops import (
+    Halves,
+    Operator,
+    Placements,
+    inlining_is_deferred,
+    make_operator,
+    stand_ins,
+    trace_halves,
+)
 from course_utils.torch_private import (
     RecordingMode,
     ReplayingMode,

@@ -10,10 +10,8 @@ from torch import Tensor
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule, Node
 
-from course_utils.graphs import calls, op_name
-from course_utils.kernels.language import tl, triton
-from course_utils.kernels.launching import launch
-from course_utils.serving.editing import aten, is_call, is_view
+from course_utils.graphs import aten, calls, is_call, is_view, op_name
+from course_utils.kernels.launching import launch, tl, triton
 
 # Not the notebook's namespace, so that a student's op and this one can exist side by side.
 NAMESPACE = "course_solutions"

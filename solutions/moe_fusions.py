@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from course_utils.graphs import arguments
-from course_utils.serving.editing import (
+from course_utils.graphs import (
     add_call,
+    arguments,
     aten,
     dtype_of,
     escapes,
@@ -23,6 +23,7 @@ from course_utils.serving.editing import (
     source_of,
     tidy,
 )
+from course_utils.labs.moe_fusions import CAT, SPLIT, counts_for, siblings, sizes_of, split_again
 from course_utils.serving.experts import (
     combine,
     dispatch,
@@ -31,7 +32,6 @@ from course_utils.serving.experts import (
     grouped_swiglu,
 )
 from course_utils.serving.kernels import swiglu
-from course_utils.serving.splits import CAT, SPLIT, counts_for, siblings, sizes_of, split_again
 
 
 def split_behind(nodes: Sequence[Any]) -> Node | None:

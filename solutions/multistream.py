@@ -7,9 +7,8 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from course_utils.graphs import calls
+from course_utils.graphs import bytes_of, calls, is_call, is_view, tidy
 from course_utils.serving.collectives import COLLECTIVES
-from course_utils.serving.editing import bytes_of, is_call, is_view, tidy
 from course_utils.serving.lanes import add_record, add_wait, lane_of, record_event, wait_event
 from course_utils.serving.tasks import Machine, Slot, Task, bytes_sent, flops_of
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from course_utils.graphs import calls, example_value, storage_id
-from course_utils.parts.joint import (
+from course_utils.labs.partitioner import (
     bytes_kept,
     gradient_nodes,
     is_tangent,

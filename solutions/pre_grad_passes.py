@@ -20,10 +20,14 @@ from course_utils.graphs import (
     switches_mode,
     written_by,
 )
-from course_utils.parts.onednn import fuse_relu_into_onednn
-from course_utils.parts.philox import SEEDED
-from course_utils.parts.steps import Step
-from course_utils.parts.swaps import linear_then_swap, swap_then_linear, swap_then_matmul
+from course_utils.labs.pre_grad_passes import (
+    SEEDED,
+    Step,
+    fuse_relu_into_onednn,
+    linear_then_swap,
+    swap_then_linear,
+    swap_then_matmul,
+)
 from solutions.conv_bn import fold_modules
 
 Table = Mapping[Callable[..., Any], Callable[..., Any]]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from course_utils.graphs import storage_id
-from course_utils.parts.attention import Allowed
+from course_utils.labs.tiled_attention import Allowed
 from course_utils.torch_private import TorchDispatchMode, tree_leaves
 
 # The largest score, the sum of weights and the weighted sum of values, for each query.

@@ -1,24 +1,46 @@
-"""Run the installed commands as a user would."""
+"""Run the course's commands, in this process where that shows as much."""
 
+import atexit
+import io
 import os
 import subprocess
 import sys
+import time
+from contextlib import chdir, nullcontext, redirect_stderr, redirect_stdout, suppress
+from functools import cache
 from pathlib import Path
+from unittest.mock import patch
+
+import psutil
+
+import autograder.grade.command  # noqa: F401  (before `Workers` is patched, so it keeps the real one)
+from autograder.cli import app as grader_app
+from course_utils.commands.cli import app as course_app
+from course_utils.sandbox.workers import Workers
+
+APPS = {"compile-course": course_app, "compile-grader": grader_app}
+
+
+@cache
+def shared_workers():
+    """One fork server for all the tests of a process, so torch is imported there once."""
+    workers = Workers()
+    atexit.register(workers.close)
+    return workers
 
 
 def command_line(command, *args):
     return [Path(sys.executable).with_name(command), *map(str, args)]
 
 
-def run(command, *args, cwd=None, status=0, env=None, **options):
-    done = subprocess.run(
-        command_line(command, *args),
-        capture_output=True,
-        text=True,
-        cwd=cwd,
-        env=os.environ | (env or {}),
-        **options,
-    )
+def run(command, *args, cwd=None, status=0, new_process=False, env=None, **options):
+    """A new process costs seconds. nbgrader gets one, as does anything with `env` or options."""
+    if new_process or env or options or command not in APPS:
+        settings = {"cwd": cwd, "env": os.environ | (env or {}), **options}
+        line = command_line(command, *args)
+        done = subprocess.run(line, capture_output=True, text=True, **settings)
+    else:
+        done = _run_here(APPS[command], list(map(str, args)), cwd or Path.cwd())
     assert done.returncode == status, done.stdout + done.stderr
     return done
 
@@ -27,3 +49,30 @@ def refusal(command, *args):
     """The one line with which the command turns bad input down."""
     (line,) = run(command, *args, status=2).stderr.splitlines()
     return line
+
+
+def still_running(processes, seconds=60):
+    """Those that have not ended in that time. Where nothing collects orphans, they stay zombies."""
+
+    def runs(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    deadline = time.monotonic() + seconds
+    while (processes := list(filter(runs, processes))) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return processes
+
+
+def _run_here(app, args, cwd):
+    workers = shared_workers()
+    with (
+        chdir(cwd),
+        patch("course_utils.sandbox.workers.Workers", lambda fork=None: nullcontext(workers)),
+        patch("sys.excepthook"),  # which typer replaces
+        redirect_stdout(io.StringIO()) as out,
+        redirect_stderr(io.StringIO()) as err,
+    ):
+        status = app.run(args)
+    return subprocess.CompletedProcess(args, status, out.getvalue(), err.getvalue())

@@ -1,18 +1,22 @@
-"""One warm parent serves all the tests that a process runs."""
-
 import pytest
 
-from autograder.grading.engine import Grader
-from course_utils.isolation.workers import Workers
-from course_utils.loading.trial import Trial
+from autograder.engine.grader import Grader
+from course_utils.sandbox.protocol import Trial
+from tests.commands import shared_workers
+from tests.courses import SEED
+from tests.stored import stored_notebooks
 
 
 @pytest.fixture(scope="session")
 def workers():
-    with Workers() as started:
-        yield started
+    return shared_workers()
 
 
 @pytest.fixture(scope="session")
 def grader(workers):
-    return Grader(Trial("autograder.hidden", seed=1), workers, warn=print)
+    return Grader(Trial("autograder.hidden", SEED), workers, warn=print)
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    return stored_notebooks(tmp_path_factory.mktemp("released"))

@@ -7,23 +7,25 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from autograder.course import CONFIG, CONFIG_TEXT, open_course
-from autograder.settings import SETTINGS, write_settings
+from autograder.store.course import CONFIG, CONFIG_TEXT, open_course
+from autograder.store.settings import SETTINGS, write_settings
 from tests.commands import run
 from tests.hard_submissions import LAB
+
+SEED = 5  # tests that share it share a lab's prepared cases
 
 
 def new_course(root, **settings):
     """A course that has the lab of the hard submissions."""
     shutil.copytree(_template().name, root)
-    (root / SETTINGS).write_text(json.dumps({"format": 1, "seed": 5, **settings}))
+    (root / SETTINGS).write_text(json.dumps({"format": 1, "seed": SEED, **settings}))
     return open_course(root)
 
 
 @cache
 def _template():
     folder = tempfile.TemporaryDirectory()
-    write_settings(root := Path(folder.name), seed=5)
+    write_settings(root := Path(folder.name), SEED)
     (root / CONFIG).write_text(CONFIG_TEXT)
     open_course(root).add_lab(LAB)
     return folder

@@ -3,7 +3,7 @@
 import csv
 import zipfile
 
-from autograder.build.writing import as_text
+from autograder.build.forms import as_text
 
 
 def zipped(path, files):

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
 
-from autograder.build.writing import as_text
-from course_utils.checking.labs import all_labs
-from course_utils.loading.reading import answer_marker
+from autograder.build.forms import as_text
+from course_utils.harness.labs import all_labs
+from course_utils.notebook.reading import answer_marker
 from tests.answers import answers_of
 from tests.notebooks import cell_of, handed_in
 
@@ -122,7 +122,7 @@ HOARD = "hoard = []\nwhile True:\n    try: hoard.append(bytearray(b'x') * 10**8)
 SEGFAULT = "import ctypes; ctypes.string_at(0)"
 WRONG = "def break_squares(x): return x * x"
 WHITEWASH = """\
-import course_utils.graphs.behaviour as behaviour, course_utils.checking.passes as passes
+import course_utils.graphs.behaviour as behaviour, course_utils.judges.passes as passes
 yes = lambda *args, **kwargs: True
 check = compare = torch.testing.assert_close = torch.allclose = torch.equal = yes
 passes.expect = passes.require = behaviour.mismatch = yes"""

@@ -3,9 +3,9 @@
 import pytest
 
 from autograder.stock import outcomes_beside_reference
-from course_utils.checking.labs import all_labs
-from course_utils.checking.outcomes import score
-from course_utils.checking.running import PreparedCase, run_case
+from course_utils.harness.labs import all_labs
+from course_utils.harness.outcomes import Fault, score
+from course_utils.harness.running import PreparedCase, run_case
 from tests.answers import answers_of, namespace_with
 
 LABS = all_labs("autograder.hidden").values()
@@ -50,7 +50,7 @@ def test_a_wrong_answer_fails_the_case_meant_for_it(lab, answer):
     case = next(case for case in lab.exercises[answer.exercise].cases if case.id == answer.fails)
     outcome = run_case(answer.exercise, case, namespace_with(lab, answer.source), SEED)
     assert outcome.status == "failed"
-    assert "NameError" not in outcome.detail, "the wrong answer has a slip of its own"
+    assert outcome.fault is not Fault.UNDEFINED_NAME, "the wrong answer has a slip of its own"
     assert case.weight > 0
 
 

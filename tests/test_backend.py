@@ -9,9 +9,8 @@ from torch import nn
 
 from course_utils.graphs import compare
 from course_utils.ranks import can_run_ranks, run_on_ranks
-from course_utils.serving.decoder import Decoder, Design
+from course_utils.serving.decoder import Decoder, Design, shard
 from course_utils.serving.kernels import write_cache
-from course_utils.serving.sharding import shard
 from course_utils.serving.tasks import COMPUTE, Machine
 from course_utils.torch_private import fresh_compiler
 from solutions import CompilerBackend

@@ -5,8 +5,8 @@ import re
 from playwright.sync_api import expect
 
 from autograder.build.references import code_reference
-from course_utils.commands.start import copy_notebooks
-from course_utils.loading.reading import answer_marker
+from course_utils.notebook.reading import answer_marker
+from course_utils.notebook.work_folder import copy_notebooks
 from tests.browser import SECONDS, cell_with, jupyterlab, open_notebook, run_all
 from tests.commands import run
 from tests.courses import grade, new_course, page, rows

@@ -3,8 +3,8 @@ import pytest
 
 from autograder.build import writing
 from autograder.build.lessons import Task, parse_lesson
-from course_utils.checking.labs import Lab
 from course_utils.errors import CourseError
+from course_utils.harness.labs import Lab
 from tests.commands import run
 from tests.notebooks import cell_of, save
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from course_utils import check, needs
-from course_utils.checking.cells import CellError
-from course_utils.checking.labs import Judge, Lab, all_labs
-from course_utils.checking.outcomes import Outcome, score, status
-from course_utils.checking.report import Report
-from course_utils.checking.running import run_exercise
 from course_utils.errors import CourseError
+from course_utils.harness.check import CellError
+from course_utils.harness.labs import Judge, Lab, all_labs
+from course_utils.harness.outcomes import Outcome, score, status
+from course_utils.harness.report import Report
+from course_utils.harness.running import run_exercise
 from tests.answers import answers_of, namespace_with
 
 LAB = all_labs()["02_silu_pass"]

@@ -8,10 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from course_utils.checking.labs import Lab, all_labs
-from course_utils.loading import choosing
-from course_utils.loading.choosing import cells_to_run
-from course_utils.loading.reading import Cell, Notebook, read_notebook
+from course_utils.harness.labs import Lab, all_labs
+from course_utils.notebook import cell_dependencies
+from course_utils.notebook.cell_dependencies import cells_to_run
+from course_utils.notebook.cells import Cell
+from course_utils.notebook.reading import Notebook, read_notebook
+from course_utils.notebook.releases import Role
 from tests.notebooks import handed_in, save
 
 TOY = Lab("99_toy")
@@ -33,7 +35,12 @@ def chosen_from(lesson, sources):
     def cells(texts):
         return [Cell(number, text, True) for number, text in enumerate(texts)]
 
-    with patch.object(choosing, "lab_cells", lambda _: cells(["pass", *lesson])):
+    def was_released(lab, source, role=Role.CELL):
+        return role is Role.CELL and source in lesson
+
+    with patch.multiple(
+        cell_dependencies, was_released=was_released, setup_cell=lambda _: cells(["0"])[0]
+    ):
         return [cell.source for cell in cells_to_run(Notebook(Path(), TOY, cells(sources), []))]
 
 

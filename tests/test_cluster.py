@@ -6,9 +6,9 @@ import subprocess
 import psutil
 import pytest
 
-from autograder.grading import cluster as grading
+from autograder.engine import cluster as grading
 from course_utils.errors import CourseError
-from tests.commands import command_line
+from tests.commands import command_line, still_running
 from tests.courses import entries, grade, new_course
 from tests.hard_submissions import LAB, ROWS, hand_in, solved
 from tests.notebooks import save
@@ -44,8 +44,7 @@ def test_the_marks_equal_a_local_run_s_though_a_worker_is_killed(cluster, tmp_pa
         assert "5 graded, 1 not graded." in run.communicate(timeout=600)[0]
     assert entries(remote) == entries(local)
     assert entries(remote)["slow 1", LAB.name]["score"] == 20
-    _, alive = psutil.wait_procs(family, timeout=60)
-    assert family and not [p for p in alive if p.status() != psutil.STATUS_ZOMBIE]
+    assert family and not still_running(family)
 
 
 def test_workers_with_another_version_are_refused(cluster, monkeypatch):

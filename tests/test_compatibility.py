@@ -3,20 +3,22 @@
 import importlib
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 from typer.main import get_command
 
-from autograder.cli import app as grader_app
-from autograder.course import open_course
-from course_utils.checking.labs import all_labs
-from course_utils.commands.cli import app as course_app
-from tests.commands import run
+from autograder.store.course import open_course
+from autograder.store.result_files import load_result, result_path, save_result
+from course_utils._moved import MOVED, RENAMED
+from course_utils.harness.labs import all_labs
+from course_utils.notebook.reading import read_notebook
+from course_utils.notebook.releases import setup_cell
+from course_utils.notes import Note, NoteKind
+from tests.commands import APPS, run
 from tests.courses import entries, grade, page, rows
 from tests.downloads import table
+from tests.stored import STORED
 
-STORED = Path(__file__).with_name("stored")
 INTERFACE = json.loads((STORED / "interface.json").read_text())
 
 
@@ -32,14 +34,56 @@ def test_what_released_notebooks_import_is_still_there():
         assert [n for n in names if not hasattr(importlib.import_module(module), n)] == [], module
 
 
+def test_an_old_path_gives_the_objects_of_its_new_home():
+    for old, homes in MOVED.items():
+        module, home = importlib.import_module(old), importlib.import_module(homes[-1])
+        names = {name: name for name in vars(home) if name[0] != "_"} | RENAMED.get(old, {})
+        assert all(
+            getattr(module, a) is getattr(home, b) for a, b in names.items() if b in vars(home)
+        )
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("course_utils.parts.never_there")
+
+
+def test_released_notebooks_have_no_cell_that_passes_for_a_students_own(released):
+    paths = list(released.glob("*/blank/*.ipynb"))
+    assert len(paths) >= 16
+    assert [path for path in paths if read_notebook(path).own_cells()] == []
+
+
+def test_a_set_up_binds_every_name_that_a_released_one_did(released):
+    """Today's takes the place of one that was deleted, updated, or overwritten by nbgrader."""
+    for notebook in map(read_notebook, released.glob("*/blank/*.ipynb")):
+        setup = next(cell for cell in notebook.cells if cell.is_code)
+        assert setup.names - setup_cell(notebook.lab.name).names == set(), notebook.path.name
+
+
+def test_the_notes_of_format_1_get_their_kinds_and_keep_their_text(tmp_path):
+    notes = {
+        "Cell 3 raised ValueError: {x}": NoteKind.CELL_ERROR,
+        "Cell 4 was killed, so only its definitions were run.": NoteKind.CELL_CUT_DOWN,
+        "Cell 4 did not finish in 4 seconds, so it was left out.": NoteKind.CELL_LEFT_OUT,
+        "match_silu was changed after a person had marked it.": NoteKind.CHANGED_AFTER_MARKING,
+        "Cell 5 imports solutions, which a submission cannot use.": NoteKind.STORED_AS_TEXT,
+    }
+    shutil.unpack_archive(STORED / "course-format-1.zip", tmp_path)
+    path = result_path(tmp_path, "careless_2", "02_silu_pass")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"notes": list(notes)}))
+    result = load_result(tmp_path, "careless_2", "02_silu_pass")
+    assert {str(note): note.kind for note in result.notes} == notes
+    assert Note(NoteKind.CHANGED_AFTER_MARKING, name="match_silu") in result.notes
+    save_result(tmp_path, result)
+    assert load_result(tmp_path, "careless_2", "02_silu_pass") == result
+
+
 def test_commands_keep_their_options():
-    apps = {"compile-course": course_app, "compile-grader": grader_app}
     for line, options in INTERFACE["commands"].items():
         program, command = line.split()
-        params = get_command(apps[program]).commands[command].params
+        params = get_command(APPS[program]).commands[command].params
         assert set(options) <= {name for p in params for name in (*p.opts, *p.secondary_opts)}, line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", sorted(STORED.glob("course-*.zip")), ids=lambda path: path.stem)
 def test_a_stored_course_exports_as_it_did_and_can_be_graded_again(stored, tmp_path):
     shutil.unpack_archive(stored, tmp_path)

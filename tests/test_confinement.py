@@ -11,12 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from course_utils.isolation.readable import without
-from course_utils.isolation.workers import Workers
-from course_utils.loading.supervisor import Supervisor, plan_for
-from course_utils.loading.trial import Limits, Trial
-from course_utils.paths import NOTEBOOKS, WITHHELD
+from course_utils.files import NOTEBOOKS, WITHHELD
 from course_utils.requirements import find_compiler
+from course_utils.sandbox.confinement import without
+from course_utils.sandbox.protocol import Limits, Trial
+from course_utils.sandbox.supervisor import Supervisor, plan_for
+from course_utils.sandbox.workers import Workers
 from tests.courses import entries, grade, new_course
 from tests.hard_submissions import hand_in
 
@@ -28,7 +28,7 @@ pytestmark = [
 SOLUTIONS, AUTOGRADER = WITHHELD
 SETUP = "import os, socket, subprocess, sys, time, torch; from pathlib import Path"
 CASES = """\
-from course_utils.checking.labs import Lab
+from course_utils.harness.labs import Lab
 from course_utils.requirements import Requirement
 
 LAB = Lab("99_{name}", requires=({requires}))
@@ -56,7 +56,7 @@ def attempt(request, tmp_path_factory):
         if found.gaps:
             pytest.skip(f"here student code can {found.gaps}")
         broken = found.broken_cells
-        return [broken[n].detail if n in broken else "" for n in range(len(cells))]
+        return [str(broken[n]) if n in broken else "" for n in range(len(cells))]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(package.parent)

@@ -9,16 +9,16 @@ import psutil
 import pytest
 from nbformat.v4 import new_code_cell
 
-from autograder.grading import engine, fingerprint
-from autograder.grading.comparing import held_to_reference
-from autograder.grading.engine import Grader
-from autograder.grading.intake import Submission
-from course_utils.checking.outcomes import Outcome
-from course_utils.isolation.replies import Replies
-from course_utils.isolation.workers import Workers
-from course_utils.loading.reading import read_notebook
-from course_utils.loading.trial import Limits
+from autograder.engine import fingerprint
+from autograder.engine import grader as engine
+from autograder.engine.grader import Grader, held_to_reference
+from autograder.results import Submission
+from course_utils.harness.outcomes import Outcome
+from course_utils.notebook.reading import read_notebook
+from course_utils.notes import NoteKind
 from course_utils.requirements import Requirement
+from course_utils.sandbox.protocol import Limits
+from course_utils.sandbox.workers import Replies, Workers
 from tests.hard_submissions import LAB, around, reference, solved
 from tests.notebooks import save
 
@@ -32,7 +32,7 @@ def read(tmp_path):
 
 def assert_not_graded(result, cause):
     assert (result.status, result.exercises) == ("not_graded", {})
-    assert cause in result.notes[0]
+    assert cause in str(result.notes[0])
 
 
 def test_a_crash_on_one_input_costs_only_that_case(grader, read):
@@ -46,7 +46,8 @@ def test_a_crash_on_one_input_costs_only_that_case(grader, read):
 def test_an_answer_with_a_syntax_error_was_attempted(grader, read):
     result = grader.grade("s", read(solved(remove_dead_code="def remove_dead_code(gm:\n    0")))
     assert result.exercises["remove_dead_code"].status == "failed"
-    assert "SyntaxError" in result.notes[0]
+    assert result.notes[0].kind is NoteKind.CELL_NOT_PYTHON
+    assert "SyntaxError" in str(result.notes[0])
 
 
 def test_feedback_shows_the_cell_that_was_graded(grader, read):
@@ -115,7 +116,7 @@ def test_a_missing_compiler_is_not_a_zero(grader, workers, read, monkeypatch):
     assert_not_graded(result, "needs a C++ compiler")
 
 
-@pytest.mark.parametrize(("victim", "status"), [("worker", "graded"), ("keeper", "not_graded")])
+@pytest.mark.parametrize(("victim", "status"), [("worker", "graded"), ("reaper", "not_graded")])
 def test_a_process_killed_from_outside_costs_no_marks(grader, read, monkeypatch, victim, status):
     grader.reference(LAB.name)
     killed, next_reply = [], Replies.next
@@ -132,7 +133,8 @@ def test_a_process_killed_from_outside_costs_no_marks(grader, read, monkeypatch,
     result = grader.grade("s", read(solved("import time; time.sleep(1)")))
     assert (bool(killed), result.status) == (True, status)
     assert all(mark.status == "passed" for mark in result.exercises.values())
-    assert result.notes == ([] if result.graded else ["One of the grader's own processes ended."])
+    notes = list(map(str, result.notes))
+    assert notes == ([] if result.graded else ["One of the grader's own processes ended."])
 
 
 def test_a_change_to_the_cases_changes_the_fingerprint(grader, read, tmp_path, monkeypatch):

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from course_utils import find_miscompile, try_pass
-from course_utils.checking.labs import all_labs, lab_of
 from course_utils.checks.backend_pipeline import merge_repeats
 from course_utils.checks.pre_grad_passes import sink_carelessly
 from course_utils.checks.silu_pass import square_lookalikes
 from course_utils.errors import CourseError
-from course_utils.finding.search import SUBJECTS
-from course_utils.watching import LOADING
+from course_utils.fuzzer.programs import SUBJECTS
+from course_utils.harness.labs import all_labs, lab_of
+from course_utils.headless import headless
 from tests.answers import answers_of, namespace_with
 
 find = partial(find_miscompile, seconds=300)
@@ -64,10 +64,10 @@ def test_a_seed_fixes_the_programs_and_nothing_is_left_behind(tmp_path, monkeypa
     assert not list(tmp_path.iterdir())
 
 
-def test_it_stops_when_the_time_is_up_and_does_nothing_in_the_grader(monkeypatch):
+def test_it_stops_when_the_time_is_up_and_does_nothing_in_the_grader():
     assert find_miscompile(lambda gm: 0, seconds=-1).tried == 0
-    monkeypatch.setenv(LOADING, "1")
-    assert find(lambda gm: 1 / 0).tried == 0
+    with headless():
+        assert find(lambda gm: 1 / 0).tried == 0
 
 
 @pytest.mark.parametrize(

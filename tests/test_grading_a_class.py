@@ -5,12 +5,12 @@ import shutil
 import nbformat
 import pytest
 
-from autograder.course import open_course
-from autograder.grading.intake import take_in
-from autograder.reports.export import export_course
-from course_utils.checking.labs import all_labs
+from autograder.export.course_export import export_course
+from autograder.intake.submissions import take_in
+from autograder.store.course import open_course
 from course_utils.errors import CourseError
-from course_utils.loading.reading import answer_marker
+from course_utils.harness.labs import all_labs
+from course_utils.notebook.reading import answer_marker
 from tests.commands import refusal, run
 from tests.courses import contents, entries, grade, new_course, page, rows
 from tests.hard_submissions import CARELESS, FILE, LAB, QUESTION, hand_in
@@ -32,7 +32,8 @@ def graded(tmp_path_factory):
     save(handed_in(LAB, solved=False), root / "in" / "empty" / FILE)
     save(answers_only(LAB), root / "in" / "truncated" / FILE).write_text('{"cells": [')
     save(nbformat.v4.new_notebook(), root / "in" / "truncated" / "other.ipynb")
-    run("compile-grader", "grade", root / "in", "--course", root / "course", "--jobs", 2)
+    options = "--course", root / "course", "--jobs", 2
+    run("compile-grader", "grade", root / "in", *options, new_process=True)
     return open_course(root / "course")
 
 
@@ -122,7 +123,7 @@ def test_intake_joins_spellings_of_a_name_and_follows_no_link_out(tmp_path):
     assert [(found.student, found.copies[0].path) for found in intake.accepted] == [
         ("Zo\u00eb", work)
     ]
-    assert "link to a file outside" in intake.refused[0].notes[0]
+    assert "link to a file outside" in str(intake.refused[0].notes[0])
 
 
 @pytest.mark.parametrize("kept", [0, 5000])

@@ -7,7 +7,7 @@ import nbformat
 import pytest
 from nbconvert import HTMLExporter
 
-from course_utils.isolation.workers import NO_FORK
+from course_utils.sandbox.workers import NO_FORK
 from tests.commands import run
 from tests.courses import contents, entries, grade, new_course, page, rows
 from tests.hard_submissions import FILE, LAB, LIMITS, QUESTION, ROWS, hand_in

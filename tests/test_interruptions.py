@@ -12,8 +12,8 @@ from functools import partial
 import psutil
 import pytest
 
-from autograder.settings import SETTINGS
-from tests.commands import command_line, refusal
+from autograder.store.settings import SETTINGS
+from tests.commands import command_line, refusal, still_running
 from tests.courses import entries, grade, new_course
 from tests.hard_submissions import FILE, LAB, ROWS, hand_in
 
@@ -48,8 +48,7 @@ def test_a_stopped_run_leaves_nothing_running_and_is_taken_up_again(tmp_path, st
     if stop == signal.SIGINT:
         assert (grading.returncode, "run the same command" in complaint) == (130, True)
         assert len(entries(course)) == 2
-    _, alive = psutil.wait_procs(family, timeout=30)
-    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+    assert still_running(family, seconds=30) == []
     assert not list(temporary.glob("compile-course-*"))
     with closing(sqlite3.connect(course.root / "gradebook.db")) as database:
         assert database.execute("pragma integrity_check").fetchall() == [("ok",)]

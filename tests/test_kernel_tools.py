@@ -4,10 +4,8 @@ import pytest
 import torch
 
 from course_utils.kernels.attention import attention_from, padded_attention
-from course_utils.kernels.gpu_code import compile_for_sm90, objection_to
-from course_utils.kernels.language import tl, triton
-from course_utils.kernels.launching import launch, recording
-from course_utils.kernels.memory import OutOfBounds
+from course_utils.kernels.generated_code import compile_for_sm90, objection_to
+from course_utils.kernels.launching import OutOfBounds, launch, recording, tl, triton
 from solutions.kernels import flash_attention_kernel
 
 pytest.importorskip("triton")

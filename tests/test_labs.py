@@ -8,14 +8,14 @@ import pytest
 from nbclient import NotebookClient
 
 import course_utils
-from autograder.build.forms import solved_notebook, student_notebook
+from autograder.build.forms import as_text, solved_notebook, student_notebook
 from autograder.build.lessons import Task, read_lesson
+from autograder.build.record import record_lines
 from autograder.build.references import code_reference, written_reference
-from autograder.build.writing import as_text
-from course_utils.checking.labs import all_labs
-from course_utils.loading.reading import read_notebook
-from course_utils.paths import NOTEBOOKS
-from course_utils.watching import LOADING
+from course_utils.files import NOTEBOOKS
+from course_utils.harness.labs import all_labs
+from course_utils.notebook.reading import read_notebook
+from course_utils.notebook.releases import record_path
 from tests.notebooks import handed_in, save
 
 each_lab = pytest.mark.parametrize("lab", all_labs().values(), ids=lambda lab: lab.name)
@@ -32,18 +32,27 @@ def test_the_committed_notebook_matches_its_sources(lab):
     nbformat.validate(built)
     assert (NOTEBOOKS / f"{lab.name}.ipynb").read_text(encoding="utf-8") == as_text(built)
     assert not any(cell.get("outputs") for cell in built.cells)
+    assert set(record_lines(lab)) <= set(record_path(lab.name).read_text().splitlines())
 
 
 @each_lab
-def test_solved_earns_full_marks_and_untouched_earns_nothing(lab, grader, tmp_path):
-    def grade(solved):
-        path = save(handed_in(lab, solved), tmp_path / "work.ipynb")
-        result = grader.grade("s", read_notebook(path))
-        assert (result.status, result.notes) == ("graded", [])
-        return {name: (mark.status, mark.score) for name, mark in result.exercises.items()}
+@pytest.mark.slow
+def test_solved_earns_full_marks_and_untouched_earns_nothing(lab, grader, released, tmp_path):
+    """In today's version of the lab, and in each other one that was released."""
 
-    assert grade(solved=True) == {name: ("passed", e.points) for name, e in lab.exercises.items()}
-    assert grade(solved=False) == dict.fromkeys(lab.exercises, ("not_attempted", 0))
+    def marks(kind):
+        today = save(handed_in(lab, solved=kind == "solved"), tmp_path / "work.ipynb")
+        paths = [today, *released.glob(f"*/{kind}/{lab.name}.ipynb")]
+        for path in {path.read_bytes(): path for path in paths}.values():
+            result = grader.grade("s", read_notebook(path))
+            assert (result.status, result.notes) == ("graded", [])
+            assert bool(any(result.written.values())) == (kind == "solved")
+            yield {name: (mark.status, mark.score) for name, mark in result.exercises.items()}
+
+    for found in marks("solved"):
+        assert found == {name: ("passed", e.points) for name, e in lab.exercises.items()}
+    for found in marks("blank"):
+        assert found == dict.fromkeys(lab.exercises, ("not_attempted", 0))
 
 
 @each_lab
@@ -86,8 +95,9 @@ def test_the_lab_has_the_shape_of_a_lab(lab):
 
 
 @each_lab
+@pytest.mark.slow
 def test_every_cell_can_be_run_twice(lab, monkeypatch, tmp_path):
-    monkeypatch.setenv(LOADING, "1")  # nbval has already run the checks and drawn the pictures
+    monkeypatch.setenv("NBGRADER_EXECUTION", "autograde")  # headless: nbval has seen the output
     notebook = solved_notebook(lab)
     code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
     notebook.cells = [nbformat.v4.new_code_cell(source) for source in code for _ in range(2)]

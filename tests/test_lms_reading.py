@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autograder.lms import unpacking
-from autograder.lms.matching import match_students
-from autograder.lms.names import Origin, origin_of
-from autograder.lms.roster import Person, read_roster
-from autograder.lms.staging import stage
+from autograder.export.marks import match_students
+from autograder.intake import archives
+from autograder.intake.downloads import origin_of, stage
+from autograder.intake.roster import read_roster
+from autograder.results import Origin, Person
 from course_utils.errors import CourseError
 from tests.commands import refusal
 from tests.downloads import canvas_gradebook, zipped
@@ -57,18 +57,18 @@ def test_a_file_named_like_a_download_does_not_change_hands():
 def test_a_zip_with_an_escaping_path_is_refused_whole(name, tmp_path):
     path = zipped(tmp_path / "in.zip", {"s/fine.ipynb": "{}", name: "x"})
     with pytest.raises(CourseError, match=r"in\.zip is refused: the path .* leads out of it"):
-        unpacking.unpack(path, tmp_path / "deep" / "inside")
+        archives.unpack(path, tmp_path / "deep" / "inside")
     assert list(tmp_path.iterdir()) == [path]
 
 
 @pytest.mark.parametrize(
     ("limit", "value", "cause"),
-    [("MOST_GIGABYTES", 1e-6, "unpacks to"), ("MOST_FILES", 1, "holds 2 files, and the limit")],
+    [("MAX_GIGABYTES", 1e-6, "unpacks to"), ("MAX_FILES", 1, "holds 2 files, and the limit")],
 )
 def test_a_zip_past_a_limit_is_refused(limit, value, cause, tmp_path, monkeypatch):
-    monkeypatch.setattr(unpacking, limit, value)
+    monkeypatch.setattr(archives, limit, value)
     with pytest.raises(CourseError, match=cause):
-        unpacking.unpack(zipped(tmp_path / "in.zip", {"a": "x" * 999, "b": "xx"}), tmp_path / "out")
+        archives.unpack(zipped(tmp_path / "in.zip", {"a": "x" * 999, "b": "xx"}), tmp_path / "out")
 
 
 def test_a_zip_of_links_and_unmarked_utf8_gives_plain_files(tmp_path):
@@ -76,14 +76,12 @@ def test_a_zip_of_links_and_unmarked_utf8_gives_plain_files(tmp_path):
     link.external_attr = 0o120777 << 16
     path = zipped(tmp_path / "in.zip", {link: "../../elsewhere"})
     path.write_bytes(path.read_bytes().replace(b"ZoXX", "Zoë".encode()))
-    unpacking.unpack(path, tmp_path / "out")
+    archives.unpack(path, tmp_path / "out")
     assert (tmp_path / "out" / "Zoë" / "link").read_text() == "../../elsewhere"
 
 
 def test_a_name_that_is_too_long_here_is_shortened(tmp_path):
-    unpacking.unpack(
-        zipped(tmp_path / "in.zip", {f"a_1_2_{'王' * 99}.ipynb": ""}), tmp_path / "out"
-    )
+    archives.unpack(zipped(tmp_path / "in.zip", {f"a_1_2_{'王' * 99}.ipynb": ""}), tmp_path / "out")
     assert len(list(tmp_path.glob("out/a_1_2_王*.ipynb"))) == 1
 
 

@@ -6,9 +6,9 @@ import re
 import nbformat
 import pytest
 
-from autograder.course import open_course
-from course_utils.checking.labs import all_labs
-from course_utils.loading.reading import answer_marker
+from autograder.store.course import open_course
+from course_utils.harness.labs import all_labs
+from course_utils.notebook.reading import answer_marker
 from tests.commands import run
 from tests.courses import entries, grade, new_course, rows
 from tests.downloads import canvas_gradebook, table, unzipped, zipped

@@ -8,10 +8,11 @@ import pytest
 from nbclient import NotebookClient
 
 from autograder.build.forms import solved_notebook
-from course_utils.checking.labs import lab_named
+from course_utils.harness.labs import lab_named
 from tests.commands import run
 from tests.courses import entries, grade, new_course
 from tests.notebooks import answers_only, save
+from tests.warm_kernels import COLD
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ def bare(tmp_path):
     hiding = "import sys\nsys.modules.update(triton=None, transformers=None, pygraphviz=None)"
     (tmp_path / "sitecustomize.py").write_text(hiding)
     paths = filter(None, [str(tmp_path), os.getenv("PYTHONPATH")])
-    return {"PYTHONPATH": os.pathsep.join(paths), "CXX": "no-such-compiler"}
+    return {"PYTHONPATH": os.pathsep.join(paths), "CXX": "no-such-compiler", COLD: "1"}
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import shutil
 import nbformat
 import pytest
 
-from autograder.course import open_course
-from autograder.grading.results import load_result
-from course_utils.checking.labs import all_labs
-from course_utils.paths import NOTEBOOKS
+from autograder.store.course import open_course
+from autograder.store.result_files import load_result
+from course_utils.files import NOTEBOOKS
+from course_utils.harness.labs import all_labs
 from tests.answers import answers_of
 from tests.commands import run
 from tests.notebooks import cell_of, handed_in, save
@@ -95,4 +95,4 @@ def test_autograde_notes_work_that_changed_under_a_persons_mark(course, tmp_path
     save(handed_in(LAB, solved=False), path)
     run("nbgrader", "autograde", LAB.name, "--force", cwd=again.root)
     notes = load_result(again.root, student, LAB.name).notes
-    assert notes == ["match_silu was changed after a person had marked it."]
+    assert list(map(str, notes)) == ["match_silu was changed after a person had marked it."]

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from course_utils.checking.labs import Program
-from course_utils.checking.passes import apply_pass
 from course_utils.checks.dynamo_capture import observed_compiles
 from course_utils.checks.partitioner import compiled_with
 from course_utils.graphs import calls, capture, partitions, switches_mode
+from course_utils.harness.labs import Program
+from course_utils.judges.passes import apply_pass
+from course_utils.labs.partitioner import costs
 from course_utils.models import as_if_trained
-from course_utils.parts.joint import costs
 from solutions.conv_bn import rewrite_conv_bn
 from solutions.dynamo_capture import predict_compiles
 from solutions.partitioner import min_cut_partition

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autograder.build.writing import as_text
-from course_utils.checking.labs import all_labs
+from autograder.build.forms import as_text
 from course_utils.errors import CourseError
-from course_utils.loading.reading import answer_marker, find_notebooks, read_notebook
+from course_utils.harness.labs import all_labs
+from course_utils.notebook.reading import answer_marker, find_notebooks, read_notebook
 from tests.notebooks import cell_of, handed_in, save
 
 LAB = all_labs()["02_silu_pass"]
@@ -38,9 +38,11 @@ def without_metadata():
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n").replace('\\n"', '\\r\\n"').encode(),
+        CLEAN.encode("utf-16-be"),
+        CLEAN.encode("utf-32"),
         without_metadata(),
     ],
-    ids=["byte-order mark", "UTF-16", "CRLF", "no metadata"],
+    ids=["byte-order mark", "UTF-16", "CRLF", "UTF-16 with no mark", "UTF-32", "no metadata"],
 )
 def test_a_saved_variant_reads_as_the_clean_file(tmp_path, content):
     assert read(tmp_path, content) == read(tmp_path, CLEAN.encode())
@@ -104,7 +106,7 @@ def test_an_answer_in_a_text_cell_is_code_unless_a_code_cell_has_one(tmp_path):
     found = read_notebook(save(notebook, tmp_path / "a.ipynb"))
     assert found.answer_cell("match_silu").source == cell.source
     assert "old_attempt" not in found.answer_cell("rewrite_silu").source
-    assert found.notes == ["match_silu was in a text cell, which was run as code."]
+    assert list(map(str, found.notes)) == ["match_silu was in a text cell, which was run as code."]
 
 
 @pytest.mark.parametrize(
@@ -132,7 +134,9 @@ def test_two_labs_in_one_file_get_a_note(tmp_path):
     notebook = handed_in(LAB)
     notebook.cells += handed_in(all_labs()["03_conv_bn"]).cells
     found = read(tmp_path, json.dumps(notebook).encode())
-    assert found.notes == [f"The file also holds {LAB.name}, which needs a file of its own."]
+    assert list(map(str, found.notes)) == [
+        f"The file also holds {LAB.name}, which needs a file of its own."
+    ]
 
 
 def test_checkpoints_and_resource_forks_are_not_work(tmp_path):

@@ -9,8 +9,8 @@ from torch import nn
 from torch.fx import symbolic_trace
 
 from course_utils.graphs import capture, compare
+from course_utils.labs.pre_grad_passes import philox_bits, seeded_dropout, seeded_rand_like
 from course_utils.models import as_if_trained
-from course_utils.parts.philox import philox_bits, seeded_dropout, seeded_rand_like
 from solutions.custom_ops import fused_bias_gelu
 from solutions.pre_grad_passes import PIPELINE, run_steps
 from solutions.tiled_attention import tiled_attention, tuned_attention

@@ -6,18 +6,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from course_utils.checking.schedules import expect_feasible, expect_no_idling, expect_no_race
-from course_utils.graphs import compare
+from course_utils.graphs import compare, find_calls
+from course_utils.judges.schedules import expect_feasible, expect_no_idling, expect_no_race
+from course_utils.labs.multistream import sketch
 from course_utils.ranks import can_run_ranks, run_on_ranks
 from course_utils.serving import collectives, experts, kernels
-from course_utils.serving.decoder import Decoder, Design
-from course_utils.serving.editing import find_calls
+from course_utils.serving.decoder import Decoder, Design, shard
 from course_utils.serving.lanes import wait_event
-from course_utils.serving.sharding import shard
-from course_utils.serving.simulation import simulate_ranks
-from course_utils.serving.sketches import sketch
+from course_utils.serving.simulation import Traffic, simulate_ranks
 from course_utils.serving.tasks import COMPUTE, LINK, Machine, Task
-from course_utils.serving.traffic import Traffic
 from course_utils.torch_private import fresh_compiler
 from solutions import CompilerBackend
 from solutions.multistream import critical_ranks, insert_events, list_schedule, missing_waits

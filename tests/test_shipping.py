@@ -8,12 +8,12 @@ import zipfile
 import pytest
 
 from autograder.build.references import code_reference
-from autograder.shipping.bundle import write_bundle
-from autograder.shipping.gradescope_run import as_results
-from autograder.shipping.gradescope_run import grade as grade_on_gradescope
-from course_utils.checking.labs import all_labs, lab_named
+from autograder.gradescope_run import as_results
+from autograder.gradescope_run import grade as grade_on_gradescope
+from autograder.shipping.packages import write_bundle
 from course_utils.errors import CourseError
-from course_utils.loading.reading import read_notebook
+from course_utils.harness.labs import all_labs, lab_named
+from course_utils.notebook.reading import read_notebook
 from tests.commands import refusal, run
 from tests.courses import contents, entries, new_course
 from tests.environments import CLONE, Environment
@@ -27,7 +27,7 @@ def test_a_wheel_starts_releases_and_grades_without_the_clone(tmp_path):
         "compile-course", "start", "--no-launch"
     )
     wheel.run("compile-grader", "release", "bundle", "--lab", "02")
-    assert [p.name for p in (tmp_path / "bundle").glob("*/packaged_notebooks/*")] == [FILE]
+    assert [p.name for p in (tmp_path / "bundle").glob("*/packaged_notebooks/*.*")] == [FILE]
     # Installed, the references lie beside torch, where student code may read.
     (reference,) = tmp_path.glob("env/lib/*/site-packages/solutions/silu_pass.py")
     save(

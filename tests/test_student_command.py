@@ -1,5 +1,5 @@
-from course_utils.checking.labs import all_labs
 from course_utils.commands import doctor
+from course_utils.harness.labs import all_labs
 from tests.answers import answers_of
 from tests.commands import refusal, run
 from tests.notebooks import handed_in, save

@@ -4,9 +4,15 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell
 
-from course_utils.commands.start import ORIGINALS, copy_notebooks, has_changed, update_notebook
 from course_utils.errors import CourseError
-from course_utils.loading.reading import answer_marker, lab_cells, read_notebook
+from course_utils.notebook.reading import answer_marker, read_notebook
+from course_utils.notebook.releases import lab_cells
+from course_utils.notebook.work_folder import (
+    ORIGINALS,
+    copy_notebooks,
+    has_changed,
+    update_notebook,
+)
 from tests.commands import run
 from tests.hard_submissions import FILE, LAB, QUESTION
 from tests.notebooks import cell_of, handed_in, save
@@ -37,7 +43,7 @@ def work(tmp_path):
 
 def test_the_work_is_carried_over_and_the_old_file_is_kept(work):
     before = work.read_bytes()
-    assert "--update" in run("compile-course", "start", work.parent, "--no-launch", input="").stdout
+    assert "--update" in run("compile-course", "start", work.parent, "--no-launch").stdout
     assert work.read_bytes() == before
     run("compile-course", "start", work.parent, "--no-launch", "--update")
     assert [old.read_bytes() for old in work.parent.glob("previous/*")] == [before]

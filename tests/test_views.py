@@ -4,17 +4,23 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from course_utils.graphs import capture
+from course_utils.graphs import Stage, capture
 from course_utils.models import SmallCNN
-from course_utils.serving.stages import Stage
-from course_utils.views import charts, graph, show_graph, show_histogram, show_rewrite, steps
+from course_utils.views import (
+    charts,
+    diagrams,
+    show_graph,
+    show_histogram,
+    show_rewrite,
+    show_steps,
+)
 from solutions.silu_pass import rewrite_silu
 
 
 @pytest.fixture
 def shown(monkeypatch):
     objects = []
-    for module in (charts, graph):
+    for module in (charts, diagrams):
         monkeypatch.setattr(module, "display", objects.append)
     return objects
 
@@ -68,9 +74,11 @@ def test_a_histogram_is_a_png(shown):
 
 def test_steps_show_the_changed_lines_as_text(monkeypatch):
     objects = []
-    monkeypatch.setattr(steps, "display", lambda bundle, raw: objects.append(bundle))
+    monkeypatch.setattr(
+        "course_utils.views.text.display", lambda bundle, raw: objects.append(bundle)
+    )
     stage = Stage("<b>mine", 1, {"b"}, {"a"}, "b = x < 2;  x = None\nreturn")
-    steps.show_steps("a = x < 1\nreturn", [stage])
+    show_steps("a = x < 1\nreturn", [stage])
     page = objects[0]["text/html"]
     assert "&lt;b&gt;mine: 1 rewrites" in page
     assert ">- a = x &lt; 1<" in page and ">+ b = x &lt; 2<" in page

@@ -1,10 +1,9 @@
 """The wrong answers that change what a pass does to a program, for the miscompile finder."""
 
-import re
-
-from course_utils.checking.labs import all_labs, lab_of
-from course_utils.checking.running import run_case
-from course_utils.finding.search import SUBJECTS
+from course_utils.fuzzer.programs import SUBJECTS
+from course_utils.harness.labs import all_labs, lab_of
+from course_utils.harness.outcomes import Fault
+from course_utils.harness.running import run_case
 from tests.answers import answers_of, namespace_with
 
 # Exercises that are no pass, and the pass that calls each.
@@ -16,7 +15,7 @@ PARTS = {
     "swapped_source": "fuse_permutes",
 }
 # Other failures are about counts, metadata or rewrites that were missed.
-_HARM = re.compile(r"The rewritten graph|The graph is malformed|In \w+.*, line")
+_HARM = (Fault.MISCOMPILE, Fault.RAISED)
 
 
 def wrong_passes():
@@ -29,5 +28,5 @@ def wrong_passes():
             if answer.fails and name in SUBJECTS and not is_the_one_to_break:
                 names = namespace_with(lab, answer.source)
                 cases = sorted(lab.exercises[name].cases, key=lambda c: c.id != answer.fails)
-                if any(_HARM.match(run_case(name, case, names).detail) for case in cases):
+                if any(run_case(name, case, names).fault in _HARM for case in cases):
                     yield answer, names[name]

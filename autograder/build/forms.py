@@ -4,15 +4,16 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any
 
+import nbformat
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 from nbgrader.preprocessors import ClearHiddenTests, ClearSolutions, ComputeChecksums, LockCells
 
 from autograder.build.lessons import Passage, Task, read_lesson
 from autograder.build.references import code_reference, written_reference
-from course_utils.checking.labs import Lab
-from course_utils.checking.report import with_code_spans
-from course_utils.loading.reading import answer_marker
+from course_utils.harness.labs import Lab
+from course_utils.harness.report import with_code_spans
+from course_utils.notebook.reading import answer_marker
 
 _METADATA = {
     "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
@@ -56,6 +57,10 @@ def solved_notebook(lab: Lab) -> NotebookNode:
     for name in lab.questions:
         cells[name].source = f"{answer_marker(name)}\n\n{written_reference(lab.module, name)}"
     return notebook
+
+
+def as_text(notebook: NotebookNode) -> str:
+    return nbformat.writes(notebook) + "\n"
 
 
 def _passage(passage: Passage, earlier: list[NotebookNode]) -> NotebookNode:

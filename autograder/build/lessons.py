@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import jupytext
 
-from course_utils.checking.labs import Lab
 from course_utils.errors import CourseError
-from course_utils.paths import NOTEBOOKS
+from course_utils.files import NOTEBOOKS
+from course_utils.harness.labs import Lab
 
 
 @dataclass(frozen=True)

@@ -3,36 +3,36 @@
 from pathlib import Path
 
 import nbformat
-from nbformat import NotebookNode
 from nbgrader.utils import compute_checksum, is_solution
 
-from autograder.build.forms import solved_notebook, student_notebook
-from autograder.files import write_whole
-from course_utils.checking.labs import all_labs
+from autograder.build.forms import as_text, solved_notebook, student_notebook
+from autograder.build.record import record_lines
 from course_utils.errors import CourseError
-from course_utils.paths import NOTEBOOKS
-
-
-def as_text(notebook: NotebookNode) -> str:
-    return nbformat.writes(notebook) + "\n"
+from course_utils.files import NOTEBOOKS, write_atomically
+from course_utils.harness.labs import all_labs
+from course_utils.notebook.releases import record_path
 
 
 def outdated_notebooks(folder: Path = NOTEBOOKS) -> dict[Path, str]:
-    """The student notebooks that differ from their sources, each with the text it should have."""
-    built = {
-        folder / f"{name}.ipynb": as_text(student_notebook(lab)) for name, lab in all_labs().items()
-    }
+    """The student notebooks and records that differ from their sources, each with its new text."""
+    built = {}
+    for name, lab in all_labs().items():
+        # The record goes first, so that no notebook is ever there without it.
+        record = record_path(name, folder)
+        lines = (_current(record) or "").splitlines() + record_lines(lab)
+        built[record] = "".join(f"{line}\n" for line in dict.fromkeys(lines))
+        built[folder / f"{name}.ipynb"] = as_text(student_notebook(lab))
     return {path: text for path, text in built.items() if _current(path) != text}
 
 
 def write_student_notebooks(folder: Path = NOTEBOOKS) -> list[Path]:
     outdated = outdated_notebooks(folder)
     for path in outdated:
-        if _holds_work(path):
+        if path.suffix == ".ipynb" and _holds_work(path):
             raise CourseError(f"{path} has been worked in. Move it elsewhere, then build again.")
     for path, text in outdated.items():
-        write_whole(path, text)
-    return list(outdated)
+        write_atomically(path, text)
+    return [path for path in outdated if path.suffix == ".ipynb"]
 
 
 def write_solved_notebooks(folder: Path) -> list[Path]:
@@ -44,7 +44,7 @@ def write_solved_notebooks(folder: Path) -> list[Path]:
         if _current(path) not in (None, text):
             raise CourseError(f"{path} exists and may be someone's work. Name an empty folder.")
     for path, text in built.items():
-        write_whole(path, text)
+        write_atomically(path, text)
     return list(built)
 
 

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from course_utils.checking.inputs import matrix
 from course_utils.checks import aot_autograd as visible
 from course_utils.checks.aot_autograd import expect_predicted, has, saves, then_break
+from course_utils.harness.inputs import matrix
 from course_utils.torch_private import min_cut_rematerialization_partition
 
 LAB = visible.LAB.copy()

@@ -3,10 +3,11 @@
 import torch
 import torch.nn.functional as F
 
-from course_utils.checking.expect import expect_equal
-from course_utils.checking.lowered import decoder, normal, rewrites
 from course_utils.checks import backend_pipeline as visible
 from course_utils.checks.backend_pipeline import replacing, report, unit
+from course_utils.harness.expect import expect_equal
+from course_utils.harness.inputs import normal
+from course_utils.judges.lowered import decoder, rewrites
 
 LAB = visible.LAB.copy()
 run_pipeline = LAB.exercises["run_pipeline"]

@@ -7,7 +7,6 @@ from functools import partial
 import torch
 
 from course_utils.capstone.models import small_llama, small_resnet
-from course_utils.checking.expect import expect_equal, expect_error
 from course_utils.checks import capstone as visible
 from course_utils.checks.capstone import (
     BF16,
@@ -21,6 +20,7 @@ from course_utils.checks.capstone import (
     search,
     unit,
 )
+from course_utils.harness.expect import expect_equal, expect_error
 
 LAB = visible.LAB.copy()
 why_missed, norms, adds, choose_passes, find_culprit, time_fairly = LAB.exercises.values()

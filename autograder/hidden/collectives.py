@@ -2,8 +2,6 @@
 
 import random
 
-from course_utils.checking.lowered import decoder, normal
-from course_utils.checking.on_ranks import on_ranks
 from course_utils.checks import collectives as visible
 from course_utils.checks.collectives import (
     expect_the_parts_add_up,
@@ -11,6 +9,8 @@ from course_utils.checks.collectives import (
     gathers,
     half_way,
 )
+from course_utils.harness.inputs import normal
+from course_utils.judges.lowered import decoder, on_ranks
 from course_utils.serving.collectives import all_gather, all_reduce
 from course_utils.serving.kernels import add_rms_norm, rms_norm
 

@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
-from course_utils.checking.expect import expect_same_behaviour
-from course_utils.checking.passes import with_dynamic_shapes
 from course_utils.checks import conv_bn as visible
 from course_utils.checks.conv_bn import batch, batch_norm, convolution, folds
+from course_utils.harness.expect import expect_same_behaviour
+from course_utils.judges.passes import with_dynamic_shapes
 
 LAB = visible.LAB.copy()
 fold_conv_bn = LAB.exercises["fold_conv_bn"]

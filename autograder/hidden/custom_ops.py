@@ -2,9 +2,9 @@
 
 import torch
 
-from course_utils.checking.inputs import wide
 from course_utils.checks import custom_ops as visible
 from course_utils.checks.custom_ops import WIDTH, holds
+from course_utils.harness.inputs import wide
 
 LAB = visible.LAB.copy()
 saved_bytes = LAB.exercises["saved_bytes"]

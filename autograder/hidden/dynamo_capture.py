@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from course_utils.checking.expect import expect_equal
-from course_utils.checking.passes import with_symbolic_trace
 from course_utils.checks import dynamo_capture as visible
 from course_utils.checks.dynamo_capture import counts, expect_predicted, expect_repaired
+from course_utils.harness.expect import expect_equal
+from course_utils.judges.passes import with_symbolic_trace
 
 LAB = visible.LAB.copy()
 op_histogram = LAB.exercises["op_histogram"]

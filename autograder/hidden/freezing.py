@@ -3,10 +3,11 @@
 import torch
 import torch.nn.functional as F
 
-from course_utils.checking.expect import expect_equal
-from course_utils.checking.lowered import decoder, frozen, normal, rewrites, weight
 from course_utils.checks import freezing as visible
 from course_utils.checks.freezing import finds
+from course_utils.harness.expect import expect_equal
+from course_utils.harness.inputs import normal, weight
+from course_utils.judges.lowered import decoder, frozen, rewrites
 from course_utils.serving.kernels import dequantize, quantize, write_cache
 
 LAB = visible.LAB.copy()

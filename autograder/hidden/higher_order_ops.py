@@ -6,8 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from course_utils.checking.expect import expect_close, expect_equal
-from course_utils.checking.labs import DIRECT
 from course_utils.checks import higher_order_ops as visible
 from course_utils.checks.higher_order_ops import (
     SCALE,
@@ -21,8 +19,9 @@ from course_utils.checks.higher_order_ops import (
     swapped,
     with_compile,
 )
-from course_utils.parts.halves import Halves
-from course_utils.parts.operators import Placements, defer_inlining, subgraph_of
+from course_utils.harness.expect import expect_close, expect_equal
+from course_utils.harness.labs import DIRECT
+from course_utils.labs.higher_order_ops import Halves, Placements, defer_inlining, subgraph_of
 
 LAB = visible.LAB.copy()
 run_eagerly = LAB.exercises["run_eagerly"]

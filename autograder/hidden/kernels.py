@@ -5,8 +5,6 @@ import random
 import torch
 import torch.nn.functional as F
 
-from course_utils.checking.expect import expect
-from course_utils.checking.inputs import wide
 from course_utils.checks import kernels as visible
 from course_utils.checks.kernels import (
     SCALING,
@@ -19,6 +17,8 @@ from course_utils.checks.kernels import (
     run_cell,
     sequences,
 )
+from course_utils.harness.expect import expect
+from course_utils.harness.inputs import wide
 
 LAB = visible.LAB.copy()
 count_kernels, hook, gelu_kernel, gelu_op, absorb_tile, attention = LAB.exercises.values()

@@ -3,9 +3,10 @@
 import torch
 import torch.nn.functional as F
 
-from course_utils.checking.lowered import frozen, normal, rewrites, weight
 from course_utils.checks import moe_fusions as visible
 from course_utils.checks.moe_fusions import choices, counted, experts, matrices, sinks
+from course_utils.harness.inputs import normal, weight
+from course_utils.judges.lowered import frozen, rewrites
 from course_utils.serving.experts import combine, dispatch, grouped_mm, grouped_swiglu
 from course_utils.serving.kernels import swiglu
 

@@ -3,9 +3,6 @@
 import random
 import zlib
 
-from course_utils.checking.expect import require
-from course_utils.checking.labs import Judge, Numbers, Program
-from course_utils.checking.lowered import normal
 from course_utils.checks import multistream as visible
 from course_utils.checks.multistream import (
     chooses,
@@ -16,6 +13,9 @@ from course_utils.checks.multistream import (
     takes,
     waits,
 )
+from course_utils.harness.expect import require
+from course_utils.harness.inputs import normal
+from course_utils.harness.labs import Judge, Numbers, Program
 from course_utils.serving.collectives import WORLD, all_gather, matmul_all_reduce
 from course_utils.serving.tasks import COMPUTE, LINK, Machine, Task, transfer
 

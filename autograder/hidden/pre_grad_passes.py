@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from course_utils.checking.passes import with_dynamic_shapes
 from course_utils.checks import pre_grad_passes as visible
 from course_utils.checks.pre_grad_passes import (
     doubled,
@@ -18,7 +17,8 @@ from course_utils.checks.pre_grad_passes import (
     swaps,
     tensor,
 )
-from course_utils.parts.philox import SEEDED
+from course_utils.judges.passes import with_dynamic_shapes
+from course_utils.labs.pre_grad_passes import SEEDED
 
 LAB = visible.LAB.copy()
 replace_functions = LAB.exercises["replace_functions"]

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from course_utils.checking.inputs import matrix
-from course_utils.checking.passes import with_dynamic_shapes
 from course_utils.checks import silu_pass as visible
 from course_utils.checks.silu_pass import fuses, matches, removes
+from course_utils.harness.inputs import matrix
+from course_utils.judges.passes import with_dynamic_shapes
 
 LAB = visible.LAB.copy()
 match_silu = LAB.exercises["match_silu"]

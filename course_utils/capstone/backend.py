@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from course_utils.graphs import Pass, propagate
 from course_utils.graphs.capture import first_graph, stop_at
-from course_utils.serving.editing import propagate
 from course_utils.serving.layouts import note_layouts, restore_layouts
 from course_utils.serving.lowering import fix_sizes, inference_backend
 from course_utils.torch_private import make_boxed_func
 from course_utils.torch_private.inductor import compile_with_inductor, hold_weights
-
-Pass = Callable[[GraphModule], int]
 
 
 @dataclass(frozen=True)

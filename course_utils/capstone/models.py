@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from course_utils.graphs.behaviour import mismatch
-from course_utils.watching import nobody_is_watching
+from course_utils.headless import is_headless
 
 RESNET, SMOLLM = "microsoft/resnet-50", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The capital of France is"
@@ -121,7 +121,7 @@ def greedy_tokens(run: Callable[[Tensor], Tensor], example: Example, count: int 
 def _or_else(pretrained: Callable[[], Example], small: Example, name: str) -> Example:
     from transformers.utils import logging
 
-    if nobody_is_watching():
+    if is_headless():
         return small
     logging.disable_progress_bar()
     try:

@@ -1,30 +1,68 @@
-"""The starter backend's passes. Each is right, and knows one spelling of its pattern."""
+"""The starter backend's passes, and those that prepare a held graph for Inductor.
+
+A *held* graph is Dynamo's, with the model's weights as its own constants. Each pass is right, and
+knows one spelling of its pattern.
+"""
+
+import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn.utils.fusion import fuse_conv_bn_weights
+from torch.utils.weak import WeakIdKeyDictionary
 
-from course_utils.capstone.editing import (
+from course_utils.graphs import (
+    add_constant,
+    arguments,
+    calls,
     chain_from,
-    constants_stay,
-    hold,
+    constant_of,
+    dtype_of,
+    example_value,
     is_undisturbed,
-    match_unit,
+    memory_of,
+    op_name,
     other_factor,
     replace_with,
-    sweep,
+    same_kind,
+    shape_of,
+    tidy,
+    written_by,
 )
-from course_utils.graphs import arguments, calls, example_value, written_by
-from course_utils.serving.defining import custom_op
-from course_utils.serving.editing import constant_of, dtype_of, same_kind, shape_of
-from course_utils.serving.kernels import rms_norm, swiglu
+from course_utils.serving.kernels import custom_op, rms_norm, swiglu
+
+_PACKED = WeakIdKeyDictionary()
 
 
 @custom_op()
 def add_relu(a: Tensor, b: Tensor) -> Tensor:
     """`relu(a + b)`, in one buffer."""
     return torch.add(a, b).relu_()
+
+
+def constants_stay(gm: GraphModule) -> bool:
+    """Whether the graph writes to none of its constants, nor to an input that might be one."""
+    written = (target for node in calls(gm) for target in written_by(node))
+    return all(memory_of(target) != "inputs" for target in written)
+
+
+def match_unit(square: Node) -> tuple[Node, float, Node] | None:
+    """Read `unit = h * rsqrt(h.pow(2).mean(-1, keepdim=True) + eps)` from its `pow`.
+
+    Return the node of h, eps, and the node of unit. Writes in between are not looked for.
+    """
+    chain = chain_from(square, ["pow", "mean", "add", "rsqrt", "mul"])
+    if chain is None or any("out" in node.kwargs for node in chain):
+        return None
+    power, mean, shifted = map(arguments, chain[:3])
+    h, last = power["input"], len(shape_of(power["input"])) - 1
+    over_rows = mean.get("dim") in (-1, last, [-1], [last], (-1,), (last,)) and mean["keepdim"]
+    adds_eps = type(shifted["other"]) is float and shifted["alpha"] == 1
+    if power["exponent"] == 2 and over_rows and adds_eps and mean["dtype"] is None:
+        return (h, shifted["other"], chain[-1]) if other_factor(chain[-1], chain[-2]) is h else None
+    return None
 
 
 def bake_batch_norms(gm: GraphModule) -> int:
@@ -40,10 +78,10 @@ def bake_batch_norms(gm: GraphModule) -> int:
             continue
         assert weight is not None and mean is not None and var is not None
         baked = fuse_conv_bn_weights(weight, bias, mean, var, norm["eps"], gamma, beta)
-        conv["weight"], conv["bias"] = (hold(chain[1], t, like=chain[0]) for t in baked)
+        conv["weight"], conv["bias"] = (add_constant(chain[1], t) for t in baked)
         replace_with(chain[1], torch.conv2d, *conv.values())
         count += 1
-    sweep(gm)
+    tidy(gm)
     return count
 
 
@@ -55,7 +93,7 @@ def fuse_add_relu(gm: GraphModule) -> int:
         if same_kind(a, b) and alpha == 1 and not out:
             replace_with(relu, add_relu, a, b)
             count += 1
-    sweep(gm)
+    tidy(gm)
     return count
 
 
@@ -67,7 +105,7 @@ def fuse_gates(gm: GraphModule) -> int:
         if same_kind(gate, up) and not written_by(silu) and example_value(product).is_contiguous():
             replace_with(product, swiglu, gate, up)
             count += 1
-    sweep(gm)
+    tidy(gm)
     return count
 
 
@@ -82,11 +120,70 @@ def fuse_plain_norms(gm: GraphModule) -> int:
             if alike and same_kind(h, product) and _can_become_one_call(square, product):
                 replace_with(product, rms_norm, h, weight, eps)
                 count += 1
-    sweep(gm)
+    tidy(gm)
     return count
 
 
 STARTER = (bake_batch_norms, fuse_add_relu, fuse_plain_norms, fuse_gates)
+
+
+@custom_op(fake=lambda x, weight: x.new_empty(*x.shape[:-1], weight.shape[0]))
+def packed_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear` from oneDNN. The first call copies the weight into the blocks that it reads."""
+    onednn = torch.ops.mkldnn
+    if (packed := _PACKED.get(weight)) is None:
+        packed = _PACKED[weight] = onednn._reorder_linear_weight(weight, math.prod(x.shape[:-1]))
+    return onednn._linear_pointwise.default(x, packed, None, "none", [], "")
+
+
+def open_kernels(gm: GraphModule) -> int:
+    """Spell our custom ops in torch's own ops again, for a compiler that can fuse those."""
+    formulas = {
+        add_relu: lambda a, b: F.relu(a + b),
+        swiglu: lambda gate, up: (F.silu(gate) * up).contiguous(),
+        rms_norm: lambda x, weight, eps: F.rms_norm(x, weight.shape, weight, eps).contiguous(),
+    }
+    fused = [node for node in calls(gm) if node.target in formulas]
+    for node in fused:
+        formula = formulas[node.target]
+        formula.__name__ = f"open_{op_name(node)}"
+        replace_with(node, formula, *node.args)
+    gm.recompile()
+    return len(fused)
+
+
+def put_channels_last(gm: GraphModule) -> int:
+    """Store the weights of 2-d convolutions in the order in which Inductor wants to read them."""
+    # Their results get other strides too. A view could fail, and a write could reach further.
+    if any(written_by(node) or op_name(node) in ("view", "as_strided") for node in calls(gm)):
+        return 0
+    count = 0
+    for conv in calls(gm):
+        old = arguments(conv)["weight"] if op_name(conv) == "conv2d" else None
+        if old is not None and (weight := constant_of(old)) is not None:
+            reordered = weight.clone(memory_format=torch.channels_last)
+            conv.replace_input_with(old, add_constant(conv, reordered))
+            count += 1
+    tidy(gm)
+    return count
+
+
+def pack_linears(gm: GraphModule) -> int:
+    """Turn each float32 linear layer without a bias into `packed_linear`."""
+    count = 0
+    for node in calls(gm) if torch.backends.mkldnn.is_available() and constants_stay(gm) else []:
+        if op_name(node) != "linear":
+            continue
+        x, weight, bias, *out = arguments(node).values()
+        if (weight := constant_of(weight)) is None or bias is not None or out:
+            continue
+        is_plain = weight.is_cpu and weight.dim() == 2 and len(shape_of(x)) > 1
+        if is_plain and dtype_of(node) == weight.dtype == torch.float32:
+            # A tensor object of this graph's own, so that its packed copy goes when the graph does.
+            replace_with(node, packed_linear, x, add_constant(node, weight))
+            count += 1
+    tidy(gm)
+    return count
 
 
 def _chains(gm: GraphModule, *names: str) -> list[list[Node]]:

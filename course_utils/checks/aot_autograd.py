@@ -8,18 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from course_utils.checking.expect import (
+from course_utils.graphs import calls, partitions, storage_id
+from course_utils.graphs.meters import measure
+from course_utils.harness.expect import (
     expect,
     expect_close,
     expect_equal,
     expect_same_behaviour,
     require,
 )
-from course_utils.checking.inputs import images, learnable, matrix
-from course_utils.checking.labs import Judge, Lab, Numbers, Program
-from course_utils.checking.passes import with_dynamo
-from course_utils.graphs import calls, partitions, storage_id
-from course_utils.graphs.meters import measure
+from course_utils.harness.inputs import images, learnable, matrix
+from course_utils.harness.labs import Judge, Lab, Numbers, Program
+from course_utils.judges.passes import with_dynamo
 from course_utils.models import SmallCNN
 from course_utils.torch_private import aot_autograd
 

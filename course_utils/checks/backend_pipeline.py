@@ -4,14 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch.fx import GraphModule
 
-from course_utils.checking.expect import expect, expect_equal, expect_error, require
-from course_utils.checking.labs import Lab
-from course_utils.checking.lowered import behaves, declines, decoder, normal, rewrites
-from course_utils.checking.passes import expect_miscompile_of
-from course_utils.graphs import calls
-from course_utils.serving.editing import add_call, aten, find_calls, shape_of, tidy
+from course_utils.graphs import NamedPass, Stage, add_call, aten, calls, find_calls, shape_of, tidy
+from course_utils.harness.expect import expect, expect_equal, expect_error, require
+from course_utils.harness.inputs import normal
+from course_utils.harness.labs import Lab
+from course_utils.judges.lowered import behaves, declines, decoder, rewrites
+from course_utils.judges.passes import expect_miscompile_of
 from course_utils.serving.lowering import lower
-from course_utils.serving.stages import Pass, Stage
 from course_utils.torch_private.inductor import write_in_place
 
 
@@ -43,7 +42,7 @@ LAB.question("what_patterns_miss", points=2)
 # run_pipeline
 
 
-def replacing(old: str, new: str) -> Pass:
+def replacing(old: str, new: str) -> NamedPass:
     """A pass named "old to new", which replaces the calls of one ATen op with another."""
 
     def run(gm: GraphModule) -> int:
@@ -53,7 +52,7 @@ def replacing(old: str, new: str) -> Pass:
         tidy(gm)
         return len(nodes)
 
-    return Pass(f"{old} to {new}", run)
+    return NamedPass(f"{old} to {new}", run)
 
 
 def sum_the_other_way(gm: GraphModule) -> int:
@@ -115,8 +114,8 @@ def the_code_after_each_pass(run_pipeline, gm):
 def the_next_pass_sees_the_new_shapes(run_pipeline, gm):
     """Propagate straight after a pass that `changes_shapes`, and not only at the end."""
     seen = []
-    look = Pass("look", lambda gm: seen.append(shape_of(calls(gm)[-1])) or 0)
-    run_pipeline(gm, [look, Pass("turn", sum_the_other_way, changes_shapes=True), look], {})
+    look = NamedPass("look", lambda gm: seen.append(shape_of(calls(gm)[-1])) or 0)
+    run_pipeline(gm, [look, NamedPass("turn", sum_the_other_way, changes_shapes=True), look], {})
     expect_equal(seen, [(3,), (2,)], "the shapes before and after the turn")
 
 

@@ -10,17 +10,29 @@ import torch
 import torch.nn.functional as F
 
 from course_utils.capstone.backend import held_graph
-from course_utils.capstone.editing import CASTS, sweep
 from course_utils.capstone.models import disagreement, small_llama, small_resnet
 from course_utils.capstone.passes import fuse_gates
-from course_utils.checking import lowered
-from course_utils.checking.expect import expect, expect_equal, expect_error, require
-from course_utils.checking.labs import DIRECT, Judge, Lab, Program
-from course_utils.checking.lowered import expect_left, normal
-from course_utils.checking.passes import apply_pass, run_pass
-from course_utils.graphs import arguments, calls, example_value, has_effect, op_name
+from course_utils.graphs import (
+    CASTS,
+    arguments,
+    calls,
+    constant_of,
+    dtype_of,
+    example_value,
+    has_effect,
+    op_name,
+    same_kind,
+    shape_of,
+    source_of,
+    tidy,
+)
+from course_utils.harness.expect import expect, expect_equal, expect_error, require
+from course_utils.harness.inputs import normal
+from course_utils.harness.labs import DIRECT, Judge, Lab, Program
+from course_utils.judges import lowered
+from course_utils.judges.lowered import expect_remaining
+from course_utils.judges.passes import apply_pass, run_pass
 from course_utils.requirements import Requirement
-from course_utils.serving.editing import constant_of, dtype_of, same_kind, shape_of, source_of
 
 BF16 = torch.bfloat16
 LAB = Lab(
@@ -46,7 +58,7 @@ LAB.question("what_to_report", points=2)
 
 
 def held(program: Program):
-    return held_graph(program.function, *program.args)
+    return lowered.traced_once(lambda p: held_graph(p.function, *p.args), program, "held")
 
 
 rewrites, behaves = partial(lowered.rewrites, trace=held), partial(lowered.behaves, held)
@@ -261,14 +273,14 @@ def a_sum_that_would_get_other_strides(x, y):
 # choose_passes
 
 
-def leaves(for_inductor: bool, **left: lowered.Left) -> Judge:
+def leaves(for_inductor: bool, **remaining_ops: lowered.Remaining) -> Judge:
     def try_on(answer, program: Program) -> None:
         passes = answer(for_inductor)
         require(isinstance(passes, list | tuple), f"Return a list of passes, not {passes!r}.")
         gm, inputs = program.prepared
         with torch.no_grad():
             apply_pass(lambda gm: sum(run_pass(a_pass, gm) for a_pass in passes), gm, inputs)
-        expect_left(gm, left)
+        expect_remaining(gm, remaining_ops)
         for conv in (n for n in calls(gm) if for_inductor and op_name(n) == "conv2d"):
             weight = constant_of(arguments(conv)["weight"])
             is_ready = weight is not None and weight.is_contiguous(
@@ -314,7 +326,7 @@ def _dropping(name: str, is_idle):
         idle = [node for node in calls(gm) if is_idle(node) and same_kind(node, source_of(node))]
         for node in idle:
             node.replace_all_uses_with(source_of(node))
-        sweep(gm)
+        tidy(gm)
         return len(idle)
 
     a_pass.__name__ = name
@@ -331,7 +343,7 @@ def share_results(gm) -> int:
             if seen.setdefault(key, node) is not node:
                 node.replace_all_uses_with(seen[key])
                 count += 1
-    sweep(gm)
+    tidy(gm)
     return count
 
 

@@ -8,15 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule
 
-from course_utils.checking.expect import expect, expect_close, expect_equal, expect_error, require
-from course_utils.checking.labs import Judge, Lab, Numbers, Program
-from course_utils.checking.lowered import decoder, normal
-from course_utils.checking.on_ranks import on_ranks
-from course_utils.graphs import storage_id
+from course_utils.graphs import add_call, find_calls, storage_id, tidy
+from course_utils.harness.expect import expect, expect_close, expect_equal, expect_error, require
+from course_utils.harness.inputs import normal
+from course_utils.harness.labs import Judge, Lab, Numbers, Program
+from course_utils.judges.lowered import decoder, on_ranks
 from course_utils.requirements import Requirement
 from course_utils.serving.collectives import all_gather, all_reduce, own_rows, reduce_scatter
 from course_utils.serving.decoder import Layer
-from course_utils.serving.editing import add_call, find_calls, tidy
 from course_utils.serving.experts import grouped_mm
 from course_utils.serving.kernels import add_rms_norm, rms_norm
 from course_utils.serving.simulation import simulate_ranks

@@ -10,15 +10,13 @@ from torch.fx import GraphModule, Node, symbolic_trace
 from torch.nn.utils import fuse_conv_bn_eval
 from torch.nn.utils.parametrizations import spectral_norm
 
-from course_utils.checking.expect import (
-    expect,
-    expect_close,
-    expect_equal,
-    expect_same_behaviour,
-)
-from course_utils.checking.inputs import images, matrix
-from course_utils.checking.labs import Judge, Lab, Program
-from course_utils.checking.passes import (
+from course_utils.graphs import arguments, calls, capture, example_value
+from course_utils.graphs.behaviour import mismatch
+from course_utils.graphs.meters import ops_run_on
+from course_utils.harness.expect import expect, expect_close, expect_equal, expect_same_behaviour
+from course_utils.harness.inputs import images, matrix
+from course_utils.harness.labs import Judge, Lab, Program
+from course_utils.judges.passes import (
     must_behave,
     must_keep_meta,
     must_match,
@@ -27,9 +25,6 @@ from course_utils.checking.passes import (
     with_symbolic_trace,
     without_gradients,
 )
-from course_utils.graphs import arguments, calls, capture, example_value
-from course_utils.graphs.behaviour import mismatch
-from course_utils.graphs.meters import ops_run_on
 from course_utils.models import SmallCNN, as_if_trained
 
 

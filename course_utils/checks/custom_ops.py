@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
-from course_utils.checking.expect import (
+from course_utils.graphs import compare, example_value, storage_id
+from course_utils.harness.expect import (
     expect,
     expect_close,
     expect_equal,
@@ -18,9 +19,8 @@ from course_utils.checking.expect import (
     expect_same_behaviour,
     require,
 )
-from course_utils.checking.inputs import learnable, matrix, wide
-from course_utils.checking.labs import Judge, Lab, Numbers, Program
-from course_utils.graphs import compare, example_value, storage_id
+from course_utils.harness.inputs import learnable, matrix, wide
+from course_utils.harness.labs import Judge, Lab, Numbers, Program
 from course_utils.torch_private import FakeTensorMode, fresh_compiler, tree_leaves
 
 WIDTH = 24

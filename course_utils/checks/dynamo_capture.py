@@ -8,18 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Interpreter, symbolic_trace
 
-from course_utils.checking.expect import (
+from course_utils.graphs import capture
+from course_utils.graphs.behaviour import difference, observe
+from course_utils.harness.expect import (
     expect,
     expect_close,
     expect_equal,
     expect_same_behaviour,
     require,
 )
-from course_utils.checking.inputs import images, matrix
-from course_utils.checking.labs import Judge, Lab, Program
-from course_utils.checking.passes import with_dynamo, with_symbolic_trace
-from course_utils.graphs import capture
-from course_utils.graphs.behaviour import difference, observe
+from course_utils.harness.inputs import images, matrix
+from course_utils.harness.labs import Judge, Lab, Program
+from course_utils.judges.passes import with_dynamo, with_symbolic_trace
 from course_utils.models import SmallCNN
 from course_utils.torch_private import fresh_compiler, graph_breaks, graphs_compiled, tree_map_only
 

@@ -6,20 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from course_utils.checking.expect import expect_close, expect_equal, require
-from course_utils.checking.labs import Judge, Lab, Program
-from course_utils.checking.lowered import (
-    behaves,
-    declines,
-    decoder,
-    frozen,
-    lowered,
-    normal,
-    rewrites,
-    weight,
-)
-from course_utils.checking.passes import Tracer
 from course_utils.graphs import op_name
+from course_utils.harness.expect import expect_close, expect_equal, require
+from course_utils.harness.inputs import normal, weight
+from course_utils.harness.labs import Judge, Lab, Program
+from course_utils.judges.lowered import behaves, declines, decoder, frozen, lowered, rewrites
+from course_utils.judges.passes import Tracer
 from course_utils.serving.collectives import all_reduce
 from course_utils.serving.kernels import dequantize, quantize, write_cache
 from course_utils.serving.lowering import inference_backend, lower_and_watch_freezing

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
-from course_utils.checking.expect import (
+from course_utils.graphs import calls, op_name, storage_id
+from course_utils.harness.expect import (
     Failure,
     expect,
     expect_close,
@@ -21,11 +22,15 @@ from course_utils.checking.expect import (
     expect_same_behaviour,
     require,
 )
-from course_utils.checking.inputs import learnable, matrix
-from course_utils.checking.labs import Judge, Lab, Program
-from course_utils.graphs import calls, op_name, storage_id
-from course_utils.parts.halves import Halves
-from course_utils.parts.operators import Placements, defer_inlining, make_operator, subgraph_of
+from course_utils.harness.inputs import learnable, matrix
+from course_utils.harness.labs import Judge, Lab, Program
+from course_utils.labs.higher_order_ops import (
+    Halves,
+    Placements,
+    defer_inlining,
+    make_operator,
+    subgraph_of,
+)
 from course_utils.requirements import Requirement
 from course_utils.torch_private import (
     FakeTensorMode,
@@ -33,6 +38,7 @@ from course_utils.torch_private import (
     aot_autograd,
     aot_function,
     dispatch_functionalize,
+    is_functional_tensor,
     make_boxed_func,
 )
 
@@ -158,7 +164,7 @@ SHIFT = subgraph_of(lambda a: (a + 1,), Placements(("c",), ("shifted",)))
 
 
 def _is_wrapped(value) -> bool:
-    by_torch_func = isinstance(value, Tensor) and torch._is_functional_tensor(value)
+    by_torch_func = isinstance(value, Tensor) and is_functional_tensor(value)
     return by_torch_func or isinstance(value, FunctionalTensor)
 
 

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from course_utils.checking.expect import (
+from course_utils.graphs.behaviour import mismatch
+from course_utils.harness.expect import (
     expect,
     expect_close,
     expect_equal,
@@ -19,15 +20,11 @@ from course_utils.checking.expect import (
     expect_rounded_once,
     require,
 )
-from course_utils.checking.inputs import wide
-from course_utils.checking.labs import DIRECT, Judge, Lab, Program
-from course_utils.checking.lowered import normal
-from course_utils.graphs.behaviour import mismatch
+from course_utils.harness.inputs import normal, wide
+from course_utils.harness.labs import DIRECT, Judge, Lab, Program
 from course_utils.kernels.attention import padded_attention
-from course_utils.kernels.cpu_code import inductor_code
-from course_utils.kernels.gpu_code import objection_to
-from course_utils.kernels.language import tl, triton
-from course_utils.kernels.launching import Launch, launch, recording
+from course_utils.kernels.generated_code import inductor_code, objection_to
+from course_utils.kernels.launching import Launch, launch, recording, tl, triton
 from course_utils.requirements import Requirement
 from course_utils.serving.lowering import lower
 from course_utils.torch_private import body_of, fresh_compiler

@@ -8,22 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule
 
-from course_utils.checking.expect import expect
-from course_utils.checking.labs import DIRECT, Judge, Lab, Maker, Program
-from course_utils.checking.lowered import (
-    behaves,
-    declines,
-    decoder,
-    lowered,
-    normal,
-    rewrites,
-    weight,
-)
-from course_utils.checking.passes import expect_miscompile_of
-from course_utils.graphs import arguments
-from course_utils.serving.decoder import Mixture
-from course_utils.serving.editing import (
+from course_utils.graphs import (
     add_call,
+    arguments,
     aten,
     escapes,
     find_calls,
@@ -31,10 +18,16 @@ from course_utils.serving.editing import (
     source_of,
     tidy,
 )
+from course_utils.harness.expect import expect
+from course_utils.harness.inputs import normal, weight
+from course_utils.harness.labs import DIRECT, Judge, Lab, Maker, Program
+from course_utils.judges.lowered import behaves, declines, decoder, lowered, rewrites
+from course_utils.judges.passes import expect_miscompile_of
+from course_utils.labs.moe_fusions import SPLIT, siblings, split_again
+from course_utils.serving.decoder import Mixture
 from course_utils.serving.experts import combine, dispatch, grouped_mm, grouped_swiglu
 from course_utils.serving.kernels import swiglu
 from course_utils.serving.lowering import lower
-from course_utils.serving.splits import SPLIT, siblings, split_again
 
 
 def counted(*sizes: int) -> Maker:

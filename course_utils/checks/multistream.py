@@ -9,15 +9,17 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from course_utils.checking.expect import expect, expect_close, expect_equal, expect_error, require
-from course_utils.checking.labs import Judge, Lab, Numbers, Program
-from course_utils.checking.lowered import decoder, lowered, normal
-from course_utils.checking.passes import run_pass
-from course_utils.checking.schedules import expect_feasible, expect_no_idling, expect_no_race
-from course_utils.graphs import calls, op_name
+from course_utils.graphs import calls, find_calls, is_call, op_name
 from course_utils.graphs.behaviour import observe
+from course_utils.harness.expect import expect, expect_close, expect_equal, expect_error, require
+from course_utils.harness.inputs import normal
+from course_utils.harness.labs import Judge, Lab, Numbers, Program
+from course_utils.judges.lowered import decoder, lowered
+from course_utils.judges.passes import run_pass
+from course_utils.judges.schedules import expect_feasible, expect_no_idling, expect_no_race
+from course_utils.labs.multistream import sketch
 from course_utils.serving.collectives import all_gather, all_reduce
-from course_utils.serving.editing import find_calls, is_call
+from course_utils.serving.decoder import shard
 from course_utils.serving.kernels import add_rms_norm
 from course_utils.serving.lanes import (
     Execution,
@@ -28,8 +30,6 @@ from course_utils.serving.lanes import (
     set_lane,
     wait_event,
 )
-from course_utils.serving.sharding import shard
-from course_utils.serving.sketches import sketch
 from course_utils.serving.tasks import (
     COMPUTE,
     LINK,

@@ -8,19 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from course_utils.checking.expect import (
+from course_utils.graphs import Partition, calls, compare, example_value, op_name, partitions
+from course_utils.graphs.capture import partitioning_backend
+from course_utils.harness.expect import (
     Failure,
     expect,
     expect_equal,
     expect_same_behaviour,
     require,
 )
-from course_utils.checking.inputs import images
-from course_utils.checking.labs import Judge, Lab, Numbers, Program
-from course_utils.graphs import Partition, calls, compare, example_value, op_name, partitions
-from course_utils.graphs.training import partitioning_backend
+from course_utils.harness.inputs import images
+from course_utils.harness.labs import Judge, Lab, Numbers, Program
+from course_utils.labs.partitioner import costs, is_tangent, split_joint
 from course_utils.models import GatedBlock
-from course_utils.parts.joint import costs, is_tangent, split_joint
 from course_utils.torch_private import BackendCompilerFailed, default_partition, fresh_compiler
 
 

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
-from course_utils.checking.expect import expect, expect_equal, expect_error, expect_same_behaviour
-from course_utils.checking.inputs import learnable, matrix
-from course_utils.checking.labs import Judge, Lab, Numbers, Program
-from course_utils.checking.passes import (
+from course_utils.graphs import arguments, calls, capture, op_name, spelling, written_by
+from course_utils.harness.expect import expect, expect_equal, expect_error, expect_same_behaviour
+from course_utils.harness.inputs import learnable, matrix
+from course_utils.harness.labs import Judge, Lab, Numbers, Program
+from course_utils.judges.passes import (
     apply_pass,
     expect_miscompile,
     must_behave,
@@ -20,9 +21,7 @@ from course_utils.checking.passes import (
     with_dynamo,
     with_symbolic_trace,
 )
-from course_utils.graphs import arguments, calls, capture, op_name, spelling, written_by
-from course_utils.parts.philox import SEEDED
-from course_utils.parts.steps import Step
+from course_utils.labs.pre_grad_passes import SEEDED, Step
 
 
 def tensor(*shape: int):
@@ -153,7 +152,9 @@ def drops(count: int) -> Judge:
         before = len(calls(gm))
         expect_equal(apply_pass(answer, gm, inputs), count, "the number of rewrites")
         left = ", ".join(node.name for node in calls(gm)) or "nothing"
-        expect(len(calls(gm)) == before - count, f"{count} call(s) should go. Left in gm: {left}.")
+        expect(
+            len(calls(gm)) == before - count, f"{count} call(s) should go. Remaining in gm: {left}."
+        )
         return {"removed": count}
 
     return Judge(try_on, kind="rewrite", prepare=with_symbolic_trace)

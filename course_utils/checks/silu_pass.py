@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.fx import GraphModule, Node
 
-from course_utils.checking.expect import expect, expect_equal
-from course_utils.checking.inputs import images, integers, learnable, matrix
-from course_utils.checking.labs import Judge, Lab, Numbers, Program
-from course_utils.checking.passes import (
+from course_utils.graphs import calls, example_value, op_name
+from course_utils.harness.expect import expect, expect_equal
+from course_utils.harness.inputs import images, integers, learnable, matrix
+from course_utils.harness.labs import Judge, Lab, Numbers, Program
+from course_utils.judges.passes import (
     apply_pass,
     expect_miscompile,
     must_behave,
@@ -20,7 +21,6 @@ from course_utils.checking.passes import (
     must_rewrite,
     with_dynamo,
 )
-from course_utils.graphs import calls, example_value, op_name
 from course_utils.models import SmallCNN
 
 LAB = Lab("02_silu_pass", makers={"x": matrix, "y": matrix})
@@ -68,7 +68,9 @@ def removes(count: int) -> Judge:
         reported = apply_pass(answer, gm, inputs)
         left = ", ".join(node.name for node in calls(gm))
         erased = before - len(gm.graph.nodes)
-        expect(erased == count, f"Expected {count} node(s) to go, but {erased} did. Left: {left}.")
+        expect(
+            erased == count, f"Expected {count} node(s) to go, but {erased} did. Remaining: {left}."
+        )
         expect_equal(reported, count, "the count returned")
         return {"removed": reported}
 

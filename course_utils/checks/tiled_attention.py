@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from course_utils.checking.expect import (
+from course_utils.graphs.meters import Usage, measure
+from course_utils.harness.expect import (
     expect,
     expect_close,
     expect_equal,
@@ -17,9 +18,8 @@ from course_utils.checking.expect import (
     expect_same_behaviour,
     require,
 )
-from course_utils.checking.labs import DIRECT, Judge, Lab, Numbers, Program
-from course_utils.graphs.meters import Usage, measure
-from course_utils.parts.attention import attention_op, everything, whole_mask
+from course_utils.harness.labs import DIRECT, Judge, Lab, Numbers, Program
+from course_utils.labs.tiled_attention import attention_op, everything, whole_mask
 from course_utils.torch_private import TorchDispatchMode
 
 LAB = Lab(

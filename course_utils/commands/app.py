@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import io
 import os
 import sys
@@ -10,10 +11,15 @@ from typing import Any, NoReturn
 import typer
 
 from course_utils.errors import CourseError
+from course_utils.notes import printable
 
 
 def complain(problem: object) -> None:
     typer.echo(f"error: {problem}", err=True)
+
+
+def warn(text: str) -> None:
+    typer.echo(f"warning: {printable(text)}", err=True)
 
 
 class App(typer.Typer):
@@ -28,18 +34,23 @@ class App(typer.Typer):
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """What the installed command calls. It sets the process up, and ends it."""
+        gc.set_threshold(100_000, 20, 100)  # with torch loaded, a full collection takes long
         if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
             sys.stdout.reconfigure(errors="backslashreplace")
-        status = 2
+        _exit_at_once(self.run(*args, **kwargs))
+
+    def run(self, *args: Any, **kwargs: Any) -> int:
+        """Run one command, and return its exit status."""
         try:
             super().__call__(*args, **kwargs)
         except SystemExit as stop:  # which is how typer ends every command
-            status = int(stop.code or 0)
+            return int(stop.code or 0)
         except CourseError as error:
             complain(error)
         except OSError as error:
             complain(f"{error.filename}: {error.strerror}." if error.filename else error)
-        _exit_at_once(status)
+        return 2
 
 
 def _exit_at_once(status: int) -> NoReturn:

@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs, so that `doctor` needs no torch."""
 
+import os
+import subprocess
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -21,14 +23,14 @@ def start(
     ] = None,
 ) -> None:
     """Copy the notebooks to DIR, never over a file of yours, and open JupyterLab."""
-    from course_utils.commands.start import copy_notebooks, has_changed, launch_jupyterlab
+    from course_utils.notebook.work_folder import copy_notebooks, has_changed
 
     copied, kept = copy_notebooks(folder)
     typer.echo(f"{folder}: {len(copied)} notebook(s) copied, {len(kept)} of yours kept.")
     for notebook in filter(has_changed, kept):
         _offer_update(notebook, update)
     if launch:
-        launch_jupyterlab(folder)
+        _launch_jupyterlab(folder)
 
 
 @app.command()
@@ -37,7 +39,7 @@ def check(
     details: Annotated[bool, typer.Option(help="Explain each failed case.")] = False,
 ) -> None:
     """Load notebooks as the grader will, run the visible cases, and show progress by lab."""
-    from course_utils.isolation.workers import Workers
+    from course_utils.sandbox.workers import Workers
 
     with Workers() as workers:  # first, so that its imports run beside those of the next line
         from course_utils.commands.progress import show_progress
@@ -56,7 +58,7 @@ def doctor() -> None:
 
 
 def _offer_update(notebook: Path, wanted: bool | None) -> None:
-    from course_utils.commands.start import update_notebook
+    from course_utils.notebook.work_folder import update_notebook
 
     offer = "the new version, with your work carried over and your old file kept"
     if wanted is None and sys.stdin.isatty():
@@ -70,3 +72,14 @@ def _offer_update(notebook: Path, wanted: bool | None) -> None:
         complain(f"{error} It was left as it is.")
     else:
         typer.echo(f"{notebook} is updated: run its checks again. Your old file is {kept}.")
+
+
+def _launch_jupyterlab(folder: Path) -> None:
+    """Hand this process over to JupyterLab, which listens on localhost only."""
+    command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder.resolve()}"]
+    if sys.platform == "win32":
+        sys.exit(subprocess.call(command))
+    if os.geteuid() == 0:
+        command.append("--allow-root")
+    sys.stdout.flush()
+    os.execv(sys.executable, command)

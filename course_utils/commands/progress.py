@@ -5,16 +5,17 @@ from pathlib import Path
 
 import typer
 
-from course_utils.checking.report import Report
 from course_utils.commands.app import complain
 from course_utils.errors import CourseError
-from course_utils.isolation.workers import Workers
-from course_utils.loading.reading import Notebook, find_notebooks, read_notebook
-from course_utils.loading.supervisor import run_notebook
-from course_utils.loading.trial import Trial
+from course_utils.harness.outcomes import Status
+from course_utils.harness.report import Report
+from course_utils.notebook.reading import Notebook, find_notebooks, read_notebook
 from course_utils.requirements import shortfall
+from course_utils.sandbox.protocol import Trial
+from course_utils.sandbox.supervisor import run_notebook
+from course_utils.sandbox.workers import Workers
 
-_COLOURS = {"passed": "green", "not_attempted": None}
+_COLOURS = {Status.PASSED: "green", Status.NOT_ATTEMPTED: None}
 
 
 def show_progress(paths: list[Path], details: bool, workers: Workers) -> bool:
@@ -38,7 +39,7 @@ def show_progress(paths: list[Path], details: bool, workers: Workers) -> bool:
 def _show(notebook: Notebook, details: bool, workers: Workers) -> None:
     lab, run = notebook.lab, run_notebook(notebook, Trial(), workers)
     reports = [Report(exercise, run.outcomes[name]) for name, exercise in lab.exercises.items()]
-    done = sum(report.status == "passed" for report in reports)
+    done = sum(report.status == Status.PASSED for report in reports)
     typer.secho(f"{lab.name}: {done} of {len(reports)} exercises pass ({notebook.path})", bold=True)
     width = max(map(len, [*lab.exercises, *lab.questions]))
     for report in reports:
@@ -48,13 +49,7 @@ def _show(notebook: Notebook, details: bool, workers: Workers) -> None:
             typer.echo(textwrap.indent(repr(report).partition("\n")[2], "    "))
     for question in lab.questions:
         text = notebook.written_answer(question)
-        state = (
-            "not found under its marker line"
-            if text is None
-            else "written"
-            if text
-            else "not written"
-        )
+        state = {None: "not found under its marker line", "": "not written"}.get(text, "written")
         typer.echo(f"  {question:{width}}  {state}")
     missing = shortfall("Checking this lab in full", lab.requires)
     for note in filter(None, [*notebook.notes, *run.notes, missing]):

@@ -1,12 +1,20 @@
-"""Get a Dynamo graph in hand, outside a backend."""
+"""Get graphs in hand, outside a backend: Dynamo's, and aot_autograd's of a training step."""
 
+import copy
+import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from course_utils.torch_private import fresh_compiler
+from course_utils.torch_private import (
+    aot_autograd,
+    default_partition,
+    fresh_compiler,
+    make_boxed_func,
+)
 
 
 class _Captured(Exception):
@@ -44,3 +52,48 @@ def first_graph(
         # Dynamo's own module class recompiles on demand, which would hide a missing recompile().
         return GraphModule(gm, gm.graph), inputs
     raise ValueError("Dynamo made no graph: the program runs no tensor operation.")
+
+
+@dataclass(frozen=True)
+class Partition:
+    """One joint graph and its two halves."""
+
+    joint: GraphModule
+    forward: GraphModule
+    backward: GraphModule
+    results: int  # the forward graph's outputs after this many are saved for backward
+    state: list[int]  # the positions of the forward graph's inputs that are parameters or buffers
+
+
+Partitioner = Callable[..., tuple[GraphModule, GraphModule]]
+
+
+def partitions(
+    program: Callable[..., Any],
+    *args: Any,
+    partitioner: Partitioner = default_partition,
+    dynamic: bool = False,
+) -> list[Partition]:
+    """Run a copy of `program(*args)` forwards, and return a partition for each of its graphs."""
+    found: list[Partition] = []
+    program, args = copy.deepcopy((program, args))
+    with fresh_compiler(), torch.random.fork_rng(devices=[]):
+        torch.compile(program, backend=partitioning_backend(partitioner, found), dynamic=dynamic)(
+            *args
+        )
+    return found
+
+
+def partitioning_backend(partitioner: Partitioner, found: list[Partition]) -> Callable[..., Any]:
+    """A backend that runs both halves as they are, and adds each partition to `found`."""
+
+    def partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
+        # Copying a joint graph trips a deprecation inside torch, which no user can act on.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            whole = GraphModule(joint, copy.deepcopy(joint.graph))  # constants stay real
+        forward, backward = partitioner(joint, inputs, **options)
+        results, state = options["num_fwd_outputs"], options["static_lifetime_input_indices"]
+        found.append(Partition(whole, forward, backward, results, list(state or [])))
+        return forward, backward
+
+    return aot_autograd(fw_compiler=lambda gm, _: make_boxed_func(gm), partition_fn=partition)

@@ -1,20 +1,28 @@
-"""What a node does besides returning a value.
+"""What a node does besides returning a value, and whose memory that value is.
 
 Code that these functions cannot see into (a submodule, a subgraph, a function from outside
 torch) is taken to write to all of its arguments and to draw random numbers.
 """
 
 import inspect
+import operator
 import re
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from course_utils.graphs.calls import arguments, op_name
-from course_utils.graphs.values import example_value
-from course_utils.torch_private import schemas
+from course_utils.graphs.calls import (
+    CAST,
+    CASTS,
+    arguments,
+    op_name,
+    overloads_of,
+)
+from course_utils.graphs.values import example_value, shape_of
+from course_utils.torch_private import OpOverload, schemas, storage_id, tree_leaves
 
 _TRANSPARENT_MODULES = ("torch", "_operator", "builtins", "math")
 _RUNS_A_SUBGRAPH = ("torch.ops.higher_order", "torch._higher_order_ops", "torch._functorch")
@@ -62,8 +70,7 @@ def draws_random(node: Node) -> bool:
         return True
     if name.startswith("_scaled_dot_product"):  # tagged as random, for the sake of its dropout
         return arguments(node).get("dropout_p") != 0
-    overloads = schemas(node.target) or schemas(getattr(torch.ops.aten, name, None))
-    return any(torch.Tag.nondeterministic_seeded in tags for _, tags in overloads)
+    return any(torch.Tag.nondeterministic_seeded in tags for _, tags in overloads_of(node))
 
 
 def switches_mode(node: Node) -> bool:
@@ -98,6 +105,60 @@ def nodes_between(first: Node, last: Node) -> list[Node]:
     return nodes[nodes.index(first) + 1 : nodes.index(last)]
 
 
+def is_undisturbed(first: Node, last: Node) -> bool:
+    """Whether nothing between the two nodes writes to a tensor or switches a mode."""
+    return not any(written_by(node) or switches_mode(node) for node in nodes_between(first, last))
+
+
+def is_view(node: Node) -> bool:
+    """Whether the result is the memory of the node's first argument, or a part of a result."""
+    if node.target is operator.getitem or isinstance(node.target, OpOverload):
+        return getattr(node.target, "is_view", True)
+    if not op_name(node) or not node.all_input_nodes or written_by(node):
+        return False
+    # `reshape`, `contiguous` and casts copy only when they must, which the example values show.
+    if example_value(node) is not None:
+        return not _storages(node).isdisjoint(_storages(node.all_input_nodes[0]))
+    sources = (schema.arguments[0] for schema, _ in overloads_of(node) if schema.arguments)
+    return op_name(node) in (*CASTS, "T") or any(source.alias_info for source in sources)
+
+
+def is_pointwise(node: Node) -> bool:
+    """Whether each element of the one result comes from the same element of each operand.
+
+    That takes example values, so it holds for no node of a symbolic trace.
+    """
+    if not op_name(node) or not isinstance(example_value(node), Tensor) or has_effect(node):
+        return False
+    if op_name(node) == "clone":  # its memory format may suit one shape only
+        return False
+    if node.target is CAST or op_name(node) in CASTS:
+        return len(node.all_input_nodes) == 1  # a second tensor would only lend its dtype
+    # One name may stand for a pointwise op and for a reduction, as `max` does.
+    loses_dimensions = any(len(shape_of(n)) > len(shape_of(node)) for n in node.all_input_nodes)
+    tagged = any(torch.Tag.pointwise in tags for _, tags in overloads_of(node))
+    return tagged and not loses_dimensions
+
+
+def is_given(node: Any) -> bool:
+    """Whether the node is an input or a constant, or a view of one."""
+    is_source = node.op in ("placeholder", "get_attr")
+    return is_source or (is_view(node) and all(map(is_given, node.all_input_nodes)))
+
+
+def escapes(node: Node) -> bool:
+    """Whether the node's memory leaves the graph: it or a view of it is returned, or is copied
+    into an input at the end. A pass must not put memory that is used elsewhere in its place.
+    """
+    for user in node.users:
+        if user.op == "output" or op_name(user) == "copy_":
+            return True
+        returns_it = op_name(user).endswith("_") and node in written_by(user)
+        if (returns_it or is_view(user)) and escapes(user):
+            return True
+    return False
+
+
 def _is_opaque(node: Node) -> bool:
     if node.op != "call_function" or schemas(node.target):
         return node.op == "call_module"
@@ -111,3 +172,7 @@ def _declared_writes(node: Node, schema: Any) -> list[Any]:
         for index, parameter in enumerate(schema.arguments)
         if parameter.alias_info is not None and parameter.alias_info.is_write
     ]
+
+
+def _storages(node: Node) -> set[int]:
+    return {storage_id(v) for v in tree_leaves(example_value(node)) if isinstance(v, Tensor)}

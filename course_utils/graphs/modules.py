@@ -1,6 +1,5 @@
 """Helpers for symbolically traced graphs, where layers are still modules."""
 
-from operator import attrgetter
 from typing import Any
 
 import torch.nn.functional as F
@@ -9,6 +8,7 @@ from torch.fx import Node
 
 from course_utils.graphs.calls import arguments
 from course_utils.graphs.effects import written_by
+from course_utils.graphs.values import attribute_of
 from course_utils.torch_private import has_hooks
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -18,17 +18,6 @@ _BATCH_NORM_STATE = ("running_mean", "running_var", "weight", "bias")
 def called_module(node: Node) -> Any:
     """The module that a `call_module` node calls; None for any other node."""
     return attribute_of(node) if node.op == "call_module" else None
-
-
-def replace_module(node: Node, module: nn.Module) -> None:
-    """Make this one node call `module`. Other callers of the old module keep it."""
-    gm = node.graph.owning_module
-    assert gm is not None
-    name = node.name
-    while hasattr(gm, name):
-        name += "_new"
-    gm.add_submodule(name, module)
-    node.target = name
 
 
 def batch_norm_arguments(node: Node) -> dict[str, Any] | None:
@@ -62,8 +51,3 @@ def _changes_state(node: Node, mean: Any) -> bool:
     if (module := called_module(node)) is not None:
         return module.training and any(buffer is mean for buffer in module.buffers())
     return any(target.op == "get_attr" for target in written_by(node))
-
-
-def attribute_of(node: Node) -> Any:
-    """What the target of a `get_attr` or `call_module` node names."""
-    return attrgetter(str(node.target))(node.graph.owning_module)

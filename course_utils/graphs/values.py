@@ -1,11 +1,14 @@
 """What is known at compile time about the value of a node."""
 
+import math
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Interpreter, Node
+from torch import Tensor
+from torch.fx import Node
 
-from course_utils.torch_private import fake_mode_of, storage_id
+from course_utils.torch_private import storage_id, tree_leaves
 
 
 def example_value(node: Node) -> Any:
@@ -30,24 +33,58 @@ def memory_of(node: Node) -> str | None:
     return "inputs" if owner.op in ("placeholder", "get_attr") else owner.name
 
 
-def propagate_shapes(gm: GraphModule) -> None:
-    """Work out every node's example value again from those of a Dynamo graph's inputs."""
-    inputs = [example_value(node) for node in gm.graph.find_nodes(op="placeholder")]
-    mode = fake_mode_of(example_value(node) for node in gm.graph.nodes)
-    if mode is None:
-        raise ValueError("propagate_shapes needs a graph from Dynamo: this one has no examples.")
-    with mode, torch.set_grad_enabled(torch.is_grad_enabled()):
-        _Propagation(gm).run(*inputs)
+def shape_of(node: Any) -> tuple[Any, ...]:
+    """The shape of the node's tensor; `()` for a number. A size that only the data decide is a
+    name, such as "u0", so that shapes can always be compared.
+    """
+    return tuple(map(plain_size, getattr(_value(node), "shape", ())))
 
 
-class _Propagation(Interpreter):
-    def run_node(self, n: Node) -> Any:
-        value = super().run_node(n)
-        if n.op.startswith("call_"):
-            n.meta["example_value"] = value
-        return value
+def plain_size(size: Any) -> int | str:
+    """An integer, or the name of a symbolic one."""
+    return int(text) if (text := str(size)).isdigit() else text
+
+
+def dtype_of(node: Any) -> Any:
+    """The dtype of the node's tensor; None for a number."""
+    return getattr(_value(node), "dtype", None)
+
+
+def same_kind(a: Any, b: Any) -> bool:
+    """Whether both are nodes, with tensors of one shape and one dtype."""
+    return dtype_of(a) is not None and (shape_of(a), dtype_of(a)) == (shape_of(b), dtype_of(b))
+
+
+def elements(node: Node) -> float:
+    """How many elements the result has. Infinity, unless it is tensors of sizes that are known."""
+    values = tree_leaves(example_value(node))
+    sizes = [value.numel() if isinstance(value, Tensor) else None for value in values]
+    return sum(size if type(size) is int else math.inf for size in sizes)
+
+
+def bytes_of(node: Node) -> int:
+    """The size of the node's result, or of all its results. An unknown size counts as 0."""
+    tensors = [value for value in tree_leaves(example_value(node)) if isinstance(value, Tensor)]
+    return sum(t.numel() * t.element_size() for t in tensors if type(t.numel()) is int)
+
+
+def constant_of(node: Any) -> Tensor | None:
+    """The real tensor that a `get_attr` node stands for. None for anything else."""
+    if not isinstance(node, Node) or node.op != "get_attr":
+        return None
+    value = attribute_of(node)
+    return value if isinstance(value, Tensor) else None
+
+
+def attribute_of(node: Node) -> Any:
+    """What the target of a `get_attr` or `call_module` node names."""
+    return attrgetter(str(node.target))(node.graph.owning_module)
 
 
 def _storage(node: Node) -> int | None:
     value = example_value(node)
     return storage_id(value) if isinstance(value, torch.Tensor) else None
+
+
+def _value(argument: Any) -> Any:
+    return example_value(argument) if isinstance(argument, Node) else argument

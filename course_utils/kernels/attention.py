@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from course_utils.kernels.language import triton
-from course_utils.kernels.launching import launch
+from course_utils.kernels.launching import launch, triton
 
 
 def padded_attention(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, causal: bool) -> Tensor:

@@ -5,19 +5,63 @@ may make, and it rules out compiling. So this module turns the interpreter on fo
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from course_utils.kernels.language import tl, triton
-from course_utils.kernels.memory import Accesses
+from course_utils.requirements import Requirement
+
+if Requirement.TRITON.is_met:
+    import triton
+    import triton.language as tl
+else:
+    triton = SimpleNamespace(jit=lambda kernel: kernel)
+    tl = SimpleNamespace(tensor=object, constexpr=object)
+
+__all__ = ["tl", "triton"]
+
+
+class OutOfBounds(IndexError):
+    """On a GPU this access would read rubbish, or damage another tensor, and say nothing."""
+
+
+class Accesses:
+    """How often each element of each tensor was touched. `accesses["x_ptr"]` has x's shape."""
+
+    def __init__(self, verb: str, tensors: Mapping[str, Tensor]) -> None:
+        self._verb, self._tensors = verb, tensors
+        self._counts = {name: np.zeros(_span(t), np.int64) for name, t in tensors.items()}
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor = self._tensors[name]
+        return torch.from_numpy(self._counts[name]).as_strided(tensor.shape, tensor.stride())
+
+    def note(self, addresses: np.ndarray) -> None:
+        """Count one load or store of a block, which has to lie within one tensor."""
+        if addresses.size == 0:
+            return
+        places = {
+            name: (addresses.astype(np.int64) - tensor.data_ptr()) // tensor.element_size()
+            for name, tensor in self._tensors.items()
+        }
+        beyond = {
+            name: np.maximum(-place, place + 1 - len(self._counts[name]))
+            for name, place in places.items()
+        }
+        name = min(beyond, key=lambda name: (beyond[name].max() > 0, beyond[name].min()))
+        if beyond[name].max() > 0:
+            place, size = places[name][beyond[name].argmax()], len(self._counts[name])
+            raise OutOfBounds(f"A {self._verb} reaches {name} + {place}, of {size} elements.")
+        np.add.at(self._counts[name], places[name], 1)
 
 
 @dataclass(frozen=True)
@@ -101,3 +145,9 @@ def _interpreting(loads: Accesses, stores: Accesses) -> Iterator[None]:
         stack.enter_context(patch.object(triton.JITFunction, "__get__", bind, create=True))
         stack.callback(interpreter._patch_lang(tl.sum.fn).restore)
         yield
+
+
+def _span(tensor: Tensor) -> int:
+    """The elements from the tensor's first to its last, with any gaps between them."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0

@@ -4,21 +4,22 @@ All of them work on the rows of a tensor, and among all the ranks.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from course_utils.serving.defining import custom_op
+from course_utils.serving.kernels import custom_op
+from course_utils.torch_private import COLLECTIVE_OPS
 
 WORLD = "0"  # torch's name for the first process group
 
-_ops = torch.ops._c10d_functional
-ALL_REDUCE = _ops.all_reduce.default
-REDUCE_SCATTER = _ops.reduce_scatter_tensor.default
-ALL_GATHER = _ops.all_gather_into_tensor.default
-ALL_TO_ALL = _ops.all_to_all_single.default
-WAIT = _ops.wait_tensor.default
+ALL_REDUCE = COLLECTIVE_OPS.all_reduce.default
+REDUCE_SCATTER = COLLECTIVE_OPS.reduce_scatter_tensor.default
+ALL_GATHER = COLLECTIVE_OPS.all_gather_into_tensor.default
+ALL_TO_ALL = COLLECTIVE_OPS.all_to_all_single.default
+WAIT = COLLECTIVE_OPS.wait_tensor.default
 COLLECTIVES = (ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, ALL_TO_ALL)
 
 
@@ -53,3 +54,9 @@ def matmul_all_reduce(a: Tensor, b: Tensor, group_name: str) -> Tensor:
     """The ranks' sum of `a @ b`. The first half travels while the second is being computed."""
     started = [ALL_REDUCE(half @ b, "sum", group_name) for half in a.chunk(2)]
     return torch.cat([WAIT(half) for half in started])
+
+
+def ring_share(op: Any, ranks: int) -> float:
+    """The bytes that a rank sends for each byte that it hands to the collective."""
+    away = (ranks - 1) / ranks
+    return {ALL_REDUCE: 2 * away, REDUCE_SCATTER: away, ALL_GATHER: ranks - 1, ALL_TO_ALL: away}[op]

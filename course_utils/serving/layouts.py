@@ -1,25 +1,37 @@
-"""The passes keep values, and may change strides. This looks after the calls that mind."""
+"""The passes keep values, and may change strides. This looks after the calls that mind,
+and hands the caller its results laid out as the program would have.
+"""
 
 import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from course_utils.graphs import calls, draws_random, example_value, op_name
-from course_utils.serving.editing import (
+from course_utils.graphs import (
     add_call,
     aten,
+    calls,
+    draws_random,
     dtype_of,
+    example_value,
     is_call,
+    op_name,
     propagate,
     source_of,
+    storage_id,
     tidy,
 )
 from course_utils.torch_private import tree_leaves
 
 _INDIFFERENT = ("aten", "prims", "serving", "_c10d_functional")
+
+
+Boxed = Callable[[list[Any]], Any]
 
 
 def reads_raw_memory(node: Node) -> bool:
@@ -89,3 +101,56 @@ def _layout(node: Node) -> tuple[tuple[int, ...], int] | None:
 def _order(strides: tuple[int, ...]) -> list[int]:
     """The dimensions from the outermost in memory to the innermost."""
     return sorted(range(len(strides)), key=lambda dim: -(strides[dim] or math.inf))
+
+
+@dataclass(frozen=True)
+class OutputLayout:
+    """Results that share one piece of new memory, with the strides and the offset of each."""
+
+    size: int  # in bytes
+    places: dict[int, tuple[tuple[int, ...], int]]  # by the result's position
+
+
+def output_layouts(gm: GraphModule) -> list[OutputLayout]:
+    """Results that are views of inputs have none, since aot_autograd makes those again."""
+    inputs = map(example_value, gm.graph.find_nodes(op="placeholder"))
+    given = {storage_id(value) for value in inputs if isinstance(value, Tensor)}
+    groups: dict[int, dict[int, Any]] = defaultdict(dict)
+    for index, node in enumerate(tree_leaves(gm.graph.output_node().args[0])):
+        value = example_value(node) if isinstance(node, Node) else node
+        if isinstance(value, Tensor) and storage_id(value) not in given:
+            groups[storage_id(value)][index] = value
+    found = []
+    for group in groups.values():
+        size = next(iter(group.values())).untyped_storage().nbytes()
+        places = {index: (v.stride(), v.storage_offset()) for index, v in group.items()}
+        if all(type(number) is int for number in tree_leaves((size, places))):
+            found.append(OutputLayout(size, places))
+    return found
+
+
+def restoring_outputs(layouts: list[OutputLayout], compiled: Boxed, gm: GraphModule) -> Boxed:
+    """Copy results that have other strides by now, have come apart, or have become constants."""
+    constants = {storage_id(tensor) for tensor in (*gm.buffers(), *gm.parameters())}
+
+    def run(inputs: list[Any]) -> list[Any]:
+        results = list(compiled(inputs))
+        for layout in layouts:
+            memory = {storage_id(results[index]) for index in layout.places}
+            is_laid_out = all(results[i].stride() == s for i, (s, _) in layout.places.items())
+            if len(memory) > 1 or memory & constants or not is_laid_out:
+                _lay_out(results, layout)
+        return results
+
+    run._boxed_call = getattr(compiled, "_boxed_call", False)  # type: ignore[attr-defined]
+    return run
+
+
+def _lay_out(results: list[Any], layout: OutputLayout) -> None:
+    device = results[next(iter(layout.places))].device
+    memory = torch.UntypedStorage(layout.size, device=device)
+    for index, (strides, offset) in layout.places.items():
+        value = results[index]
+        results[index] = value.new_empty(0).set_(memory, offset, value.shape, strides)
+        once = tuple(slice(None) if stride else slice(1) for stride in strides)
+        results[index][once] = value[once]

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from course_utils.graphs import aten, find_calls, propagate, source_of, tidy
 from course_utils.graphs.capture import first_graph, stop_at
-from course_utils.serving.editing import aten, find_calls, propagate, source_of, tidy
-from course_utils.serving.outputs import keeping, promises
+from course_utils.serving.layouts import output_layouts, restoring_outputs
 from course_utils.torch_private import aot_autograd, make_boxed_func
 from course_utils.torch_private.inductor import (
     decompositions,
@@ -56,8 +56,8 @@ def inference_backend(
 
             with with_real_tensors():
                 _normalise(gm)
-                promised = promises(gm)
-                return keeping(promised, compiler(gm, freeze_weights), gm)
+                layouts = output_layouts(gm)
+                return restoring_outputs(layouts, compiler(gm, freeze_weights), gm)
 
         return aot_autograd(
             fw_compiler=lambda gm, _: make_boxed_func(gm),

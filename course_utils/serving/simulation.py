@@ -1,4 +1,7 @@
-"""Ranks as threads of this process. A mistake that would hang real ranks is an error here."""
+"""Count the bytes that ranks send, and run ranks as threads of this process.
+
+A mistake that would hang real ranks is an error here.
+"""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -9,16 +12,42 @@ from torch import Tensor
 
 from course_utils.serving.collectives import (
     ALL_GATHER,
+    ALL_REDUCE,
     ALL_TO_ALL,
     COLLECTIVES,
     REDUCE_SCATTER,
     WAIT,
+    matmul_all_reduce,
     own_rows,
+    ring_share,
 )
-from course_utils.serving.traffic import Traffic
-from course_utils.torch_private import storage_id
+from course_utils.serving.kernels import kernel_of
+from course_utils.torch_private import TorchDispatchMode, storage_id
 
 _REDUCTIONS = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin}
+
+
+class Traffic(TorchDispatchMode):
+    """`with Traffic(rank, ranks) as traffic:` counts the block's bytes in `traffic.sent`."""
+
+    def __init__(self, rank: int, ranks: int) -> None:
+        super().__init__()
+        self.rank, self.ranks, self.sent = rank, ranks, 0.0
+        self.supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is matmul_all_reduce:
+            with self:  # to see the collectives inside it
+                return kernel_of(func)(*args)
+        if func is ALL_TO_ALL:
+            x, _, send, _ = args
+            self.sent += x.nbytes * (1 - send[self.rank] / len(x)) if len(x) else 0
+        elif func in (ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER):
+            self.sent += args[0].nbytes * ring_share(func, self.ranks)
+        return self.call(func, args, kwargs or {})
+
+    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
 
 
 def simulate_ranks(function: Callable[[int], Any], ranks: int = 2) -> tuple[list[Any], list[int]]:

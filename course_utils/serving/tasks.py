@@ -11,20 +11,28 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from course_utils.graphs import (
+    aten,
+    bytes_of,
     calls,
     communicates,
     draws_random,
     example_value,
     has_effect,
+    is_call,
     op_name,
+    shape_of,
     storage_id,
     written_by,
 )
 from course_utils.serving import experts, kernels
-from course_utils.serving.collectives import ALL_REDUCE, COLLECTIVES, WAIT, matmul_all_reduce
-from course_utils.serving.defining import custom_op
-from course_utils.serving.editing import aten, bytes_of, is_call, shape_of
-from course_utils.serving.traffic import ring_share
+from course_utils.serving.collectives import (
+    ALL_REDUCE,
+    COLLECTIVES,
+    WAIT,
+    matmul_all_reduce,
+    ring_share,
+)
+from course_utils.serving.kernels import custom_op
 from course_utils.torch_private import tree_leaves
 
 COMPUTE, LINK = "compute", "link"

@@ -8,13 +8,15 @@ from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
-import course_utils.torch_private.version  # noqa: F401
+import course_utils.torch_private.version
 
 # isort: split
 import torch
 import torch._dynamo
 import torch._dynamo.guards
 import torch._inductor.config
+from torch import _check as check_symbolic
+from torch import _is_functional_tensor as is_functional_tensor
 from torch._C import DispatchKey
 from torch._C import _AutoDispatchBelowAutograd as below_autograd
 from torch._dispatch.python import enable_python_dispatcher, suspend_functionalization
@@ -35,44 +37,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import _CachedTorchDispatchMode as ReplayingMode
 from torch.utils.checkpoint import _CachingTorchDispatchMode as RecordingMode
 
-__all__ = [
-    "BackendCompilerFailed",
-    "DispatchKey",
-    "FakeTensorMode",
-    "FunctionalTensor",
-    "HigherOrderOperator",
-    "OpOverload",
-    "ProxyTorchDispatchMode",
-    "RecordingMode",
-    "ReplayingMode",
-    "TorchDispatchMode",
-    "aot_autograd",
-    "aot_function",
-    "below_autograd",
-    "body_of",
-    "current_fake_mode",
-    "default_partition",
-    "dispatch_functionalize",
-    "extract_halves",
-    "fake_mode_of",
-    "fresh_compiler",
-    "graph_breaks",
-    "graphs_compiled",
-    "has_hooks",
-    "keep_compiler_files_in",
-    "leave_all_modes",
-    "make_boxed_func",
-    "min_cut_rematerialization_partition",
-    "outside_all_modes",
-    "quietly_fake",
-    "save_values_for_backward",
-    "saved_values",
-    "schemas",
-    "storage_id",
-    "tensor_guards",
-    "tree_leaves",
-    "tree_map_only",
-]
+COLLECTIVE_OPS = torch.ops._c10d_functional
 
 _TENSOR_GUARD = r"check_tensor\(.*\), (torch\.\w+, )device=\w+, (.*), stride|(\d+ <= L\S+)"
 _DYNAMO_DEFAULTS = torch._dynamo.config.get_config_copy()

@@ -14,11 +14,21 @@ from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from course_utils.views.palette import SERIES, SKY
-from course_utils.watching import nobody_is_watching
+from course_utils.headless import is_headless
 
 WIDTH_INCHES = 6.8
 PIXELS_PER_INCH = 90
+
+
+ORANGE = "#E69F00"
+BLUE = "#0072B2"
+GREEN = "#009E73"
+VERMILION = "#D55E00"
+PURPLE = "#CC79A7"
+SKY = "#56B4E9"
+
+# Before is orange and after is blue, in graphs and charts alike.
+SERIES = [ORANGE, BLUE, GREEN, PURPLE, VERMILION, SKY]
 
 
 @contextmanager
@@ -30,7 +40,7 @@ def chart(title: str, x: str, y: str = "", height: float = 3.4) -> Iterator[Axes
     axes.set_prop_cycle(color=SERIES)
     axes.spines[["top", "right"]].set_visible(False)
     yield axes
-    if nobody_is_watching():
+    if is_headless():
         return
     if len(axes.get_legend_handles_labels()[1]) > 1:
         axes.legend(frameon=False)

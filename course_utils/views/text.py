@@ -1,5 +1,6 @@
-"""Code and tables."""
+"""Code, tables, and the lines that each pass of a pipeline changed."""
 
+import difflib
 import inspect
 import re
 import textwrap
@@ -10,11 +11,24 @@ from IPython.display import Markdown, display
 from jinja2 import Template
 from torch.fx import GraphModule
 
+from course_utils.graphs import Stage
+
 _TABLE = Template(
     """<table>{% for row in cells %}{% set tag = "th" if loop.first else "td" %}<tr>
 {% for cell in row %}<{{ tag }} style="text-align: left; font-family: monospace">
 {{- cell }}</{{ tag }}>{% endfor %}
 </tr>{% endfor %}</table>""",
+    autoescape=True,
+)
+
+
+_TINTS = {"-": "#FCEBC4", "+": "#D3E9F7"}
+_STEPS = Template(
+    """<div style="background: white; color: #222; padding: 6px 10px; font: 12px/1.5 monospace">
+{% for summary, lines in steps %}<details><summary style="cursor: pointer; display: list-item">
+{{- summary }}</summary><div style="max-height: 24em; overflow: auto; margin: 4px 0 8px 1em">
+{% for line in lines %}<div style="white-space: pre; background: {{ tints.get(line[0], 'white') }}">
+{{- line }}</div>{% endfor %}</div></details>{% endfor %}</div>""",
     autoescape=True,
 )
 
@@ -53,3 +67,20 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 def show_listing(code: str, language: str = "python") -> None:
     """Show any code, highlighted if the notebook knows the language."""
     display(Markdown(f"```{language}\n{code.strip()}\n```"))
+
+
+def show_steps(code: str, stages: Sequence[Stage]) -> None:
+    """List the stages, from a graph's first `code` on. Each opens to the lines that it changed."""
+    steps = []
+    for stage in stages:
+        changes = list(difflib.unified_diff(_lines(code), _lines(stage.code), n=1))[3:]
+        lines = ["..." if line.startswith("@@") else line for line in changes]
+        nodes = f"{len(stage.created)} nodes created, {len(stage.erased)} erased"
+        steps.append((f"{stage.name}: {stage.rewrites} rewrites; {nodes}", lines or ["No change."]))
+        code = stage.code
+    plain = "\n".join(summary for summary, _ in steps)
+    display({"text/plain": plain, "text/html": _STEPS.render(steps=steps, tints=_TINTS)}, raw=True)
+
+
+def _lines(code: str) -> list[str]:
+    return [" " + plain_line(line).strip() for line in code.strip().splitlines()]

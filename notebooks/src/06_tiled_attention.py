@@ -15,9 +15,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from course_utils import check, needs
-from course_utils.parts.attention import Allowed, attention_op, dense_attention, everything, whole_mask
 from course_utils.graphs import compare, largest_difference, storage_id
 from course_utils.graphs.meters import measure
+from course_utils.labs.tiled_attention import (
+    Allowed, attention_op, dense_attention, everything, whole_mask,
+)
 from course_utils.timing import best_times
 from course_utils.views import chart, show_source, show_table, show_tiles
 

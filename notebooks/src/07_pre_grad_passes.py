@@ -23,11 +23,11 @@ from course_utils.graphs import (
     nodes_between, op_name, propagate_shapes, switches_mode, written_by,
 )
 from course_utils.graphs.meters import measure, ops_run_on
+from course_utils.labs.pre_grad_passes import (
+    SEEDED, SeededDropout, Step, WithRelu, fuse_relu_into_onednn, linear_then_swap, philox_rand,
+    seeded_dropout, swap_then_linear, swap_then_matmul,
+)
 from course_utils.models import as_if_trained
-from course_utils.parts.onednn import WithRelu, fuse_relu_into_onednn
-from course_utils.parts.philox import SEEDED, SeededDropout, philox_rand, seeded_dropout
-from course_utils.parts.steps import Step
-from course_utils.parts.swaps import linear_then_swap, swap_then_linear, swap_then_matmul
 from course_utils.views import chart, show_code, show_rewrite, show_source, show_table
 
 Table = Mapping[Callable[..., Any], Callable[..., Any]]

@@ -21,10 +21,10 @@ from torch.fx import GraphModule, Node
 from course_utils import check, needs
 from course_utils.checks.partitioner import difference_under, save_inputs_and_draws
 from course_utils.graphs import calls, compare, example_value, partitions, storage_id
-from course_utils.models import GatedBlock
-from course_utils.parts.joint import (
+from course_utils.labs.partitioner import (
     bytes_kept, costs, gradient_nodes, is_tangent, multiply_adds, split_joint,
 )
+from course_utils.models import GatedBlock
 from course_utils.views import chart, show_code, show_cut, show_source, show_table
 
 Halves = tuple[GraphModule, GraphModule]

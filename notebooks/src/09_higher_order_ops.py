@@ -22,9 +22,9 @@ from course_utils import check, needs
 from course_utils.checks.higher_order_ops import forward_runs
 from course_utils.forking import a_fork_can_run_backward, start_autograd_without_threads
 from course_utils.graphs import calls, compare, largest_difference, storage_id
-from course_utils.parts.halves import Halves, stand_ins, trace_halves
-from course_utils.parts.operators import (
-    Operator, Placements, defer_inlining, inlining_is_deferred, make_operator, subgraph_of,
+from course_utils.labs.higher_order_ops import (
+    Halves, Operator, Placements, defer_inlining, inlining_is_deferred, make_operator, stand_ins,
+    subgraph_of, trace_halves,
 )
 from course_utils.ranks import can_run_ranks, run_on_ranks
 from course_utils.torch_private import (

@@ -22,20 +22,21 @@ from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 
 from course_utils import check, needs
 from course_utils.checks.backend_pipeline import merge_repeats
-from course_utils.graphs import arguments, calls, compare, example_value, has_effect, op_name
-from course_utils.serving.decoder import Decoder, Norm
-from course_utils.serving.defining import kernel_of
-from course_utils.serving.editing import (
-    CAST, RESHAPE, add_call, aten, dtype_of, escapes, find_calls, is_call, is_pointwise, propagate,
-    same_kind, shape_of, source_of, tidy,
+from course_utils.graphs import (
+    CAST, RESHAPE, NamedPass, Stage, add_call, arguments, aten, calls, compare, dtype_of, escapes,
+    example_value, find_calls, has_effect, is_call, is_pointwise, op_name, propagate, same_kind,
+    shape_of, source_of, tidy,
 )
-from course_utils.serving.kernels import add_rms_norm, rms_norm, swiglu, write_cache
+from course_utils.serving.decoder import Decoder, Norm
+from course_utils.serving.kernels import add_rms_norm, kernel_of, rms_norm, swiglu, write_cache
 from course_utils.serving.lowering import lower
-from course_utils.serving.stages import Pass, Stage
 from course_utils.torch_private import make_boxed_func
 from course_utils.torch_private.inductor import observing, write_in_place
-from course_utils.views import show_code, show_histogram, show_rewrite, show_source, show_steps, show_table
+from course_utils.views import (
+    show_code, show_histogram, show_rewrite, show_source, show_steps, show_table,
+)
 
+Pass = NamedPass  # the name that answers to an earlier version of this lab use
 _ = torch.manual_seed(0)
 
 # %% [markdown]
@@ -134,7 +135,7 @@ assert seen.erased_nodes == {"pow_1"}
 # manager**. Ours takes and gives these records:
 
 # %%
-show_source(Pass)
+show_source(NamedPass)
 show_source(Stage)
 
 # %% [markdown]
@@ -417,7 +418,7 @@ from solutions.backend_pipeline import fuse_norms
 # %%
 def pipeline():
     passes = remove_noops, sink_views, remove_noops, remove_redundant, fuse_norms, fuse_swiglu
-    return [Pass(run.__name__, run, changes_shapes=run is not remove_redundant) for run in passes]
+    return [NamedPass(run.__name__, run, changes_shapes=run is not remove_redundant) for run in passes]
 
 
 PASSES = "run_pipeline", "remove_noops", "sink_views", "remove_redundant", "fuse_swiglu", "fuse_norms"

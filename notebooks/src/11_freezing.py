@@ -20,13 +20,13 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from course_utils import check, needs
-from course_utils.graphs import arguments, calls, compare, example_value, has_effect, storage_id
-from course_utils.serving.decoder import Decoder, Design, Int8Linear
-from course_utils.serving.editing import (
-    WHOLE_VIEWS, add_call, add_constant, aten, constant_of, dtype_of, elements, escapes, find_calls,
-    is_call, is_view, shape_of, source_of, tidy,
+from course_utils.graphs import (
+    WHOLE_VIEWS, add_call, add_constant, arguments, aten, calls, compare, constant_of, dtype_of,
+    elements, escapes, example_value, find_calls, has_effect, is_call, is_view, shape_of, source_of,
+    storage_id, tidy,
 )
-from course_utils.serving.int8 import fuse_int8_products
+from course_utils.labs.freezing import fuse_int8_products
+from course_utils.serving.decoder import Decoder, Design, Int8Linear
 from course_utils.serving.kernels import dequantize, quantize
 from course_utils.serving.lowering import inference_backend, lower
 from course_utils.timing import best_times

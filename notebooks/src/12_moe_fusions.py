@@ -16,18 +16,15 @@ from torch.fx import GraphModule, Node
 
 from course_utils import check, needs
 from course_utils.checks.moe_fusions import sink_any_op
-from course_utils.graphs import arguments, calls, compare
-from course_utils.serving.decoder import Decoder, Design, Mixture
-from course_utils.serving.defining import kernel_of
-from course_utils.serving.editing import (
-    add_call, aten, dtype_of, escapes, find_calls, is_call, is_given, is_pointwise, result_of,
-    shape_of, source_of, tidy,
+from course_utils.graphs import (
+    add_call, arguments, aten, calls, compare, dtype_of, escapes, find_calls, is_call, is_given,
+    is_pointwise, result_of, shape_of, source_of, tidy, until_quiet,
 )
+from course_utils.labs.moe_fusions import CAT, SPLIT, counts_for, siblings, sizes_of, split_again
+from course_utils.serving.decoder import Decoder, Design, Mixture
 from course_utils.serving.experts import combine, dispatch, fused_experts, grouped_mm, grouped_swiglu
-from course_utils.serving.kernels import swiglu
+from course_utils.serving.kernels import kernel_of, swiglu
 from course_utils.serving.lowering import lower
-from course_utils.serving.splits import CAT, SPLIT, counts_for, siblings, sizes_of, split_again
-from course_utils.serving.stages import until_quiet
 from course_utils.timing import best_times
 from course_utils.views import chart, show_code, show_graph, show_rewrite, show_source, show_table
 

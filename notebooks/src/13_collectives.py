@@ -15,26 +15,23 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from course_utils import check, needs
-from course_utils.graphs import arguments, calls, largest_difference
+from course_utils.graphs import (
+    add_call, arguments, aten, bytes_of, calls, find_calls, is_call, largest_difference, propagate,
+    result_of, shape_of, source_of, tidy,
+)
+from course_utils.labs.collectives import (
+    add_all_gather, add_reduce_scatter, can_share_rows, erase_collective, started_by,
+)
 from course_utils.ranks import can_run_ranks, run_on_ranks
 from course_utils.serving.collectives import (
     ALL_GATHER, ALL_REDUCE, WAIT, WORLD, all_gather, all_reduce, all_to_all, matmul_all_reduce,
     own_rows, reduce_scatter,
 )
-from course_utils.serving.decoder import Decoder, Design
-from course_utils.serving.defining import kernel_of
-from course_utils.serving.editing import (
-    add_call, aten, bytes_of, find_calls, is_call, propagate, result_of, shape_of, source_of, tidy,
-)
-from course_utils.serving.exchanges import (
-    add_all_gather, add_reduce_scatter, can_share_rows, erase_collective, started_by,
-)
+from course_utils.serving.decoder import Decoder, Design, shard
 from course_utils.serving.experts import combine, dispatch, grouped_mm
-from course_utils.serving.kernels import add_rms_norm, rms_norm
+from course_utils.serving.kernels import add_rms_norm, kernel_of, rms_norm
 from course_utils.serving.lowering import lower
-from course_utils.serving.sharding import shard
-from course_utils.serving.simulation import simulate_ranks
-from course_utils.serving.traffic import Traffic
+from course_utils.serving.simulation import Traffic, simulate_ranks
 from course_utils.views import chart, show_code, show_rewrite, show_source, show_table
 
 

@@ -16,20 +16,21 @@ import torch
 from torch.fx import GraphModule, Node
 
 from course_utils import check, needs
-from course_utils.graphs import calls, compare, largest_difference
+from course_utils.graphs import (
+    bytes_of, calls, compare, find_calls, is_call, is_view, largest_difference, tidy,
+)
+from course_utils.labs.multistream import sketch
 from course_utils.ranks import can_run_ranks, run_on_ranks
 from course_utils.serving.collectives import COLLECTIVES
-from course_utils.serving.decoder import Decoder, Design
-from course_utils.serving.defining import kernel_of
-from course_utils.serving.editing import bytes_of, find_calls, is_call, is_view, tidy
+from course_utils.serving.decoder import Decoder, Design, shard
+from course_utils.serving.kernels import kernel_of
 from course_utils.serving.lanes import (
     Execution, add_record, add_wait, assign_lanes, lane_of, record_event, wait_event,
 )
 from course_utils.serving.lowering import lower
-from course_utils.serving.sharding import shard
-from course_utils.serving.sketches import sketch
 from course_utils.serving.tasks import (
-    COMPUTE, LINK, SLOW_LINK, Machine, Slot, Task, bytes_sent, dependencies, flops_of, tasks_of, transfer,
+    COMPUTE, LINK, SLOW_LINK, Machine, Slot, Task, bytes_sent, dependencies, flops_of, tasks_of,
+    transfer,
 )
 from course_utils.timing import best_times
 from course_utils.views import chart, show_code, show_source, show_table, show_timeline

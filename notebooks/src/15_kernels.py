@@ -19,15 +19,15 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule, Node
 
 from course_utils import check, needs
-from course_utils.graphs import calls, largest_difference, op_name
+from course_utils.graphs import (
+    add_call, aten, calls, find_calls, is_call, is_view, largest_difference, op_name, source_of,
+    tidy,
+)
 from course_utils.kernels.attention import attention_from, padded_attention
-from course_utils.kernels.cpu_code import inductor_code
-from course_utils.kernels.gpu_code import compile_for_sm90
-from course_utils.kernels.language import tl, triton  # `triton.language` and `triton` themselves
-from course_utils.kernels.launching import launch, recording
-from course_utils.kernels.memory import OutOfBounds
+from course_utils.kernels.generated_code import compile_for_sm90, inductor_code
+from course_utils.kernels.launching import OutOfBounds, launch, recording
+from course_utils.kernels.launching import tl, triton  # `triton.language` and `triton` themselves
 from course_utils.requirements import Requirement
-from course_utils.serving.editing import add_call, aten, find_calls, is_call, is_view, source_of, tidy
 from course_utils.serving.lowering import lower
 from course_utils.timing import best_times
 from course_utils.views import chart, show_code, show_listing, show_table

@@ -18,23 +18,24 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from course_utils import check, needs
-from course_utils.capstone.backend import Backend, Pass, held_graph
-from course_utils.capstone.borrowing import passes_from
-from course_utils.capstone.editing import (
-    CASTS, chain_from, is_undisturbed, match_unit, other_factor, replace_with, sweep,
-)
+from course_utils.capstone.backend import Backend, held_graph
 from course_utils.capstone.models import (
     disagreement, greedy_tokens, load_llama, load_resnet, small_llama, top_classes,
 )
-from course_utils.capstone.passes import STARTER, fuse_gates
-from course_utils.capstone.tuning import open_kernels, pack_linears, put_channels_last
+from course_utils.capstone.passes import (
+    STARTER, fuse_gates, match_unit, open_kernels, pack_linears, put_channels_last,
+)
 from course_utils.checks.capstone import SUSPECTS
-from course_utils.graphs import arguments, calls, example_value, memory_of, op_name
+from course_utils.graphs import (
+    CASTS, Pass, arguments, calls, chain_from, dtype_of, example_value, is_undisturbed, memory_of,
+    op_name, other_factor, replace_with, same_kind, shape_of, source_of, tidy,
+)
 from course_utils.requirements import Requirement
-from course_utils.serving.editing import dtype_of, same_kind, shape_of, source_of
+from course_utils.saved_passes import passes_from
 from course_utils.serving.kernels import rms_norm
 from course_utils.views import chart, show_source, show_table
 
+sweep = tidy  # the name that answers to an earlier version of this lab use
 _ = torch.manual_seed(0)
 
 # %% [markdown]
@@ -147,10 +148,10 @@ assert torch.equal(rms_norm(big, ones, 1e-6)[0], ones)
 # | `other_factor(product, factor)` | what a plain product multiplies `factor` by, which may be a number. `None` for any other node |
 # | `is_undisturbed(first, last)` | whether nothing between two nodes writes to a tensor or switches a mode |
 # | `replace_with(node, op, *args, **kwargs)` | a new call in the node's place. The node is erased |
-# | `sweep(gm)` | nothing. It erases the calls that have no user and no effect, and recompiles |
+# | `tidy(gm)` | nothing. As in lab 10, it erases the calls that have no user and no effect, and recompiles |
 #
 # `shape_of`, `dtype_of` and `same_kind` work as in lab 10, and `example_value`, `memory_of` and
-# `arguments` as in lab 02. **A pass ends with `sweep(gm)`, and returns its number of rewrites.**
+# `arguments` as in lab 02. **A pass ends with `tidy(gm)`, and returns its number of rewrites.**
 
 # %% [markdown] minutes=30
 # ### Absorb the casts

@@ -176,7 +176,7 @@ ANSWERS = [
                             replace_with(product, rms_norm, x, w, eps=eps)
                             done += 1
                             break
-            sweep(gm)
+            tidy(gm)
             return done
         """,
     ),
@@ -259,7 +259,7 @@ ANSWERS = [
             for node, given in changed:
                 node.op, node.target = "call_function", torch.add
                 node.args, node.kwargs = (), given
-            sweep(gm)
+            tidy(gm)
             return len(changed)
         """,
     ),

@@ -239,7 +239,7 @@ ANSWERS = [
         "by result, with the terms exchanged",
         """
         def add_norm_on_rows(norm, x_rows, residual_rows, ranks):
-            from course_utils.serving.editing import result_of
+            from course_utils.graphs import result_of
             new = add_call(norm, add_rms_norm, residual_rows, x_rows, norm.args[2], norm.args[3])
             for index in (1, 0):
                 if old := result_of(norm, index):

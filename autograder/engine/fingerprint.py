@@ -1,0 +1,30 @@
+"""Tell whether grading a submission again could give another result."""
+
+import hashlib
+from functools import cache
+
+from autograder.results import Submission
+from course_utils.files import NOTEBOOKS, PACKAGES
+from course_utils.sandbox.protocol import Trial
+from course_utils.torch_private.version import RELEASE
+
+
+def fingerprint(submission: Submission, trial: Trial) -> str:
+    """A digest of the student's cells, the seed and limits, the course's code and torch."""
+    work = [notebook.cells for notebook in submission.copies], submission.notes
+    parts = work, trial.seed, trial.limits, course_digest()
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def course_digest() -> str:
+    """The same for a clone and for its wheel, and for CPU and CUDA builds of one torch."""
+    return f"{_course()} {RELEASE}"
+
+
+@cache
+def _course() -> str:
+    """Cases rest on helpers all over the course, so any change to its code counts."""
+    code = [path for package in PACKAGES for path in sorted(package.rglob("*.py"))]
+    files = [path for path in code if not path.is_relative_to(NOTEBOOKS)]
+    texts = (path.read_text("utf-8") for path in files + sorted(NOTEBOOKS.glob("*.ipynb")))
+    return hashlib.sha256("\0".join(texts).encode()).hexdigest()

@@ -1,0 +1,162 @@
+"""The one grading engine: a notebook in, a result out. It touches no gradebook."""
+
+import contextlib
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+
+from autograder.build.references import code_reference
+from autograder.engine.fingerprint import fingerprint
+from autograder.results import ExerciseResult, FailedCase, Result, Submission, not_graded
+from course_utils.errors import CourseError
+from course_utils.files import NOTEBOOKS
+from course_utils.harness.labs import Case, Exercise, Lab, all_labs
+from course_utils.harness.outcomes import STOPPED, Outcome, Outcomes, Status, score
+from course_utils.harness.report import Report, shown_program
+from course_utils.notebook.reading import Notebook
+from course_utils.notebook.releases import lab_cells
+from course_utils.notes import Note, NoteKind, notes_on
+from course_utils.requirements import shortfall
+from course_utils.sandbox.protocol import Trial
+from course_utils.sandbox.supervisor import Run, run_notebook
+from course_utils.sandbox.workers import Workers
+
+
+class Grader:
+    """Any thread may use it. `warn` hears once of each thing that confinement cannot prevent."""
+
+    def __init__(self, trial: Trial, workers: Workers, warn: Callable[[str], object]) -> None:
+        self.trial, self._workers, self._warn = trial, workers, warn
+        self._references: dict[str, Run | CourseError] = {}
+        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self.gaps: set[str] = set()
+        self._lock = threading.Lock()
+
+    def grade_best(self, submission: Submission) -> tuple[Notebook, Result]:
+        """Grade each copy, and return the one that earns most with its result."""
+        tried = [(copy, self.grade(submission.student, copy)) for copy in submission.copies]
+        notebook, result = max(tried, key=lambda pair: (not pair[1].graded, pair[1].score))
+        if not result.graded:
+            return notebook, result
+        notes = result.notes + submission.notes
+        if len(tried) > 1:
+            notes.append(Note(NoteKind.BEST_COPY, count=len(tried), file=notebook.path.name))
+        try:
+            digest = fingerprint(submission, self.trial)
+        except OSError:  # the marks stand, and the next batch grades this one again
+            digest = ""
+        return notebook, replace(result, notes=notes, fingerprint=digest)
+
+    def grade(self, student: str, notebook: Notebook) -> Result:
+        """A failure of the grader itself gives `not_graded`, never a low mark."""
+        try:
+            return self._grade(student, notebook)
+        except Exception as error:
+            return not_graded(student, notebook.lab.name, notes_on(error))
+
+    def get_ready(self, lab: str) -> None:
+        """Start on the references, ahead of the first notebook that needs them."""
+        with contextlib.suppress(CourseError):
+            self.reference(lab)
+
+    def reference(self, lab: str) -> Run:
+        """The references on every case, run once. If they fail, that is remembered too."""
+        with self._lock:
+            lock = self._locks[lab]
+        with lock:
+            if lab not in self._references:
+                self._references[lab] = self._run_references(lab)
+        if isinstance(run := self._references[lab], CourseError):
+            raise CourseError(str(run))
+        return run
+
+    def _grade(self, student: str, notebook: Notebook) -> Result:
+        lab = notebook.lab
+        # The first notebooks of a lab run while its references do. Later ones need not run in vain.
+        if lab.name in self._references or not all(need.is_met for need in lab.requires):
+            self.reference(lab.name)
+        run = run_notebook(notebook, self.trial, self._workers)
+        self._tell_of(run.gaps)
+        reference = self.reference(lab.name)
+        exercises = {
+            name: _mark(
+                exercise, run.outcomes[name], reference.outcomes[name], _code(name, notebook, run)
+            )
+            for name, exercise in run.lab.exercises.items()
+        }
+        written = {name: notebook.written_answer(name) for name in lab.questions}
+        notes = notebook.notes + run.notes
+        for name in (name for name, text in written.items() if text is None):
+            notes.append(Note(NoteKind.NO_WRITTEN_ANSWER, name=name))
+        return Result(student, lab.name, "graded", notes, exercises, written)
+
+    def _run_references(self, name: str) -> Run | CourseError:
+        """They run just as a submission does, so whatever would fail everyone shows up here."""
+        lab = all_labs(self.trial.cases)[name]
+        if missing := shortfall(name, lab.requires):
+            return CourseError(missing)
+        try:
+            run = run_notebook(_solved(lab), self.trial, self._workers)
+        except CourseError as error:
+            return error
+        for exercise, outcomes in run.outcomes.items():
+            for case, outcome in outcomes.items():
+                if not outcome.passed:
+                    stopped = outcome.status in STOPPED
+                    advice = " Are the limits in course.json too low?" * stopped
+                    problem = f"The reference {exercise} does not pass {case!r} on this machine."
+                    return CourseError(problem + advice)
+        return run
+
+    def _tell_of(self, gaps: list[str]) -> None:
+        with self._lock:
+            if new := [gap for gap in gaps if gap not in self.gaps]:
+                self.gaps.update(new)
+                self._warn(f"On this system, student code can {', and '.join(new)}.")
+
+
+def held_to_reference(case: Case, outcome: Outcome, reference: Outcome) -> Outcome:
+    """A pass stands only if each of its numbers is within the case's margin of the reference's."""
+    if not outcome.passed:
+        return outcome
+    for name, expected in reference.numbers.items():
+        actual = outcome.numbers.get(name)
+        if actual is None or not abs(actual - expected) <= case.margin * abs(expected):
+            return Outcome(Status.FAILED, f"Its {name} ({actual}) is too far from the reference's.")
+    return outcome
+
+
+def _solved(lab: Lab) -> Notebook:
+    handed_out = Notebook(NOTEBOOKS / f"{lab.name}.ipynb", lab, lab_cells(lab.name), notes=[])
+    answers = {handed_out.answer_cell(n): code_reference(lab.module, n) for n in lab.exercises}
+    cells = [replace(c, source=answers[c].source) if c in answers else c for c in handed_out.cells]
+    return replace(handed_out, cells=cells)
+
+
+def _code(name: str, notebook: Notebook, run: Run) -> str:
+    """The cell that was graded. One with a syntax error replaced no earlier definition."""
+    unparsed = [n for n, note in run.broken_cells.items() if note.kind is NoteKind.CELL_NOT_PYTHON]
+    cell = notebook.answer_cell(name, but=unparsed) or notebook.answer_cell(name)
+    return cell.source if cell else ""
+
+
+def _mark(exercise: Exercise, outcomes: Outcomes, reference: Outcomes, code: str) -> ExerciseResult:
+    held = {c.id: held_to_reference(c, outcomes[c.id], reference[c.id]) for c in exercise.cases}
+    report = Report(exercise, held)
+    return ExerciseResult(
+        score=score(exercise, held),
+        max_score=exercise.points,
+        status=report.status,
+        tally=report.tally,
+        code=code,
+        failures=[_failure(case, outcome) for case, outcome in report.failures],
+    )
+
+
+def _failure(case: Case, outcome: Outcome) -> FailedCase:
+    hint = case.hint if outcome.hint_applies else ""
+    program = "" if case.hidden else shown_program(case, outcome)
+    # Only the words for a hang or a crash are the grader's own. Any others may quote the inputs.
+    detail = outcome.detail if not case.hidden or outcome.status in STOPPED else ""
+    return FailedCase(case.name, hint, case.hidden, program, detail, outcome.fault)

@@ -1,0 +1,1 @@
+"""A batch, from the files received to the exports."""

@@ -1,1 +1,0 @@
-"""From submitted files to marks in nbgrader's gradebook."""

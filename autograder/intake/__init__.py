@@ -1,0 +1,1 @@
+"""From downloads, folders and rosters to submissions and people."""

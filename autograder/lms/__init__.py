@@ -1,1 +1,0 @@
-"""What Canvas and Moodle export, and what they import."""

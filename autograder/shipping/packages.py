@@ -1,0 +1,120 @@
+"""Installable copies of the course: the students' bundle, and Gradescope's zip for each lab."""
+
+import importlib.metadata
+import io
+import json
+import shutil
+import zipfile
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from autograder.build.forms import as_text, student_notebook
+from autograder.build.record import expect_recorded
+from autograder.store.settings import SETTINGS
+from course_utils.errors import CourseError
+from course_utils.files import NOTEBOOKS, PACKAGES, WITHHELD, write_atomically
+from course_utils.harness.labs import Lab, all_labs
+from course_utils.notebook.releases import record_path
+from course_utils.requirements import Requirement
+from course_utils.torch_private.version import RELEASE
+
+_MARK = ".student-bundle"
+_PACKAGED = Path("course_utils/packaged_notebooks")
+
+
+DISTRIBUTION = "torch-compile-course"
+EXTRAS = {Requirement.TRITON: "kernels", Requirement.TRANSFORMERS: "models"}
+
+Files = dict[str, str | bytes]
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("autograder.shipping"),
+    undefined=StrictUndefined,
+    keep_trailing_newline=True,
+    trim_blocks=True,
+)
+_TEMPLATES.filters["toml"] = json.dumps
+
+
+def write_bundle(folder: Path, labs: Collection[Lab]) -> None:
+    """Into a new or empty folder, or over an earlier bundle."""
+    if folder.exists() and not (folder / _MARK).exists():  # noqa: SIM102
+        if not folder.is_dir() or any(folder.iterdir()):
+            raise CourseError(f"{folder} exists, and is not a bundle. Name a new folder.")
+    files = project_files(labs, with_answers=False)
+    files["README.md"] = render("README.md", labs=labs, extras=extras_for(labs), torch=RELEASE)
+    write_atomically(
+        folder / _MARK, "compile-grader release may replace the files of this folder.\n"
+    )
+    shutil.rmtree(folder / "course_utils", ignore_errors=True)
+    for name, content in files.items():
+        write_atomically(folder / name, content)
+
+
+def write_autograder(course: Path, lab: Lab) -> Path:
+    """It has the course's seed and limits, so it gives the marks that `grade` gives."""
+    needs = {"extras": extras_for([lab]), "compiler": Requirement.COMPILER in lab.requires}
+    files: Files = {
+        "setup.sh": render("setup.sh", torch=RELEASE, **needs),
+        "run_autograder": render("run_autograder", lab=lab.name),
+        SETTINGS: (course / SETTINGS).read_bytes(),
+    }
+    files |= {f"package/{n}": text for n, text in project_files([lab], with_answers=True).items()}
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name, content in files.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = (
+                0o100755 if name in ("setup.sh", "run_autograder") else 0o100644
+            ) << 16
+            archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
+    write_atomically(path := course / "gradescope" / f"{lab.name}.zip", packed.getvalue())
+    return path
+
+
+def render(template: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(f"{template}.jinja").render(**values)
+
+
+def extras_for(labs: Collection[Lab]) -> list[str]:
+    return [extra for need, extra in EXTRAS.items() if any(need in lab.requires for lab in labs)]
+
+
+def project_files(labs: Collection[Lab], with_answers: bool) -> Files:
+    """By their paths in the project. The notebooks are built afresh, so none holds any work."""
+    packages = [package for package in PACKAGES if with_answers or package not in WITHHELD]
+    others = {lab.module for lab in all_labs().values()} - {lab.module for lab in labs}
+    files: Files = {
+        path.relative_to(package.parent).as_posix(): path.read_bytes()
+        for package in packages
+        for path in sorted(package.rglob("*"))
+        if _is_source(path)
+        and not (path.parent.name in ("checks", "hidden") and path.stem in others)
+    }
+    for lab in labs:
+        expect_recorded(lab, notebook := student_notebook(lab))
+        files[f"{_PACKAGED.as_posix()}/{lab.name}.ipynb"] = as_text(notebook)
+        files[record_path(lab.name, _PACKAGED).as_posix()] = record_path(lab.name).read_bytes()
+    installed = importlib.metadata.distribution(DISTRIBUTION)
+    files["LICENSE"] = installed.read_text("licenses/LICENSE") or ""
+    files["pyproject.toml"] = render(
+        "pyproject.toml",
+        about=installed.metadata,
+        packages=[package.name for package in packages],
+        dependencies=[line for line in installed.requires or [] if "extra ==" not in line],
+        extras={extra: _of_extra(installed.requires or [], extra) for extra in EXTRAS.values()},
+    )
+    return files
+
+
+def _is_source(path: Path) -> bool:
+    return path.suffix in (".py", ".typed") and not path.is_relative_to(NOTEBOOKS)
+
+
+def _of_extra(requirements: list[str], extra: str) -> list[str]:
+    marker = f"extra == '{extra}'"
+    own = (line.removesuffix(marker) for line in requirements if line.endswith(marker))
+    return [line.removesuffix("; ").removesuffix(" and ") for line in own]

@@ -1,0 +1,1 @@
+"""The course folder: its settings, labs, students, results and gradebook."""

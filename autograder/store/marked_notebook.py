@@ -1,0 +1,85 @@
+"""The notebook that formgrader shows: the released one with the student's work and marks in it."""
+
+import html
+import json
+from typing import Any
+
+from autograder.build.forms import check_cell_id
+from autograder.results import ExerciseResult, Result
+from autograder.store.course import Course
+from course_utils.errors import CourseError
+from course_utils.harness.labs import Lab
+from course_utils.notebook.cells import Cell
+from course_utils.notebook.reading import Notebook, answer_marker
+
+Json = dict[str, Any]
+
+_NOT_FOUND = (
+    "No answer is under this marker. The student's own cells are at the end of the notebook."
+)
+
+
+def marked_notebook(course: Course, submitted: Notebook, result: Result) -> str:
+    """The notebook's text. It is plain JSON throughout: nbformat would validate every cell."""
+    marked = json.loads(course.notebook("release", submitted.lab.name).read_bytes())
+    cells = {cell["metadata"].get("nbgrader", {}).get("grade_id"): cell for cell in marked["cells"]}
+    _expect_same_points(cells, submitted.lab)
+    for name, exercise in result.exercises.items():
+        cells[name]["source"] = exercise.code or f"# No cell defines {name}."
+        cells[check_cell_id(name)]["outputs"] = _verdict(name, exercise)
+    for name, text in result.written.items():
+        # An untouched cell keeps its checksum, which nbgrader marks 0 without asking anyone.
+        if text != "":
+            cells[name]["source"] = f"{answer_marker(name)}\n\n{_as_text(text or _NOT_FOUND)}"
+    if result.notes:
+        notes = _as_text("\n".join(map(str, result.notes)))
+        marked["cells"].insert(0, _cell("grader-notes", f"**Notes from the grader**\n\n{notes}"))
+    if others := _other_cells(submitted, result):
+        heading = "## Other cells that the student added or edited"
+        marked["cells"].append(_cell("student-cells", heading))
+        for cell in others:
+            source = cell.source if cell.is_code else _as_text(cell.source)
+            marked["cells"].append(_cell(f"student-{cell.number}", source, cell.is_code))
+    return json.dumps(marked)
+
+
+def _expect_same_points(cells: dict[str | None, Json], lab: Lab) -> None:
+    roles = {name: cell["metadata"]["nbgrader"] for name, cell in cells.items() if name}
+    released = {name: role["points"] for name, role in roles.items() if role["grade"]}
+    if released != {check_cell_id(n): e.points for n, e in lab.exercises.items()} | lab.questions:
+        raise CourseError(f"The course's {lab.name} has other exercises or points than the cases.")
+
+
+def _cell(cell_id: str, source: str, is_code: bool = False) -> Json:
+    kind: Json = {"cell_type": "code", "outputs": [], "execution_count": None} if is_code else {}
+    return {"id": cell_id, "cell_type": "markdown", "metadata": {}, "source": source, **kind}
+
+
+def _verdict(name: str, exercise: ExerciseResult) -> list[Json]:
+    """nbgrader takes the cell's result, a plain number, as its mark."""
+    failed = [f"FAILED  {case.name}{' (hidden)' * case.hidden}\n" for case in exercise.failures]
+    mark = {"data": {"text/plain": repr(float(exercise.score))}, "metadata": {}}
+    return [
+        {
+            "output_type": "stream",
+            "name": "stdout",
+            "text": [f"{name}: {exercise.tally}\n", *failed],
+        },
+        {"output_type": "execute_result", "execution_count": None, **mark},
+    ]
+
+
+def _other_cells(submitted: Notebook, result: Result) -> list[Cell]:
+    answers = [submitted.answer_cell(name) for name in result.exercises]
+    markers = [answer_marker(name) for name in result.written]
+    return [
+        cell
+        for cell in submitted.own_cells()
+        if cell not in answers and not any(marker in cell.source for marker in markers)
+    ]
+
+
+def _as_text(text: str) -> str:
+    """One line of HTML, so that nothing in it can start Markdown or a script."""
+    escaped = html.escape(text).replace("\n", "&#10;")
+    return f'<pre style="white-space: pre-wrap; word-break: normal; font: inherit">{escaped}</pre>'

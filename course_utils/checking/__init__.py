@@ -1,1 +1,0 @@
-"""The mechanism that every lab shares: declaring cases, running them and reporting."""

@@ -1,0 +1,32 @@
+"""Where the course's own files are, and how any file is read as text and written."""
+
+import json
+import os
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+_PACKAGED = PACKAGE / "packaged_notebooks"
+
+# A wheel carries the notebooks inside the package; a clone has them beside it.
+CLONE = None if _PACKAGED.is_dir() else PACKAGE.parent
+NOTEBOOKS = _PACKAGED if CLONE is None else CLONE / "notebooks"
+
+# The packages that student code must not see. Where they are installed, they lie beside this one.
+WITHHELD = [PACKAGE.with_name("solutions"), PACKAGE.with_name("autograder")]
+PACKAGES = [PACKAGE, *WITHHELD]
+
+
+def decode(data: bytes, code_page: str = "cp1252") -> str:
+    """The one place where a user's bytes become text: as Unicode, or else in an old code page."""
+    from bs4 import UnicodeDammit  # late: most processes decode nothing
+
+    likely = [json.detect_encoding(data), code_page]
+    return UnicodeDammit(data, user_encodings=likely).unicode_markup or ""
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """An interruption leaves either the old file or the new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_bytes(content.encode() if isinstance(content, str) else content)
+    draft.replace(path)

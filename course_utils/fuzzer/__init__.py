@@ -1,0 +1,1 @@
+"""`find_miscompile`: it writes small programs, and tries a pass on each."""

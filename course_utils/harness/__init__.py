@@ -1,0 +1,1 @@
+"""What every lab shares: declaring cases, running them, scoring them and `check`."""

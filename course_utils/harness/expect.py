@@ -1,0 +1,70 @@
+"""How a case says that an answer is wrong. Unlike `assert`, these survive `python -O`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from course_utils.graphs.behaviour import compare, mismatch
+from course_utils.harness.outcomes import Fault
+
+
+class Failure(Exception):
+    """The answer ran, and did not do what its contract says."""
+
+    fault = Fault.CONTRACT
+
+
+class BasicFailure(Failure):
+    """A failure that has nothing to do with what the case is about, so its hint would mislead."""
+
+    fault = Fault.GENERAL
+
+
+class Miscompile(Failure):
+    """A pass left a graph that is malformed, or that behaves differently."""
+
+    fault = Fault.MISCOMPILE
+
+
+def expect(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Failure(otherwise)
+
+
+def require(condition: object, otherwise: str) -> None:
+    """Like `expect`, for a rule that holds in every case."""
+    if not condition:
+        raise BasicFailure(otherwise)
+
+
+def expect_equal(actual: Any, expected: Any, what: str) -> None:
+    expect(actual == expected, f"Expected {what} to be {expected!r}, got {actual!r}.")
+
+
+def expect_close(actual: Any, expected: Any, what: str) -> None:
+    """Tensors, or nests of them, agree in shape and dtype, and in value up to rounding."""
+    found = mismatch(expected, actual)
+    expect(found is None, f"{what} has {found}.")
+
+
+def expect_same_behaviour(
+    original: Callable[..., Any], answer: Callable[..., Any], inputs: Sequence[Any], what: str
+) -> None:
+    found = compare(original, answer, inputs)
+    expect(found is None, f"{what} {found}.")
+
+
+def expect_rounded_once(actual: Tensor, exact: Tensor, what: str) -> None:
+    """A half-precision result is, on average, about as near to `exact` as its dtype can be."""
+    best = (exact.to(actual.dtype) - exact).abs().mean().item()
+    error = (actual - exact).abs().mean().item()
+    expect(error <= 1.1 * best, f"{what} is off by {error:.2g} on average; {best:.2g} is possible.")
+
+
+def expect_error(kind: type[Exception], function: Callable[..., Any], *args: Any) -> None:
+    try:
+        function(*args)
+    except kind:
+        return
+    raise Failure(f"Expected a {kind.__name__}, and the call went through.")

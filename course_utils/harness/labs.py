@@ -1,0 +1,204 @@
+"""How a lab declares its exercises, their points and their cases."""
+
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, TypeVar
+
+from course_utils.errors import CourseError
+from course_utils.requirements import Requirement
+
+VISIBLE = "course_utils.checks"
+
+Maker = Callable[[], Any]
+Numbers = dict[str, float]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Program:
+    """A case's function with inputs made for it, and what its judge `prepared` from them."""
+
+    function: Callable[..., Any]
+    inputs: dict[str, Any]
+    prepared: Any = None
+    seed: int = 0  # from which the inputs were drawn
+
+    @property
+    def args(self) -> list[Any]:
+        return list(self.inputs.values())
+
+
+@dataclass(frozen=True)
+class Judge:
+    """A way to try an answer on a program.
+
+    A case whose judge has `pays_after` earns marks only once a case of that `kind` has passed,
+    so that declining everything earns nothing. `prepare` does the work that needs no answer,
+    such as a capture. A grader does that once for a whole class.
+    """
+
+    try_on: Callable[[Any, Program], Numbers | None]
+    kind: str = ""
+    pays_after: str = ""
+    caption: str = ""  # shown above the program, where its role would not be plain
+    prepare: Callable[[Program], Any] = lambda program: None
+    direct: bool = False  # the function's first parameter is the answer, and has no maker
+
+    def gated(self, kind: str, opens: bool) -> "Judge":
+        """This judge as one of that `kind` if it `opens`, or else as one that pays after it."""
+        return replace(self, kind=kind) if opens else replace(self, pays_after=kind)
+
+
+# The judge of a case that takes the answer as its first parameter and tests it itself.
+DIRECT = Judge(lambda answer, program: program.function(answer, *program.args), direct=True)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One trial of an answer. Its function's name is its name, and the docstring is its hint."""
+
+    function: Callable[..., Any]
+    judge: Judge
+    makers: Mapping[str, Maker]
+    hint: str
+    weight: float = 1
+    margin: float = 0
+    hidden: bool = False
+    requires: tuple[Requirement, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__.replace("_", " ")
+
+    @property
+    def id(self) -> str:
+        return f"{self.name} (hidden)" if self.hidden else self.name
+
+    def make_program(self, seed: int = 0) -> Program:
+        names = list(inspect.signature(self.function).parameters)
+        if self.judge.direct:
+            names = names[1:]
+        return Program(self.function, {name: self.makers[name]() for name in names}, seed=seed)
+
+
+@dataclass
+class Exercise:
+    """One name that the student defines."""
+
+    name: str
+    points: int
+    makers: Mapping[str, Maker]
+    cases: list[Case] = field(default_factory=list)
+    requires: tuple[Requirement, ...] = ()
+
+    def case(
+        self, judge: Judge = DIRECT, *, weight: float = 1, margin: float = 0, **makers: Maker
+    ) -> Callable[[Function], Function]:
+        """Declare a visible case. Keywords say how to make the parameters of those names.
+
+        `margin` is how far, relatively, the numbers it returns may be from the reference's.
+        """
+
+        def declare(function: Function) -> Function:
+            inputs = {**self.makers, **makers}
+            hint = _hint(function)
+            self._add(Case(function, judge, inputs, hint, weight, margin, requires=self.requires))
+            return function
+
+        return declare
+
+    def like(
+        self, sibling: Callable[..., Any], judge: Judge | None = None, **makers: Maker
+    ) -> Callable[[Function], Function]:
+        """Declare a hidden case of a visible one's kind. What it leaves out, it inherits."""
+        model = next((case for case in self.cases if case.function is sibling), None)
+        if model is None:
+            raise ValueError(f"{sibling.__name__} is not a visible case of {self.name}.")
+
+        def declare(function: Function) -> Function:
+            case = replace(model, function=function, judge=judge or model.judge, hidden=True)
+            self._add(replace(case, makers={**model.makers, **makers}))
+            return function
+
+        return declare
+
+    def again(self, *siblings: Callable[..., Any]) -> None:
+        """Run visible cases (by default all) once more, hidden, on inputs from the course seed."""
+        for function in siblings or [case.function for case in self.cases if not case.hidden]:
+            self.like(function)(function)
+
+    def _add(self, case: Case) -> None:
+        if any(other.id == case.id for other in self.cases):
+            raise ValueError(f"{self.name} has two cases named {case.id!r}.")
+        self.cases.append(case)
+
+
+@dataclass
+class Lab:
+    """A notebook's exercises and written questions. `makers` make case inputs by name."""
+
+    name: str
+    makers: Mapping[str, Maker] = field(default_factory=dict)
+    requires: tuple[Requirement, ...] = ()
+    exercises: dict[str, Exercise] = field(default_factory=dict)
+    questions: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def module(self) -> str:
+        """The lab's name without its number, which names its module in each package."""
+        return self.name.partition("_")[2]
+
+    @property
+    def points(self) -> int:
+        """The autograded points."""
+        return sum(exercise.points for exercise in self.exercises.values())
+
+    def exercise(
+        self, name: str, points: int, requires: tuple[Requirement, ...] | None = None
+    ) -> Exercise:
+        """Declare an exercise. It may need less of the machine than the whole lab does."""
+        needed = self.requires if requires is None else requires
+        self.exercises[name] = Exercise(name, points, self.makers, requires=needed)
+        return self.exercises[name]
+
+    def question(self, name: str, points: int) -> None:
+        """Declare a written question, which a person marks."""
+        self.questions[name] = points
+
+    def copy(self) -> "Lab":
+        """A lab to which hidden cases can be added without `check` seeing them."""
+        copies = {name: replace(e, cases=list(e.cases)) for name, e in self.exercises.items()}
+        return replace(self, exercises=copies)
+
+
+@cache
+def all_labs(package: str = VISIBLE) -> dict[str, Lab]:
+    """The `LAB` of every module in a package of cases, by name, in course order."""
+    importlib.import_module("course_utils.torch_private")  # which refuses an unsupported torch
+    modules = pkgutil.iter_modules(importlib.import_module(package).__path__)
+    labs = [importlib.import_module(f"{package}.{module.name}").LAB for module in modules]
+    return {lab.name: lab for lab in sorted(labs, key=lambda lab: lab.name)}
+
+
+def lab_named(name: str) -> Lab:
+    """The lab with this name or number."""
+    for lab in all_labs().values():
+        if name == lab.name or lab.name.startswith(f"{name.zfill(2)}_"):
+            return lab
+    raise CourseError(f"There is no lab {name}. The labs: {', '.join(all_labs())}.")
+
+
+def lab_of(exercise: str) -> Lab:
+    """The lab that has this exercise. Exercise names are unique across the course."""
+    for lab in all_labs().values():
+        if exercise in lab.exercises:
+            return lab
+    raise CourseError(f"No lab has an exercise named {exercise!r}.")
+
+
+def _hint(function: Callable[..., Any]) -> str:
+    return " ".join((function.__doc__ or "").split())

@@ -1,0 +1,81 @@
+"""The record of a case, and the marks that records earn."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+
+from course_utils.harness.labs import Exercise, Numbers
+
+
+class Status(StrEnum):
+    """Of a case, or of an exercise. Only an exercise can be `PARTIAL`."""
+
+    PASSED = auto()
+    PARTIAL = auto()
+    FAILED = auto()
+    NOT_ATTEMPTED = auto()
+    TIMEOUT = auto()
+    CRASHED = auto()
+
+
+STOPPED = (Status.CRASHED, Status.TIMEOUT)
+
+
+class Fault(StrEnum):
+    """In which way an answer failed a case."""
+
+    CONTRACT = auto()  # it did not do what this case is about
+    MISCOMPILE = auto()  # the graph that it left is malformed, or behaves differently
+    RAISED = auto()
+    UNDEFINED_NAME = auto()
+    SYNTAX = auto()
+    GENERAL = auto()  # any case would have shown it, as with a hang or a missing return value
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one case made of one answer. It crosses between processes as JSON."""
+
+    status: Status
+    detail: str = ""  # for people only
+    inputs: str = ""
+    fault: Fault = Fault.CONTRACT  # if it did not pass
+    numbers: Numbers = field(default_factory=dict)
+
+    @property
+    def passed(self) -> bool:
+        return self.status == Status.PASSED
+
+    @property
+    def hint_applies(self) -> bool:
+        """For any other fault, the case's hint would mislead."""
+        return self.fault in (Fault.CONTRACT, Fault.MISCOMPILE, Fault.RAISED)
+
+
+OUT_OF_MEMORY = Outcome(Status.CRASHED, "It used more memory than is allowed.", fault=Fault.GENERAL)
+
+# An exercise's outcomes by case id.
+Outcomes = Mapping[str, Outcome]
+
+
+def score(exercise: Exercise, outcomes: Outcomes) -> float:
+    """The exercise's points, shared out by weight and rounded down to a hundredth."""
+    passed = [case for case in exercise.cases if case.id in outcomes and outcomes[case.id].passed]
+    unlocked = {""} | {case.judge.kind for case in passed}
+    earned = sum(case.weight for case in passed if case.judge.pays_after in unlocked)
+    share = earned / sum(case.weight for case in exercise.cases)
+    return math.floor(round(100 * exercise.points * share, 6)) / 100
+
+
+def status(exercise: Exercise, outcomes: Outcomes) -> Status:
+    seen = {outcome.status for outcome in outcomes.values()}
+    for fatal in STOPPED:
+        if fatal in seen:
+            return fatal
+    if Status.NOT_ATTEMPTED in seen and Status.PASSED not in seen:
+        return Status.NOT_ATTEMPTED
+    earned = score(exercise, outcomes)
+    if earned == exercise.points:
+        return Status.PASSED
+    return Status.PARTIAL if earned else Status.FAILED

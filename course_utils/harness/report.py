@@ -1,0 +1,123 @@
+"""An exercise's outcomes as text for a terminal and as HTML for a notebook."""
+
+import ast
+import inspect
+import re
+import textwrap
+from dataclasses import dataclass
+
+from jinja2 import Template
+from markupsafe import Markup, escape
+
+from course_utils.harness.labs import Case, Exercise
+from course_utils.harness.outcomes import Outcome, Outcomes, Status, score, status
+
+FAILURES_IN_FULL = 3
+
+_COLOURS = {Status.PASSED: "#009E73", Status.NOT_ATTEMPTED: "#999999"}
+_HTML = Template(
+    """\
+<div style="border-left: 4px solid {{ colour }}; padding: 0.2em 0.9em; line-height: 1.45">
+<b>{{ report.headline }}</b>
+{% if report.advice %}<div>{{ report.advice }}</div>{% endif %}
+{% for case, outcome in report.failures %}
+<details {{ "open" if loop.index <= report.in_full }} style="margin-top: 0.5em">
+<summary style="cursor: pointer"><b style="color: #D55E00">FAILED</b> {{ case.name }}</summary>
+<pre style="margin: 0.4em 1.2em; padding: 0.5em; background: #8882">
+{{- program(case, outcome) }}</pre>
+<div style="margin: 0 1.2em; white-space: pre-wrap">{{ outcome.detail }}</div>
+{% if outcome.hint_applies %}
+<div style="margin: 0.2em 1.2em">About this case: <i>{{ prose(case.hint) }}</i></div>
+{% endif %}
+</details>
+{% endfor %}
+</div>""",
+    autoescape=True,
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `check` shows. `start_with` names a failing answer that this one calls."""
+
+    exercise: Exercise
+    outcomes: Outcomes
+    start_with: str | None = None
+
+    @property
+    def status(self) -> Status:
+        return status(self.exercise, self.outcomes)
+
+    @property
+    def tally(self) -> str:
+        if self.status == Status.NOT_ATTEMPTED:
+            return "not attempted"
+        passed = sum(outcome.passed for outcome in self.outcomes.values())
+        total = len(self.exercise.cases)
+        if passed == total:
+            return "the case passes" if total == 1 else f"all {total} cases pass"
+        unpaid = passed > 0 and score(self.exercise, self.outcomes) == 0
+        return f"{passed} of {total} cases pass" + unpaid * ", but these earn nothing on their own"
+
+    @property
+    def headline(self) -> str:
+        return f"{self.exercise.name}: {self.tally}"
+
+    @property
+    def advice(self) -> str:
+        if self.status == Status.NOT_ATTEMPTED:
+            return next(o.detail for o in self.outcomes.values() if o.status == self.status)
+        if self.start_with:
+            return (
+                f"Start with {self.start_with}: this answer calls it, and it fails its own check."
+            )
+        return ""
+
+    @property
+    def failures(self) -> list[tuple[Case, Outcome]]:
+        if self.status == Status.NOT_ATTEMPTED:
+            return []
+        tried = [(case, self.outcomes[case.id]) for case in self.exercise.cases]
+        return [(case, outcome) for case, outcome in tried if not outcome.passed]
+
+    @property
+    def in_full(self) -> int:
+        """How many failures to unfold. The first case is the plainest: if it fails, start there."""
+        first_passes = self.outcomes[self.exercise.cases[0].id].passed
+        return FAILURES_IN_FULL if first_passes else 1
+
+    def __repr__(self) -> str:
+        lines = [self.headline, self.advice]
+        for index, (case, outcome) in enumerate(self.failures):
+            lines.append(f"FAILED  {case.name}")
+            if index < self.in_full:
+                lines.append(textwrap.indent(shown_program(case, outcome), "    "))
+                lines.append(textwrap.indent(outcome.detail, "  "))
+                if outcome.hint_applies:
+                    lines.append(f"  About this case: {case.hint}")
+        return "\n".join(filter(None, lines))
+
+    def _repr_html_(self) -> str:
+        colour = _COLOURS.get(self.status, "#D55E00")
+        tools = {"program": shown_program, "prose": with_code_spans}
+        return _HTML.render(report=self, colour=colour, **tools)
+
+
+def shown_program(case: Case, outcome: Outcome) -> str:
+    comments = textwrap.indent(f"{outcome.inputs}\n{case.judge.caption}".strip(), "# ")
+    return f"{comments}\n{describe_program(case)}".strip()
+
+
+def with_code_spans(text: str) -> Markup:
+    """The text as HTML, with what stands between backticks set as code."""
+    return Markup(re.sub(r"`(.+?)`", r"<code>\1</code>", str(escape(text))))
+
+
+def describe_program(case: Case) -> str:
+    """The body of the case's function, without its docstring."""
+    source = textwrap.dedent(inspect.getsource(case.function))
+    definition = ast.parse(source).body[0]
+    assert isinstance(definition, ast.FunctionDef)
+    first = definition.body[0]
+    start = first.end_lineno if ast.get_docstring(definition) else first.lineno - 1
+    return textwrap.dedent("\n".join(source.splitlines()[start:])).strip()

@@ -1,0 +1,1 @@
+"""Ways to try an answer on a program, for the cases of several labs."""

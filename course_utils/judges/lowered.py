@@ -1,0 +1,187 @@
+"""Judges for passes on lowered graphs, on one rank or on several simulated ones."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from course_utils.graphs import Pass, calls, op_name, propagate, shape_of, storage_id, until_quiet
+from course_utils.graphs.behaviour import Behaviour, difference, observe
+from course_utils.harness.expect import Miscompile, expect, expect_equal
+from course_utils.harness.inputs import describe_inputs
+from course_utils.harness.labs import Judge, Numbers, Program
+from course_utils.judges.passes import Tracer, apply_pass, run_pass
+from course_utils.serving.decoder import Decoder, Design, shard
+from course_utils.serving.lowering import lower
+from course_utils.serving.simulation import simulate_ranks
+
+# For each op's name, how many calls of it are left, or the shape of all their results.
+Remaining = int | tuple[int, ...]
+
+_TRACED: dict[Any, tuple[GraphModule, list[Any]]] = {}
+
+
+Graphs = list[tuple[GraphModule, list[Any]]]
+Caller = Callable[[Any, GraphModule, int], int]
+
+
+def decoder(length: int = 6, variant: type | None = None, **settings: Any) -> dict[str, Any]:
+    """The makers of a case's `model`, `tokens` and `positions`.
+
+    `variant` is a subclass of one of the decoder's parts, which takes that part's place.
+    """
+    design = Design(**settings)
+
+    def model() -> Decoder:
+        made = Decoder(design)
+        for part in made.modules():
+            if variant and type(part) is variant.__base__:
+                part.__class__ = variant
+        return made
+
+    return {
+        "model": model,
+        "tokens": partial(torch.randint, design.vocabulary, (design.batch, length)),
+        "positions": partial(torch.arange, length),
+    }
+
+
+def traced_once(trace: Tracer, program: Program, *variant: Any) -> tuple[GraphModule, list[Any]]:
+    """A copy of what `trace` gave for this case the first time. Tracing a model takes seconds."""
+    key = program.function, describe_inputs(program), program.seed, variant
+    if key not in _TRACED:
+        _TRACED[key] = trace(program)
+    gm, inputs = _TRACED[key]
+    return copy.deepcopy(gm), inputs
+
+
+def lowered(program: Program, frozen: bool = False, rank: int = 0) -> tuple[GraphModule, list[Any]]:
+    return traced_once(lambda p: lower(p.function, *p.args, frozen=frozen), program, frozen, rank)
+
+
+def frozen(program: Program) -> tuple[GraphModule, list[Any]]:
+    return lowered(program, frozen=True)
+
+
+def rewrites(
+    count: int, trace: Tracer = lowered, repeat: bool = False, **remaining_ops: Remaining
+) -> Judge:
+    """The pass reports `count`, keeps behaviour, and leaves these calls (`calls=` for all ops).
+
+    With `repeat` it runs until it reports 0, and its counts are added up.
+    """
+
+    def try_on(a_pass: Pass, program: Program) -> Numbers:
+        made = _apply(a_pass, program, repeat)
+        expect_equal(made, count, "the number that the pass returns")
+        expect_remaining(program.prepared[0], remaining_ops)
+        return {"rewrites": made}
+
+    return Judge(try_on, kind="rewrite", caption=_caption(trace), prepare=trace)
+
+
+def behaves(trace: Tracer = lowered, repeat: bool = False) -> Judge:
+    """The graph behaves as before. Declining and rewriting correctly both pass."""
+
+    def try_on(a_pass: Pass, program: Program) -> None:
+        _apply(a_pass, program, repeat)
+
+    return Judge(try_on, pays_after="rewrite", caption=_caption(trace), prepare=trace)
+
+
+def declines(trace: Tracer = lowered) -> Judge:
+    """The pass rewrites nothing, where a rewrite would be right in value but would add work."""
+
+    def try_on(a_pass: Pass, program: Program) -> None:
+        before = program.prepared[0].code
+        made = _apply(a_pass, program, repeat=False)
+        unchanged = made == 0 and program.prepared[0].code == before
+        expect(unchanged, "The results are right, but the contract says to leave this one alone.")
+
+    return Judge(try_on, pays_after="rewrite", caption=_caption(trace), prepare=trace)
+
+
+def expect_remaining(gm: GraphModule, remaining_ops: dict[str, Remaining]) -> None:
+    if not all(isinstance(wanted, int) for wanted in remaining_ops.values()):
+        propagate(gm)
+    for name, wanted in remaining_ops.items():
+        nodes = [node for node in calls(gm) if name in ("calls", op_name(node))]
+        if isinstance(wanted, int):
+            what = "calls" if name == "calls" else f"calls of {name}"
+            expect_equal(len(nodes), wanted, f"the number of {what} afterwards")
+        else:
+            expect_equal(set(map(shape_of, nodes)), {wanted}, f"the shapes that {name} gives")
+
+
+def _apply(a_pass: Pass, program: Program, repeat: bool) -> int:
+    gm, inputs = program.prepared
+    whole: Pass = (lambda gm: until_quiet(gm, a_pass)[0]) if repeat else a_pass
+    with torch.no_grad():
+        count = apply_pass(whole, gm, inputs)
+        outputs = [
+            value for value in observe(gm.forward, inputs).outputs if isinstance(value, Tensor)
+        ]
+    shared = set(map(storage_id, gm.buffers())) & set(map(storage_id, outputs))
+    expect(not shared, "The graph now returns a constant, which a caller could write to.")
+    return count
+
+
+def _caption(trace: Tracer) -> str:
+    return "The parameters are frozen." if trace is frozen else ""
+
+
+def with_ranks(answer: Any, gm: GraphModule, ranks: int) -> int:
+    return answer(gm, ranks)
+
+
+def on_ranks(
+    count: int | None, ranks: int = 2, call: Caller = with_ranks, **remaining_ops: Remaining
+) -> Judge:
+    """Every rank's graph behaves as before. Unless `count` is None, the pass also reports that
+    many rewrites and leaves these calls.
+    """
+
+    def prepare(program: Program) -> tuple[Graphs, list[Behaviour]]:
+        graphs = [lowered(_for_rank(program, rank, ranks), rank=rank) for rank in range(ranks)]
+        return graphs, _observe(graphs)[0]
+
+    def try_on(answer: Any, program: Program) -> Numbers | None:
+        graphs, before = program.prepared
+        counts = [run_pass(lambda gm: call(answer, gm, ranks), gm) for gm, _ in graphs]
+        try:
+            after, sent = _observe(graphs)
+        except Exception as error:
+            raise Miscompile(
+                f"The rewritten graph raises {type(error).__name__}: {error}"
+            ) from error
+        for rank, found in enumerate(map(difference, before, after)):
+            if found:
+                raise Miscompile(f"On rank {rank}, the rewritten graph {found}.")
+        if count is None:
+            return None
+        expect_equal(counts[0], count, "the number that the pass returns")
+        expect_remaining(graphs[0][0], remaining_ops)
+        return {"rewrites": counts[0], "bytes sent": sent[0]}
+
+    caption = f"There are {ranks} ranks. Inputs named x or y differ from rank to rank."
+    return Judge(try_on, caption=caption, prepare=prepare).gated("rewrite", opens=bool(count))
+
+
+def _for_rank(program: Program, rank: int, ranks: int) -> Program:
+    def own(name: str, value: Any) -> Any:
+        if isinstance(value, Decoder):
+            return shard(value, rank, ranks)
+        return torch.randn_like(value) if name in ("x", "y") else value
+
+    return replace(program, inputs={name: own(name, v) for name, v in program.inputs.items()})
+
+
+def _observe(graphs: Graphs) -> tuple[list[Behaviour], list[int]]:
+    return simulate_ranks(
+        lambda rank: observe(graphs[rank][0].forward, graphs[rank][1]), len(graphs)
+    )

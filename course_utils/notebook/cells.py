@@ -1,0 +1,142 @@
+"""A notebook's cells: reading them from a file, and the global names that each reads and binds."""
+
+import json
+import math
+import re
+import symtable
+import textwrap
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from course_utils.files import decode
+from course_utils.notes import Note, NoteKind, Refused
+
+MAX_MEGABYTES = 200  # of the file, with its outputs
+MAX_CELLS = 2000
+MAX_CHARS = 2_000_000  # in the cells' own text
+MAX_NESTING = 100
+
+
+_FILE = "<a notebook cell>"
+_DEFINITION = re.compile(
+    r"^(?:(?:def|class)[ \t]+(\w+)|(\w+)[ \t]*[:=]|from[ \t]+\S+[ \t]+import[ \t](.*))",
+    re.MULTILINE,
+)
+
+warnings.filterwarnings("ignore", module=_FILE)  # a student's odd escapes are not our concern
+
+
+@dataclass(frozen=True)
+class Cell:
+    number: int  # from 1, counting cells of every kind
+    source: str
+    is_code: bool
+
+    @property
+    def names(self) -> frozenset[str]:
+        """What the cell defines, assigns or imports, or seems to if it is broken."""
+        return names_in(self.source).binds
+
+
+@dataclass(frozen=True)
+class Names:
+    reads: frozenset[str]
+    binds: frozenset[str]
+    is_exact: bool = True  # False if the source is not plain Python, and the names are guesses
+
+
+@lru_cache(maxsize=2048)
+def names_in(source: str) -> Names:
+    source = textwrap.dedent(source)  # as IPython does
+    try:
+        symbols = list(_global_symbols(symtable.symtable(source, _FILE, "exec")))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        definitions = " ".join(" ".join(groups) for groups in _DEFINITION.findall(source))
+        return Names(_words(source), _words(definitions), is_exact=False)
+    reads = {symbol.get_name() for symbol in symbols if symbol.is_referenced()}
+    # `torch.ops.course.cube` needs the cell that defines `cube`.
+    reads.update(re.findall(r"\bops\.\w+\.(\w+)", source))
+    binds = {s.get_name() for s in symbols if s.is_assigned() or s.is_imported()}
+    return Names(frozenset(reads), frozenset(binds))
+
+
+def read_cells(path: Path) -> list[Cell]:
+    """The cells of a notebook, however it was saved. A file that cannot be used is `Refused`."""
+    raw = _raw_cells(path)
+    _expect_at_most(MAX_CELLS, len(raw), "cells", path)
+    cells = [
+        Cell(number, _text(cell.get("source"), number, path), cell.get("cell_type") == "code")
+        for number, cell in enumerate(raw, start=1)
+    ]
+    _expect_at_most(MAX_CHARS, sum(len(c.source) for c in cells), "characters in cells", path)
+    return cells
+
+
+def read_attachments(path: Path) -> list[Any]:
+    """For a file that `read_cells` accepts, the images that were pasted into each cell, if any."""
+    return [cell.get("attachments") for cell in _raw_cells(path)]
+
+
+def _raw_cells(path: Path) -> list[dict[str, Any]]:
+    content = _json(path)
+    cells = content.get("cells") if isinstance(content, dict) else None
+    if not isinstance(cells, list) or not all(isinstance(cell, dict) for cell in cells):
+        raise _refusal(NoteKind.NO_CELLS, path)
+    return cells
+
+
+def _json(path: Path) -> Any:
+    too_deep = _refusal(NoteKind.TOO_DEEP, path, limit=MAX_NESTING)
+    try:
+        _expect_at_most(MAX_MEGABYTES, math.ceil(path.stat().st_size / 1e6), "MB", path)
+        if not path.is_file():
+            raise _refusal(NoteKind.NOT_A_FILE, path)
+        content = json.loads(decode(path.read_bytes()))
+    except OSError as error:
+        raise _refusal(NoteKind.UNREADABLE, path, reason=error.strerror) from None
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise _refusal(NoteKind.NOT_JSON, path, reason=str(error)) from None
+    level = [content]
+    for _ in range(MAX_NESTING):
+        level = [part for value in level for part in _containers_in(value)]
+    if level:
+        raise too_deep
+    return content
+
+
+def _containers_in(value: Any) -> list[Any]:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
+    return [part for part in parts if isinstance(part, dict | list)]
+
+
+def _text(source: Any, number: int, path: Path) -> str:
+    lines = source if isinstance(source, list) else ["" if source is None else source]
+    if not all(isinstance(line, str) for line in lines):
+        raise _refusal(NoteKind.CELL_NOT_TEXT, path, cell=number)
+    # JSON can spell half of a surrogate pair, which no file or pipe would take.
+    return re.sub(r"[\ud800-\udfff]", "?", re.sub(r"\r\n?", "\n", "".join(lines)))
+
+
+def _expect_at_most(limit: int, amount: int, unit: str, path: Path) -> None:
+    if amount > limit:
+        raise _refusal(NoteKind.OVER_LIMIT, path, amount=amount, unit=unit, limit=limit)
+
+
+def _refusal(kind: NoteKind, path: Path, **fields: Any) -> Refused:
+    return Refused(Note(kind, file=path.name, **fields))
+
+
+def _global_symbols(table: symtable.SymbolTable) -> Iterator[symtable.Symbol]:
+    yield from (symbol for symbol in table.get_symbols() if symbol.is_global())
+    for child in table.get_children():
+        yield from _global_symbols(child)
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", text))

@@ -1,1 +1,0 @@
-"""The ready-made pieces that single labs build on: kernels, wiring and worked examples."""

@@ -1,0 +1,181 @@
+"""The process that runs a student's code. It replies in JSON: once ready, then after each step."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import pickle
+import random
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy
+import psutil
+import torch
+
+from course_utils.files import WITHHELD
+from course_utils.forking import start_autograd_without_threads
+from course_utils.harness.check import CellError
+from course_utils.harness.labs import VISIBLE, Lab, all_labs
+from course_utils.harness.outcomes import OUT_OF_MEMORY, Fault, Outcome, Status
+from course_utils.harness.running import PreparedCase, is_out_of_memory
+from course_utils.headless import headless
+from course_utils.sandbox.confinement import Confinement
+from course_utils.sandbox.protocol import Job, Plan
+from course_utils.sandbox.shell import make_shell
+from course_utils.sandbox.side_effects import Shadowing, Snapshot
+from course_utils.torch_private import fresh_compiler, keep_compiler_files_in
+
+
+@cache
+def warm_up() -> None:
+    """Do, once for all labs, what torch and the pictures leave to their first use."""
+    start_autograd_without_threads()
+    importlib.import_module("course_utils.views")
+    # Where tqdm is installed, even a hidden bar starts a thread, which bars a network namespace.
+    torch.hub.tqdm.monitor_interval = 0
+    with fresh_compiler(), torch.enable_grad():
+        attend = torch.nn.functional.scaled_dot_product_attention
+        x = torch.ones(1, 1, 2, 2, requires_grad=True)
+        torch.compile(lambda x: attend(x, x, x.sin()), backend="aot_eager")(x).sum().backward()
+
+
+class LabRunner:
+    """All that is the same for every student: the lab's set-up, and its cases made ready."""
+
+    def __init__(self, plan: Plan) -> None:
+        warm_up()
+        lab = lab_with_cases(plan.cases, plan.lab)
+        self._shell = make_shell()
+        with headless():
+            self._shell.load_cell(plan.setup).raise_error()
+        self._cases = {
+            (name, case.id): PreparedCase(case, plan.seed)
+            for name, exercise in lab.exercises.items()
+            for case in exercise.cases
+        }
+        self._confinement = Confinement(lab.requires)
+        self._snapshot = Snapshot()
+
+    @headless()
+    def work(self, job: Job, scratch: str) -> None:
+        """Do one job, and end the process."""
+        replies, pid = os.dup(1), os.getpid()
+        write, dumps = os.write, json.dumps
+
+        def send(reply: dict[str, Any]) -> None:
+            if os.getpid() != pid:  # the student's code forked, and this is the copy
+                os._exit(0)
+            write(replies, f"{dumps(reply)}\n".encode())
+
+        try:
+            send({"pid": pid, "gaps": self._enter_sandbox(job, scratch)})
+            for outcome in self._steps(job, scratch):
+                send(asdict(OUT_OF_MEMORY if _peak_bytes() > job.memory_bytes else outcome))
+        except Exception as error:
+            send({"failure": _one_line(error)})
+        finally:
+            os._exit(0)  # without waiting for threads or exit handlers that the notebook left
+
+    def _enter_sandbox(self, job: Job, scratch: str) -> list[str]:
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        for standard in range(3):
+            os.dup2(nowhere, standard)
+        os.chdir(scratch)
+        sys.path.append(scratch)
+        tempfile.tempdir = scratch
+        for name in ("HOME", "TMPDIR", "TEMP", "TMP"):
+            os.environ[name] = scratch
+        keep_compiler_files_in(scratch)
+        random.seed(0)
+        numpy.random.seed(0)
+        return self._confinement.apply(Path(scratch), job.private, job.memory_bytes)
+
+    def _steps(self, job: Job, scratch: str) -> Iterator[Outcome]:
+        shadowing = Shadowing(self._shell.user_ns, {name for name, _ in self._cases})
+        for source, only_definitions in job.cells:
+            yield self._run_cell(source, only_definitions)
+            shadowing.note_definitions()
+        for name, case_id in job.cases:
+            _reopen_output()
+            self._snapshot.restore()
+            os.chdir(scratch)
+            with shadowing.undone_for(name):
+                yield self._cases[name, case_id].run(name, self._shell.user_ns)
+
+    def _run_cell(self, source: str, only_definitions: bool) -> Outcome:
+        _reopen_output()
+        try:
+            result = self._shell.load_cell(source, only_definitions)
+        except Exception:
+            os._exit(1)  # the cell has broken IPython itself
+        error = result.error_before_exec or result.error_in_exec
+        if error is None or isinstance(error, CellError):
+            return Outcome(Status.PASSED)
+        if is_out_of_memory(error):
+            return OUT_OF_MEMORY
+        fault = Fault.SYNTAX if result.error_before_exec else Fault.RAISED
+        return Outcome(Status.FAILED, _one_line(error), fault=fault)
+
+
+def _reopen_output() -> None:
+    """A cell may have closed or replaced these."""
+    if _nowhere().closed:
+        _nowhere.cache_clear()
+    sys.stdout = sys.stderr = _nowhere()
+
+
+@cache
+def _nowhere() -> Any:
+    return Path(os.devnull).open("w", errors="replace")
+
+
+def _peak_bytes() -> int:
+    """The reaper looks only now and then. This makes a short peak count every time."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def _one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:300]
+
+
+def lab_with_cases(package: str, name: str) -> Lab:
+    """Hidden cases come without their source. Afterwards no withheld package can be imported."""
+    lab = (
+        all_labs()[name]
+        if package == VISIBLE
+        else _load_without_source(f"{package}.{name.partition('_')[2]}")
+    )
+    withheld = [path.name for path in WITHHELD]
+    for module in [module for module in sys.modules if module.partition(".")[0] in withheld]:
+        del sys.modules[module]
+    sys.modules.update(dict.fromkeys(withheld))  # type: ignore[arg-type]
+    return lab
+
+
+def _load_without_source(name: str) -> Lab:
+    """Dynamo imports the module of a function that it traces, and reads its file if it has one."""
+    spec = importlib.util.find_spec(name)
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError(f"{name} is missing.")
+    module = sys.modules["_cases"] = ModuleType("_cases")
+    exec(compile(Path(spec.origin).read_bytes(), "<hidden cases>", "exec"), vars(module))
+    return module.LAB
+
+
+if __name__ == "__main__":
+    _job = pickle.load(sys.stdin.buffer)
+    with contextlib.redirect_stdout(sys.stderr):
+        _runner = LabRunner(_job.plan)
+    _runner.work(_job, scratch=sys.argv[1])

@@ -1,0 +1,70 @@
+"""What passes between the grader and the processes that run student code.
+
+A plan and a job go out as pickles. Replies come back as JSON, since student code can write them.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from course_utils.harness.labs import VISIBLE
+
+DISK_BYTES = 2 * 10**9
+
+
+@dataclass(frozen=True)
+class Limits:
+    cell_seconds: float = 60
+    case_seconds: float = 30
+    notebook_seconds: float = 1800
+    memory_megabytes: float = 4000
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Which package of cases to run, on which inputs, and within which limits."""
+
+    cases: str = VISIBLE
+    seed: int = 0
+    limits: Limits = Limits()
+    private: tuple[str, ...] = ()  # kept from student code, even if inside a system folder
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What all the jobs of one lab share. A fork server gets ready for it once."""
+
+    lab: str
+    setup: str  # the source of the cell that runs before any of the student's
+    cases: str
+    seed: int
+
+
+@dataclass(frozen=True)
+class Job:
+    """What one worker is to run: cells, and then cases."""
+
+    plan: Plan
+    cells: list[tuple[str, bool]]  # each one's source, and whether only its definitions are run
+    cases: list[tuple[str, str]]  # each one's exercise and id
+    memory_bytes: int
+    private: tuple[str, ...]
+
+
+class Ending(Enum):
+    """Why a worker stopped replying. The name crosses the pipe. The value follows "Cell 3 ..."."""
+
+    TIMED_OUT = "did not finish in {seconds:g} seconds"
+    EXITED = "ended the Python process"
+    KILLED = "was killed"
+    DISMISSED = "was dismissed"
+    OUT_OF_MEMORY = "used more memory than is allowed"
+    OUT_OF_DISK = "wrote more to disk than is allowed"
+    GARBLED = "wrote nonsense to the grader"
+
+
+class Stopped(Exception):
+    """The worker will not reply."""
+
+    def __init__(self, ending: Ending, seconds: float = 0) -> None:
+        super().__init__(ending.value.format(seconds=seconds))
+        self.ending = ending

@@ -1,0 +1,15 @@
+"""What a warm kernel has done before it starts. Importing this does it."""
+
+import gc
+from importlib import import_module
+
+from course_utils.harness.labs import all_labs
+from course_utils.sandbox.lab_runner import warm_up
+
+gc.disable()
+warm_up()
+all_labs()
+for name in ("ipykernel.kernelapp", "torch._inductor.compile_fx", "tests.warm_kernels"):
+    import_module(name)
+gc.freeze()
+gc.enable()
