@@ -3,17 +3,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 LAB ?=
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup \
+	$(if $(LAB),--lab $(LAB))
 
-.PHONY: start test lint browser demo benchmark
+.PHONY: start quick test lint browser demo benchmark
 
 start: $(INSTALLED)
 	$(BIN)/compile-course start
 
+quick: lint
+	$(PYTEST) -m 'not slow' tests
+
 test: lint browser
 	rm -rf build/solved
 	$(BIN)/compile-grader build --solved build/solved
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup \
-		--nbval-lax --nbval-current-env --nbval-cell-timeout 300 $(if $(LAB),--lab $(LAB)) \
+	$(PYTEST) --nbval-lax --nbval-current-env --nbval-cell-timeout 300 \
 		tests notebooks/*.ipynb build/solved
 
 lint: $(INSTALLED)
@@ -27,9 +31,10 @@ browser: $(INSTALLED)
 	$(BIN)/python -c 'from tests.browser import find_chromium; exit(not find_chromium())' \
 		|| $(BIN)/playwright install chromium
 
+# The sample class has handed in every lab. This grades the first six.
 demo: $(INSTALLED)
 	$(BIN)/python -m tests.sample_class demo/submissions
-	$(BIN)/compile-grader grade demo/submissions --course demo/course
+	$(BIN)/compile-grader grade demo/submissions --course demo/course $(addprefix --lab=,1 2 3 4 5 6)
 
 benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks.labs

@@ -7,7 +7,7 @@ import pytest
 from course_utils.errors import CourseError
 from course_utils.harness.labs import lab_named
 from tests import collect_rarely
-from tests.warm_kernels import use_warm_kernels
+from tests.warm_processes import use_warm_kernels
 
 os.environ["PYTHONSTARTUP"] = collect_rarely.__file__
 

@@ -6,12 +6,13 @@ It runs in the student's kernel, beside the references, with no limits of its ow
 import importlib
 import sys
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from autograder.engine.grader import held_to_reference
 from course_utils.errors import CourseError
 from course_utils.harness.labs import Exercise, all_labs, lab_of
-from course_utils.harness.outcomes import Outcomes, score
+from course_utils.harness.outcomes import Outcome, Outcomes, score
 from course_utils.harness.running import run_case, run_exercise
 from course_utils.requirements import shortfall
 
@@ -28,12 +29,18 @@ def outcomes_beside_reference(name: str, namespace: Mapping[str, Any], seed: int
     """Run every case in this process, and hold the numbers returned to the reference's."""
     exercise = _with_hidden_cases(name)
     outcomes = run_exercise(exercise, namespace, seed)
-    references = vars(importlib.import_module(f"solutions.{lab_of(name).module}"))
     for case in exercise.cases:
         if outcomes[case.id].numbers:
-            expected = run_case(name, case, references, seed)
+            expected = _reference_outcome(name, case.id, seed)
             outcomes[case.id] = held_to_reference(case, outcomes[case.id], expected)
     return outcomes
+
+
+@cache
+def _reference_outcome(name: str, case_id: str, seed: int) -> Outcome:
+    case = next(case for case in _with_hidden_cases(name).cases if case.id == case_id)
+    references = vars(importlib.import_module(f"solutions.{lab_of(name).module}"))
+    return run_case(name, case, references, seed)
 
 
 def _with_hidden_cases(name: str) -> Exercise:

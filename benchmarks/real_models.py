@@ -8,19 +8,20 @@ from torch import Tensor
 
 from course_utils.capstone.backend import Backend
 from course_utils.capstone.models import greedy_tokens, load_llama, load_resnet, top_classes
+from course_utils.torch_private.inductor import config as inductor_config
 from course_utils.torch_private.inductor import empty_cache
 from solutions.capstone import choose_passes, time_fairly
 
 ROUNDS = 41
 
 
-def from_a_cold_cache(compiled: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+def from_a_cold_cache(compiled: Callable[[Tensor], Any], freezing: bool) -> Callable[[Tensor], Any]:
     """Or one candidate would find kernels that another had compiled."""
     is_first = [True]
 
     def call(x: Tensor) -> Any:
         if is_first and is_first.pop():
-            with empty_cache():
+            with empty_cache(), inductor_config.patch(freezing=freezing):  # Dynamo reads it too
                 return compiled(x)
         return compiled(x)
 
@@ -34,11 +35,17 @@ def main() -> None:
         torch.compiler.reset()
         example = load()
         alone, feeding = Backend(choose_passes(False)), Backend(choose_passes(True), inductor=True)
-        backends: dict[str, Any] = {"Inductor": "inductor", "ours": alone, "both": feeding}
+        ways: dict[str, dict[str, Any]] = {
+            "Inductor": {},
+            "frozen": {"options": {"freezing": True}},
+            "ours": {"backend": alone},
+            "both": {"backend": feeding},
+        }
         candidates: dict[str, Any] = {"eager": example.model}
-        for name, backend in backends.items():
-            compiled = torch.compile(example.model, backend=backend, fullgraph=True)
-            candidates[name] = from_a_cold_cache(compiled)
+        for name, settings in ways.items():
+            # A model of its own, so that Dynamo's cache and the freezing of one touch no other.
+            compiled = torch.compile(load().model, fullgraph=True, **settings)
+            candidates[name] = from_a_cold_cache(compiled, freezing=name == "frozen")
         times = time_fairly(candidates, example.input, ROUNDS)
         expected = answer(example.model, example)
         print(f"{example.name}: {example.describe(expected)}\n  {dict(+feeding.rewrites)}")

@@ -1,7 +1,4 @@
-"""Import paths of earlier releases. Saved notebooks use them, so none is ever taken out.
-
-To move a module, add its old path here. Importing that gives a module with its homes' names.
-"""
+"""Import paths of earlier releases. Saved notebooks use them, so none is ever taken out."""
 
 import importlib
 import sys
@@ -10,18 +7,18 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# In each package, the modules that now hold what an old module held.
+# In each package: an old path, and the modules that now hold its names.
 _HOMES = {
     "course_utils": {
         "capstone.borrowing": ["saved_passes"],
-        "capstone.editing": ["graphs", "capstone.passes"],
+        "capstone.editing": ["_moved", "capstone.passes", "graphs"],
         "capstone.tuning": ["capstone.passes"],
         "checking.cells": ["harness.check"],
-        "checking.describing": ["harness.report", "harness.inputs"],
+        "checking.describing": ["harness.inputs", "harness.report"],
         "checking.expect": ["harness.expect"],
         "checking.inputs": ["harness.inputs"],
         "checking.labs": ["harness.labs"],
-        "checking.lowered": ["judges.lowered", "harness.inputs"],
+        "checking.lowered": ["harness.inputs", "judges.lowered"],
         "checking.on_ranks": ["judges.lowered"],
         "checking.outcomes": ["harness.outcomes"],
         "checking.passes": ["judges.passes"],
@@ -38,9 +35,11 @@ _HOMES = {
         "finding.search": ["fuzzer.programs", "fuzzer.search"],
         "finding.trying": ["fuzzer.eager_comparison"],
         "finding.writing": ["fuzzer.program_writer"],
+        "graphs.modules": ["graphs"],
         "graphs.training": ["graphs.capture"],
+        "graphs.values": ["graphs"],
         "isolation.confinement": ["sandbox.confinement"],
-        "isolation.keeper": ["sandbox.protocol", "sandbox.process_reaper"],
+        "isolation.keeper": ["sandbox.process_reaper", "sandbox.protocol"],
         "isolation.linux": ["sandbox.linux"],
         "isolation.parent": ["sandbox.fork_server"],
         "isolation.readable": ["sandbox.confinement"],
@@ -101,15 +100,15 @@ _HOMES = {
         "grading.results": ["results", "store.result_files"],
         "lms.assignment": ["intake.downloads"],
         "lms.matching": ["export.marks"],
-        "lms.names": ["results", "intake.downloads"],
+        "lms.names": ["intake.downloads", "results"],
         "lms.origins": ["store.students"],
         "lms.returning": ["export.uploads"],
-        "lms.roster": ["store.students", "results", "intake.roster"],
+        "lms.roster": ["intake.roster", "results", "store.students"],
         "lms.staging": ["intake.downloads"],
         "lms.unpacking": ["intake.archives"],
         "reports.class_report": ["export.pages"],
         "reports.entries": ["export.marks", "store.students"],
-        "reports.export": ["export.tables", "export.course_export"],
+        "reports.export": ["export.course_export", "export.tables"],
         "reports.feedback": ["export.pages"],
         "reports.marks": ["store.gradebook"],
         "reports.pages": ["export.pages"],
@@ -121,26 +120,30 @@ _HOMES = {
         "shipping.project": ["shipping.packages"],
     },
 }
-MOVED = {
+MOVED = {"autograder.files": ["course_utils.files"]} | {
     f"{package}.{old}": [f"{package}.{home}" for home in homes]
     for package, table in _HOMES.items()
     for old, homes in table.items()
 }
+_OLD_FOLDERS = {path.rpartition(".")[0] for path in MOVED}
 
-# In an old module, each old name with today's.
+# Under an old path, each of these old names stands for today's.
 RENAMED = {
-    "course_utils.capstone.editing": {"sweep": "tidy"},
-    "course_utils.checking.lowered": {"Left": "Remaining", "expect_left": "expect_remaining"},
-    "course_utils.serving.outputs": {
-        "Promise": "OutputLayout",
-        "keeping": "restoring_outputs",
-        "promises": "output_layouts",
-    },
-    "course_utils.serving.stages": {"Pass": "NamedPass"},
-    "course_utils.watching": {"nobody_is_watching": "is_headless"},
+    "Left": "Remaining",
+    "Pass": "NamedPass",
+    "expect_left": "expect_remaining",
+    "nobody_is_watching": "is_headless",
+    "sweep": "tidy",
+    "write_whole": "write_atomically",
+    "Promise": "OutputLayout",
+    "keeping": "restoring_outputs",
+    "promises": "output_layouts",
 }
 
-_OLD_FOLDERS = {path.rpartition(".")[0] for path in MOVED}
+
+def hold(before: Any, tensor: Any, like: Any = None) -> Any:
+    """`add_constant`, as `capstone.editing` had it."""
+    return importlib.import_module("course_utils.graphs").add_constant(before, tensor)
 
 
 class _OldPaths(MetaPathFinder, Loader):
@@ -155,7 +158,8 @@ class _OldPaths(MetaPathFinder, Loader):
         names = vars(module)
         for home in map(importlib.import_module, MOVED.get(module.__name__, [])):
             names |= {name: value for name, value in vars(home).items() if name[0] != "_"}
-        names |= {old: names[new] for old, new in RENAMED.get(module.__name__, {}).items()}
+        names |= {old: names[new] for old, new in RENAMED.items() if new in names}
+        names |= {f"MOST_{name[4:]}": names[name] for name in names if name.startswith("MAX_")}
 
 
 def install() -> None:

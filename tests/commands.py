@@ -17,6 +17,7 @@ import autograder.grade.command  # noqa: F401  (before `Workers` is patched, so 
 from autograder.cli import app as grader_app
 from course_utils.commands.cli import app as course_app
 from course_utils.sandbox.workers import Workers
+from tests.warm_processes import run_nbgrader
 
 APPS = {"compile-course": course_app, "compile-grader": grader_app}
 
@@ -34,11 +35,13 @@ def command_line(command, *args):
 
 
 def run(command, *args, cwd=None, status=0, new_process=False, env=None, **options):
-    """A new process costs seconds. nbgrader gets one, as does anything with `env` or options."""
-    if new_process or env or options or command not in APPS:
+    """A new process costs seconds, so a command gets one only if asked, or for `env` or options."""
+    if new_process or env or options:
         settings = {"cwd": cwd, "env": os.environ | (env or {}), **options}
         line = command_line(command, *args)
         done = subprocess.run(line, capture_output=True, text=True, **settings)
+    elif command == "nbgrader":
+        done = run_nbgrader(list(map(str, args)), cwd)
     else:
         done = _run_here(APPS[command], list(map(str, args)), cwd or Path.cwd())
     assert done.returncode == status, done.stdout + done.stderr

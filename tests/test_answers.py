@@ -8,6 +8,8 @@ from course_utils.harness.outcomes import Fault, score
 from course_utils.harness.running import PreparedCase, run_case
 from tests.answers import answers_of, namespace_with
 
+pytestmark = pytest.mark.slow
+
 LABS = all_labs("autograder.hidden").values()
 SEED = 7
 

@@ -16,6 +16,8 @@ from course_utils.torch_private import fresh_compiler
 from solutions import CompilerBackend
 from solutions.backend import DEFAULTS
 
+pytestmark = pytest.mark.slow
+
 with_ranks = pytest.mark.skipif(not can_run_ranks(), reason="needs fork and gloo")
 either_way = pytest.mark.parametrize("freezing", [False, True], ids=["plain", "frozen"])
 

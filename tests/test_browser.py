@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from autograder.build.references import code_reference
@@ -12,6 +13,8 @@ from tests.commands import run
 from tests.courses import grade, new_course, page, rows
 from tests.hard_submissions import FILE, LAB, QUESTION
 from tests.notebooks import answers_only, save
+
+pytestmark = pytest.mark.slow
 
 expect.set_options(timeout=1000 * SECONDS)
 

@@ -37,6 +37,7 @@ def test_a_malformed_lesson_is_explained(lab, text, cause):
         parse_lesson(text, lab)
 
 
+@pytest.mark.slow
 def test_a_rebuild_mends_stale_text_but_never_takes_an_answer(tmp_path):
     path, *_ = writing.write_student_notebooks(tmp_path)
     assert writing.write_student_notebooks(tmp_path) == []

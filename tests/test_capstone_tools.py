@@ -18,6 +18,8 @@ from course_utils.torch_private import fresh_compiler
 from solutions.capstone import choose_passes
 from tests.notebooks import handed_in, save
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("transformers")
 
 

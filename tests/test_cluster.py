@@ -14,7 +14,7 @@ from tests.hard_submissions import LAB, ROWS, hand_in, solved
 from tests.notebooks import save
 
 distributed = pytest.importorskip("distributed")
-pytestmark = pytest.mark.xdist_group("cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
 
 
 @pytest.fixture(scope="module")

@@ -21,6 +21,7 @@ from tests.courses import entries, grade, new_course
 from tests.hard_submissions import hand_in
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(sys.platform != "linux", reason="confinement needs Linux"),
     pytest.mark.xdist_group("confinement"),
 ]

@@ -22,7 +22,7 @@ from course_utils.sandbox.workers import Replies, Workers
 from tests.hard_submissions import LAB, around, reference, solved
 from tests.notebooks import save
 
-pytestmark = pytest.mark.xdist_group("engine")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("engine")]
 
 
 @pytest.fixture

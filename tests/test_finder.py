@@ -16,6 +16,8 @@ from course_utils.harness.labs import all_labs, lab_of
 from course_utils.headless import headless
 from tests.answers import answers_of, namespace_with
 
+pytestmark = pytest.mark.slow
+
 find = partial(find_miscompile, seconds=300)
 
 

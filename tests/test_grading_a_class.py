@@ -16,7 +16,7 @@ from tests.courses import contents, entries, grade, new_course, page, rows
 from tests.hard_submissions import CARELESS, FILE, LAB, QUESTION, hand_in
 from tests.notebooks import answers_only, handed_in, save
 
-pytestmark = pytest.mark.xdist_group("class")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("class")]
 
 
 def partly_right():

@@ -12,6 +12,8 @@ from tests.commands import run
 from tests.courses import contents, entries, grade, new_course, page, rows
 from tests.hard_submissions import FILE, LAB, LIMITS, QUESTION, ROWS, hand_in
 
+pytestmark = pytest.mark.slow
+
 
 class Route:
     """A course that has graded every row, by `compile-grader` or by `nbgrader`."""

@@ -17,6 +17,8 @@ from tests.commands import command_line, refusal, still_running
 from tests.courses import entries, grade, new_course
 from tests.hard_submissions import FILE, LAB, ROWS, hand_in
 
+pytestmark = pytest.mark.slow
+
 QUICK = ["careless", "clean"]
 
 

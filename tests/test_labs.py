@@ -38,11 +38,16 @@ def test_the_committed_notebook_matches_its_sources(lab):
 @each_lab
 @pytest.mark.slow
 def test_solved_earns_full_marks_and_untouched_earns_nothing(lab, grader, released, tmp_path):
-    """In today's version of the lab, and in each other one that was released."""
+    """In each released version too. The grader runs today's solved one as its reference."""
+    today = {
+        kind: save(handed_in(lab, solved=kind == "solved"), tmp_path / f"{kind}.ipynb")
+        for kind in ("blank", "solved")
+    }
+    assert grader.reference(lab.name).notes + read_notebook(today["solved"]).notes == []
 
     def marks(kind):
-        today = save(handed_in(lab, solved=kind == "solved"), tmp_path / "work.ipynb")
-        paths = [today, *released.glob(f"*/{kind}/{lab.name}.ipynb")]
+        paths = list(released.glob(f"*/{kind}/{lab.name}.ipynb"))
+        paths += [today[kind]] if kind == "blank" or not paths else []
         for path in {path.read_bytes(): path for path in paths}.values():
             result = grader.grade("s", read_notebook(path))
             assert (result.status, result.notes) == ("graded", [])

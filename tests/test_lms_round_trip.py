@@ -15,7 +15,7 @@ from tests.downloads import canvas_gradebook, table, unzipped, zipped
 from tests.hard_submissions import CARELESS, FILE, LAB, QUESTION
 from tests.notebooks import answers_only, handed_in, save, without_lesson
 
-pytestmark = pytest.mark.xdist_group("lms")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("lms")]
 
 KINDS = {
     "right": lambda: answers_only(LAB),

@@ -12,7 +12,9 @@ from course_utils.harness.labs import lab_named
 from tests.commands import run
 from tests.courses import entries, grade, new_course
 from tests.notebooks import answers_only, save
-from tests.warm_kernels import COLD
+from tests.warm_processes import COLD
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from tests.answers import answers_of
 from tests.commands import run
 from tests.notebooks import cell_of, handed_in, save
 
-pytestmark = pytest.mark.xdist_group("nbgrader")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("nbgrader")]
 
 LAB = all_labs()["02_silu_pass"]
 FILE = f"{LAB.name}.ipynb"
@@ -42,7 +42,7 @@ def course(tmp_path_factory):
     run("nbgrader", "submit", LAB.name, cwd=root / "home")
     run("nbgrader", "collect", LAB.name, cwd=root / "course")
     shutil.copytree(root / "course", root / "stock")
-    run("nbgrader", "autograde", LAB.name, cwd=root / "course")
+    run("nbgrader", "autograde", LAB.name, cwd=root / "course", new_process=True)
     return open_course(root / "course")
 
 

@@ -22,6 +22,8 @@ from solutions.pre_grad_passes import fuse_permutes, sink_cat_after_pointwise
 from solutions.silu_pass import remove_dead_code, rewrite_silu
 from tests.programs import function_of, seeded
 
+pytestmark = pytest.mark.slow
+
 STEPS = [
     "pass",
     "y.add_(1)",

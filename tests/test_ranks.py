@@ -10,7 +10,10 @@ import torch.distributed as dist
 
 from course_utils.ranks import can_run_ranks, run_on_ranks
 
-pytestmark = pytest.mark.skipif(not can_run_ranks(), reason="ranks need fork and gloo")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not can_run_ranks(), reason="ranks need fork and gloo"),
+]
 
 
 @pytest.fixture(autouse=True)

@@ -56,6 +56,7 @@ statements = st.one_of(
 )
 
 
+@pytest.mark.slow
 @settings(seeded, max_examples=25)
 @given(st.lists(statements, min_size=2, max_size=7), st.booleans(), st.booleans())
 def test_the_backend_keeps_the_behaviour_of_generated_programs(lines, freezing, two_lanes):

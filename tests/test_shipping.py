@@ -20,6 +20,8 @@ from tests.environments import CLONE, Environment
 from tests.hard_submissions import CARELESS, FILE, LAB, QUESTION
 from tests.notebooks import answers_only, save
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_wheel_starts_releases_and_grades_without_the_clone(tmp_path):
     wheel, course = Environment(tmp_path / "env", CLONE), new_course(tmp_path / "course")

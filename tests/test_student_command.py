@@ -1,3 +1,5 @@
+import pytest
+
 from course_utils.commands import doctor
 from course_utils.harness.labs import all_labs
 from tests.answers import answers_of
@@ -18,6 +20,7 @@ def test_start_copies_what_is_missing_and_never_overwrites(tmp_path):
     assert "is a file" in refusal("compile-course", "start", mine, "--no-launch")
 
 
+@pytest.mark.slow
 def test_check_shows_progress(tmp_path):
     sources = {answer.name: answer.source for answer in answers_of(LAB)}
     answers = {

@@ -29,9 +29,7 @@ class Match:
 
     @property
     def name(self) -> str:
-        return (self.person.name if self.person else "") or (
-            self.origin.name if self.origin else ""
-        )
+        return next((who.name for who in (self.person, self.origin) if who and who.name), "")
 
 
 @dataclass(frozen=True)

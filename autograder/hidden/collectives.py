@@ -3,12 +3,7 @@
 import random
 
 from course_utils.checks import collectives as visible
-from course_utils.checks.collectives import (
-    expect_the_parts_add_up,
-    fuses,
-    gathers,
-    half_way,
-)
+from course_utils.checks.collectives import expect_the_parts_add_up, fuses, gathers, half_way
 from course_utils.harness.inputs import normal
 from course_utils.judges.lowered import decoder, on_ranks
 from course_utils.serving.collectives import all_gather, all_reduce

@@ -4,9 +4,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from autograder.intake.roster import (
-    read_roster,
-)
+from autograder.intake.roster import read_roster
 from autograder.results import Origin, Person
 from autograder.store.course import Course
 from course_utils.errors import CourseError

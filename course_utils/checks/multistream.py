@@ -30,15 +30,7 @@ from course_utils.serving.lanes import (
     set_lane,
     wait_event,
 )
-from course_utils.serving.tasks import (
-    COMPUTE,
-    LINK,
-    Machine,
-    Slot,
-    Task,
-    dependencies,
-    tasks_of,
-)
+from course_utils.serving.tasks import COMPUTE, LINK, Machine, Slot, Task, dependencies, tasks_of
 
 PATIENCE_SECONDS = 10  # after this, lanes that have almost nothing to do are taken to be stuck
 TOY = Machine(flops=16, memory=8, link=1, launch=1, latency=100, ranks=4)

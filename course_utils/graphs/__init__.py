@@ -42,9 +42,7 @@ from course_utils.graphs.effects import (
     switches_mode,
     written_by,
 )
-from course_utils.graphs.modules import batch_norm_arguments, called_module
-from course_utils.graphs.passes import NamedPass, Pass, Stage, until_quiet
-from course_utils.graphs.values import (
+from course_utils.graphs.example_values import (
     attribute_of,
     bytes_of,
     constant_of,
@@ -56,4 +54,6 @@ from course_utils.graphs.values import (
     same_kind,
     shape_of,
 )
+from course_utils.graphs.passes import NamedPass, Pass, Stage, until_quiet
+from course_utils.graphs.traced import batch_norm_arguments, called_module
 from course_utils.torch_private import has_hooks, storage_id

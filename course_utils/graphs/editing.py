@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 
 from course_utils.graphs.calls import aten
 from course_utils.graphs.effects import has_effect, switches_mode
-from course_utils.graphs.values import attribute_of, constant_of, example_value
+from course_utils.graphs.example_values import attribute_of, constant_of, example_value
 from course_utils.torch_private import FakeTensorMode, fake_mode_of, quietly_fake
 
 

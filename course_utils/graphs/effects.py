@@ -14,14 +14,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from course_utils.graphs.calls import (
-    CAST,
-    CASTS,
-    arguments,
-    op_name,
-    overloads_of,
-)
-from course_utils.graphs.values import example_value, shape_of
+from course_utils.graphs.calls import CAST, CASTS, arguments, op_name, overloads_of
+from course_utils.graphs.example_values import example_value, shape_of
 from course_utils.torch_private import OpOverload, schemas, storage_id, tree_leaves
 
 _TRANSPARENT_MODULES = ("torch", "_operator", "builtins", "math")

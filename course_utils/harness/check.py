@@ -13,7 +13,7 @@ from course_utils.errors import CourseError
 from course_utils.harness.labs import Lab, all_labs, lab_of
 from course_utils.harness.outcomes import Status
 from course_utils.harness.report import Report
-from course_utils.harness.running import explain, run_exercise, unwritten
+from course_utils.harness.running import explain, run_case, run_exercise, unwritten
 from course_utils.headless import is_headless
 from course_utils.requirements import Requirement, shortfall
 
@@ -104,7 +104,12 @@ def _functions_of(answer: Any) -> list[FunctionType]:
 
 
 def _report(lab: Lab, name: str, namespace: Mapping[str, Any]) -> Report:
-    return Report(lab.exercises[name], run_exercise(lab.exercises[name], namespace))
+    exercise, answer = lab.exercises[name], namespace.get(name)
+    if inspect.isfunction(answer) and is_stub(answer):  # preparing every case could take seconds
+        first = run_case(name, exercise.cases[0], namespace)
+        if first.status == Status.NOT_ATTEMPTED:
+            return Report(exercise, {case.id: first for case in exercise.cases})
+    return Report(exercise, run_exercise(exercise, namespace))
 
 
 def _first_cause(lab: Lab, name: str, namespace: Mapping[str, Any]) -> str | None:

@@ -22,6 +22,7 @@ from course_utils.sandbox.protocol import Job
 
 def main() -> None:
     gc.disable()  # nothing that an import makes is garbage
+    gc.set_threshold(100_000, 20, 100)  # for the children: with torch loaded, collecting takes long
     from course_utils.sandbox.lab_runner import LabRunner, warm_up
 
     warm_up()

@@ -8,7 +8,7 @@ import pickle
 import random
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
@@ -49,7 +49,8 @@ def warm_up() -> None:
 class LabRunner:
     """All that is the same for every student: the lab's set-up, and its cases made ready."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, only: Container[tuple[str, str]] | None = None) -> None:
+        """A runner that will do one job needs `only` that job's cases."""
         warm_up()
         lab = lab_with_cases(plan.cases, plan.lab)
         self._shell = make_shell()
@@ -59,6 +60,7 @@ class LabRunner:
             (name, case.id): PreparedCase(case, plan.seed)
             for name, exercise in lab.exercises.items()
             for case in exercise.cases
+            if only is None or (name, case.id) in only
         }
         self._confinement = Confinement(lab.requires)
         self._snapshot = Snapshot()
@@ -177,5 +179,5 @@ def _load_without_source(name: str) -> Lab:
 if __name__ == "__main__":
     _job = pickle.load(sys.stdin.buffer)
     with contextlib.redirect_stdout(sys.stderr):
-        _runner = LabRunner(_job.plan)
+        _runner = LabRunner(_job.plan, only=_job.cases)
     _runner.work(_job, scratch=sys.argv[1])

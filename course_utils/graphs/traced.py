@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from course_utils.graphs.calls import arguments
 from course_utils.graphs.effects import written_by
-from course_utils.graphs.values import attribute_of
+from course_utils.graphs.example_values import attribute_of
 from course_utils.torch_private import has_hooks
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)

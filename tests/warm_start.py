@@ -1,4 +1,4 @@
-"""What a warm kernel has done before it starts. Importing this does it."""
+"""What a warm process has done before it starts. Importing this does it."""
 
 import gc
 from importlib import import_module
@@ -9,7 +9,13 @@ from course_utils.sandbox.lab_runner import warm_up
 gc.disable()
 warm_up()
 all_labs()
-for name in ("ipykernel.kernelapp", "torch._inductor.compile_fx", "tests.warm_kernels"):
+for name in (
+    "ipykernel.kernelapp",
+    "nbgrader.apps",
+    "autograder.plugins",
+    "torch._inductor.compile_fx",
+    "tests.warm_processes",
+):
     import_module(name)
 gc.freeze()
 gc.enable()
