@@ -1,6 +1,7 @@
 """Where the course's own files are, and how any file is read as text and written."""
 
 import json
+import logging
 import os
 from pathlib import Path
 
@@ -14,6 +15,10 @@ NOTEBOOKS = _PACKAGED if CLONE is None else CLONE / "notebooks"
 # The packages that student code must not see. Where they are installed, they lie beside this one.
 WITHHELD = [PACKAGE.with_name("solutions"), PACKAGE.with_name("autograder")]
 PACKAGES = [PACKAGE, *WITHHELD]
+
+
+# Bytes that are no text get our own error. The library need not also print a warning.
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())
 
 
 def decode(data: bytes, code_page: str = "cp1252") -> str:

@@ -88,6 +88,10 @@ def test_a_stored_course_takes_up_the_edits_and_keeps_every_mark(edited, release
     with zipfile.ZipFile(STORED / "course-format-1.zip") as archive:
         archive.extractall(tmp_path)
     course = open_course(tmp_path)
+    with course.gradebook() as gradebook:
+        due = gradebook.update_or_create_assignment(
+            LAB.name, duedate="2030-01-01 00:00:00 UTC"
+        ).duedate
     before = entries(course), rows(course)
     handout = course.notebook("release", LAB.name).with_name("handout.pdf")
     handout.write_text("mine")
@@ -110,6 +114,8 @@ def test_a_stored_course_takes_up_the_edits_and_keeps_every_mark(edited, release
         "Edited." in source.cells[-1].source and "Edited." in cell_of(source, "match_silu").source
     )
     assert handout.read_text() == "mine"
+    with course.gradebook() as gradebook:
+        assert gradebook.find_assignment(LAB.name).duedate == due
 
 
 @pytest.mark.parametrize("step", ["source", "release"])

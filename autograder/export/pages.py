@@ -20,7 +20,6 @@ PAGES = Environment(
 )
 PAGES.filters |= {"points": lambda value: f"{value:g}", "prose": with_code_spans}
 
-
 REPORT = "report.html"
 MAX_CASES_LISTED = 8
 
@@ -36,14 +35,6 @@ _BROKEN_CELL = {
 def feedback_page(result: Result, marks: Marks) -> str:
     page = PAGES.get_template("feedback.html")
     return page.render(result=result, marks=marks, score=total(marks.exercises), grouped=_grouped)
-
-
-def _grouped(failures: list[FailedCase]) -> list[list[FailedCase]]:
-    """A case has no hint if the fault is a general one. Cases with the same one go together."""
-    groups: dict[object, list[FailedCase]] = {}
-    for case in failures:
-        groups.setdefault(case if case.hint else case.detail, []).append(case)
-    return list(groups.values())
 
 
 @dataclass(frozen=True)
@@ -112,6 +103,14 @@ def class_report(entries: list[Entry], roster: list[Person]) -> str:
     flagged.sort(key=lambda pair: (pair[0].result.graded, not pair[0].match.problem))
     page = PAGES.get_template("report.html")
     return page.render(labs=labs, flagged=flagged, statistics=statistics, total=total)
+
+
+def _grouped(failures: list[FailedCase]) -> list[list[FailedCase]]:
+    """A case has no hint if the fault is a general one. Cases with the same one go together."""
+    groups: dict[object, list[FailedCase]] = {}
+    for case in failures:
+        groups.setdefault(case if case.hint else case.detail, []).append(case)
+    return list(groups.values())
 
 
 def _reasons_to_look(entry: Entry) -> list[str]:

@@ -106,11 +106,10 @@ def _take_in(staged: Staged, given: Path, root: Path, labs: list[str]) -> Intake
         intake.refused = [each for each in intake.refused if each.lab in (*labs, None)]
         if not intake.accepted and not intake.refused:
             raise CourseError(f"{given} has no submissions of {' or '.join(labs)}.")
-    strays = [
-        f"{stray.name} is in no student's folder, and was left out." for stray in intake.strays
-    ]
-    for text in staged.warnings + strays:
+    for text in staged.warnings:
         warn(text)
+    for stray in intake.strays:
+        warn(f"{stray.name} is in no student's folder, and was left out.")
     return intake
 
 

@@ -31,7 +31,6 @@ _PATTERNS = [
     ),
 ]
 
-
 Known = dict[tuple[str, str], str]  # the course's students, by an LMS and their id in it
 
 

@@ -24,7 +24,6 @@ from course_utils.torch_private.version import RELEASE
 _MARK = ".student-bundle"
 _PACKAGED = Path("course_utils/packaged_notebooks")
 
-
 DISTRIBUTION = "torch-compile-course"
 EXTRAS = {Requirement.TRITON: "kernels", Requirement.TRANSFORMERS: "models"}
 

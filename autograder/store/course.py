@@ -95,21 +95,21 @@ class Course:
         Marks are kept, since a lab's exercises and points never change.
         """
         source, release = (self.notebook(step, lab.name) for step in ("source", "release"))
-        held = [path for path in (source, release) if path.exists()]
         latest = source_notebook(lab, self.trial.seed)
-        is_current = release.exists() and read_cells(release) == lab_cells(lab.name)
-        if not all(is_recorded(lab, _read(path)) for path in held):  # an instructor's own edits
-            if not release.exists():
-                self._generate_release(lab)
-            remedy = "To get today's lesson, move it out of source/ and release/."
-            return (
-                None if is_current else f"{lab.name} has edits of your own, so it stays. {remedy}"
-            )
-        if is_current and source.exists() and _read(source).cells == latest.cells:
+        if not release.exists():
+            if not source.exists():
+                expect_recorded(lab, latest)
+                write_atomically(source, as_text(latest))
+            self._generate_release(lab)
+        held = [_read(path) for path in (source, release) if path.exists()]
+        releases_todays = read_cells(release) == lab_cells(lab.name)
+        if releases_todays and held[0].cells == latest.cells:
             return None
-        if release.exists() and not is_recorded(lab, latest):
+        if not all(is_recorded(lab, notebook) for notebook in held):
+            warning = f"The course's {lab.name} has edits of your own, so it is not updated."
+            return None if releases_todays else warning
+        if not is_recorded(lab, latest):
             return f"{lab.name} has changed since it was built, so the course keeps its version."
-        expect_recorded(lab, latest)
         write_atomically(source, as_text(latest))
         self._generate_release(lab)
         return None
@@ -151,8 +151,8 @@ def init_course(
     course = open_course(root)
     if seed not in (None, course.trial.seed):
         raise CourseError(f"{root} already has another seed. To change it, edit {SETTINGS}.")
-    for lab in all_labs().values():
-        if warning := course.add_lab(lab):
+    with course.lock():
+        for warning in filter(None, map(course.add_lab, all_labs().values())):
             warn(warning)
     return course
 
@@ -168,6 +168,4 @@ def _read(path: Path) -> NotebookNode:
     try:
         return nbformat.v4.to_notebook(json.loads(path.read_bytes()))
     except (ValueError, AttributeError) as error:
-        raise CourseError(
-            f"{path} is damaged ({error}). Delete it, and it is made again."
-        ) from None
+        raise CourseError(f"{path} is damaged ({error}). Delete it to get a new one.") from None

@@ -14,7 +14,6 @@ ORIGINS = "origins.json"
 
 Origins = dict[tuple[str, str | None], Origin]
 
-
 ROSTER = "roster.csv"
 
 

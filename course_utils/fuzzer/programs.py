@@ -7,16 +7,13 @@ from course_utils.fuzzer.program_writer import DISTURBANCES, Family, Source, Wri
 
 _LEARNS = ".requires_grad_()"
 
-
 _HOOKS = (
     "; {0}.register_forward_hook(lambda layer, args, y: y + 1)",
     "; {0}.register_forward_pre_hook(lambda layer, args: args[0] * 2)",
 )
 
-
 _DTYPES = "float", "bfloat16", "half", "double", "long", "int"
 _NUMBERS = "1", "1.0", "0.0", "-0.0", "True", "2"
-
 
 _FLOATS = "bfloat16", "float", "half", "double"
 

@@ -24,7 +24,6 @@ _OP_SYNONYMS |= {"numpy_T": "T"}
 _KEYWORD_SYNONYMS = {"self": "input", "x": "input", "a": "input", "x1": "input", "x2": "other"}
 _KEYWORD_SYNONYMS |= {"axis": "dim", "keepdims": "keepdim"}
 
-
 aten, prims = torch.ops.aten, torch.ops.prims
 
 RESHAPE, CAST = aten.reshape.default, prims.convert_element_type.default
@@ -33,7 +32,6 @@ WHOLE_VIEWS = (
     *(RESHAPE, aten.permute.default, aten.expand.default, aten.unsqueeze.default),
     *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
 )
-
 
 CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "double")
 

@@ -25,7 +25,6 @@ from course_utils.torch_private import BackendCompilerFailed, fresh_compiler
 
 MAX_DETAIL_CHARS = 2000
 
-
 MAX_FRAMES = 5
 MAX_MESSAGE_LINES = 6
 
@@ -89,22 +88,6 @@ class PreparedCase:
         return Outcome(Status.FAILED, detail[:MAX_DETAIL_CHARS], self._inputs, fault)
 
 
-@contextlib.contextmanager
-def _clean_state() -> Iterator[None]:
-    """Undo the notebook's settings, then put them back, and the generators too."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast("cpu", enabled=False))
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(fresh_compiler())
-        torch.set_default_dtype(torch.float32)
-        yield
-
-
 def unwritten(error: BaseException, namespace: Mapping[str, Any]) -> str | None:
     """The name of the student's function or class whose stub raised this error, if one did."""
     error = _unwrapped(error)
@@ -133,6 +116,22 @@ def is_out_of_memory(error: BaseException) -> bool:
     error = _unwrapped(error)
     from_torch = type(error) is RuntimeError and "DefaultCPUAllocator" in str(error)
     return from_torch or isinstance(error, MemoryError)
+
+
+@contextlib.contextmanager
+def _clean_state() -> Iterator[None]:
+    """Undo the notebook's settings, then put them back, and the generators too."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(fresh_compiler())
+        torch.set_default_dtype(torch.float32)
+        yield
 
 
 def _unwrapped(error: BaseException) -> BaseException:

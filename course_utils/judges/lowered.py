@@ -25,7 +25,6 @@ Remaining = int | tuple[int, ...]
 
 _TRACED: dict[Any, tuple[GraphModule, list[Any]]] = {}
 
-
 Graphs = list[tuple[GraphModule, list[Any]]]
 Caller = Callable[[Any, GraphModule, int], int]
 
@@ -118,23 +117,6 @@ def expect_remaining(gm: GraphModule, remaining_ops: dict[str, Remaining]) -> No
             expect_equal(set(map(shape_of, nodes)), {wanted}, f"the shapes that {name} gives")
 
 
-def _apply(a_pass: Pass, program: Program, repeat: bool) -> int:
-    gm, inputs = program.prepared
-    whole: Pass = (lambda gm: until_quiet(gm, a_pass)[0]) if repeat else a_pass
-    with torch.no_grad():
-        count = apply_pass(whole, gm, inputs)
-        outputs = [
-            value for value in observe(gm.forward, inputs).outputs if isinstance(value, Tensor)
-        ]
-    shared = set(map(storage_id, gm.buffers())) & set(map(storage_id, outputs))
-    expect(not shared, "The graph now returns a constant, which a caller could write to.")
-    return count
-
-
-def _caption(trace: Tracer) -> str:
-    return "The parameters are frozen." if trace is frozen else ""
-
-
 def with_ranks(answer: Any, gm: GraphModule, ranks: int) -> int:
     return answer(gm, ranks)
 
@@ -170,6 +152,23 @@ def on_ranks(
 
     caption = f"There are {ranks} ranks. Inputs named x or y differ from rank to rank."
     return Judge(try_on, caption=caption, prepare=prepare).gated("rewrite", opens=bool(count))
+
+
+def _apply(a_pass: Pass, program: Program, repeat: bool) -> int:
+    gm, inputs = program.prepared
+    whole: Pass = (lambda gm: until_quiet(gm, a_pass)[0]) if repeat else a_pass
+    with torch.no_grad():
+        count = apply_pass(whole, gm, inputs)
+        outputs = [
+            value for value in observe(gm.forward, inputs).outputs if isinstance(value, Tensor)
+        ]
+    shared = set(map(storage_id, gm.buffers())) & set(map(storage_id, outputs))
+    expect(not shared, "The graph now returns a constant, which a caller could write to.")
+    return count
+
+
+def _caption(trace: Tracer) -> str:
+    return "The parameters are frozen." if trace is frozen else ""
 
 
 def _for_rank(program: Program, rank: int, ranks: int) -> Program:

@@ -2,6 +2,7 @@
 
 Triton's own switch for that, TRITON_INTERPRET, has to be set before its first import, which torch
 may make, and it rules out compiling. So this module turns the interpreter on for one launch.
+Where Triton is missing, `triton` and `tl` are stand-ins that let a kernel's cell be run.
 """
 
 import inspect
@@ -26,8 +27,6 @@ if Requirement.TRITON.is_met:
 else:
     triton = SimpleNamespace(jit=lambda kernel: kernel)
     tl = SimpleNamespace(tensor=object, constexpr=object)
-
-__all__ = ["tl", "triton"]
 
 
 class OutOfBounds(IndexError):

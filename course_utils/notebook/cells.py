@@ -20,7 +20,6 @@ MAX_CELLS = 2000
 MAX_CHARS = 2_000_000  # in the cells' own text
 MAX_NESTING = 100
 
-
 _FILE = "<a notebook cell>"
 _DEFINITION = re.compile(
     r"^(?:(?:def|class)[ \t]+(\w+)|(\w+)[ \t]*[:=]|from[ \t]+\S+[ \t]+import[ \t](.*))",

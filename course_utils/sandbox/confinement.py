@@ -29,7 +29,6 @@ _IGNORED = (
     *(452, 463, 466),  # fchmodat2, setxattrat, removexattrat: newer than libseccomp may be
 )
 
-
 _SYSTEM = (
     *("/bin", "/lib", "/lib64", "/sbin", "/usr", "/nix/store"),
     *("/proc", "/sys/devices/system", "/sys/fs/cgroup", "/dev/random", "/dev/urandom", "/dev/zero"),
@@ -101,6 +100,43 @@ class Confinement:
         return True
 
 
+def readable_paths(private: Iterable[str], requires: Iterable[Requirement]) -> list[Path]:
+    """Files and whole folders. None of them is, or holds, a private path or the course's clone."""
+    allowed: list[str | Path] = [*_SYSTEM, sys.prefix, sys.base_prefix, *package_folders()]
+    allowed.append(PACKAGE)
+    # A cluster's environment modules add libraries from anywhere.
+    allowed += [p for p in os.getenv("LD_LIBRARY_PATH", "").split(":") if p.startswith("/")]
+    if Requirement.COMPILER in requires and (compiler := find_compiler()):
+        allowed += [path.parents[1] for path in (compiler, compiler.resolve())]
+    if Requirement.LOOPBACK in requires:
+        allowed.append("/sys")  # gloo looks up the hardware behind its interface
+    # Under a home folder, or the root, everything else would come too.
+    roots = {Path(path).resolve() for path in allowed} - {Path.home(), *Path.home().parents}
+    secrets = [Path(path).resolve() for path in private] + WITHHELD + ([CLONE] if CLONE else [])
+    return [path for root in roots if root.exists() for path in without(root, secrets)]
+
+
+def package_folders() -> list[Path]:
+    """Where Python finds installed packages. An import has to list these."""
+    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    if torch := sys.modules.get("torch"):
+        folders.append(str(Path(torch.__path__[0]).parent))
+    return [Path(folder).resolve() for folder in folders if Path(folder).is_dir()]
+
+
+def without(path: Path, secrets: list[Path]) -> Iterator[Path]:
+    """Cover all of a tree but the secrets in it. Landlock can only allow, and only whole trees."""
+    if path in secrets:
+        return
+    if not any(secret.is_relative_to(path) for secret in secrets):
+        yield path
+        return
+    for child in path.iterdir():
+        # A link may lead back above a secret, as a virtual environment's lib64 does.
+        if not child.is_symlink():
+            yield from without(child, secrets)
+
+
 def _limit_resources(memory_bytes: int) -> None:
     """The reaper watches memory in use. These stop what would be too quick for it."""
     import resource
@@ -138,40 +174,3 @@ def _seccomp() -> Any:
     except (ImportError, RuntimeError):
         return None
     return pyseccomp
-
-
-def readable_paths(private: Iterable[str], requires: Iterable[Requirement]) -> list[Path]:
-    """Files and whole folders. None of them is, or holds, a private path or the course's clone."""
-    allowed: list[str | Path] = [*_SYSTEM, sys.prefix, sys.base_prefix, *package_folders()]
-    allowed.append(PACKAGE)
-    # A cluster's environment modules add libraries from anywhere.
-    allowed += [p for p in os.getenv("LD_LIBRARY_PATH", "").split(":") if p.startswith("/")]
-    if Requirement.COMPILER in requires and (compiler := find_compiler()):
-        allowed += [path.parents[1] for path in (compiler, compiler.resolve())]
-    if Requirement.LOOPBACK in requires:
-        allowed.append("/sys")  # gloo looks up the hardware behind its interface
-    # Under a home folder, or the root, everything else would come too.
-    roots = {Path(path).resolve() for path in allowed} - {Path.home(), *Path.home().parents}
-    secrets = [Path(path).resolve() for path in private] + WITHHELD + ([CLONE] if CLONE else [])
-    return [path for root in roots if root.exists() for path in without(root, secrets)]
-
-
-def package_folders() -> list[Path]:
-    """Where Python finds installed packages. An import has to list these."""
-    folders = [*site.getsitepackages(), site.getusersitepackages()]
-    if torch := sys.modules.get("torch"):
-        folders.append(str(Path(torch.__path__[0]).parent))
-    return [Path(folder).resolve() for folder in folders if Path(folder).is_dir()]
-
-
-def without(path: Path, secrets: list[Path]) -> Iterator[Path]:
-    """Cover all of a tree but the secrets in it. Landlock can only allow, and only whole trees."""
-    if path in secrets:
-        return
-    if not any(secret.is_relative_to(path) for secret in secrets):
-        yield path
-        return
-    for child in path.iterdir():
-        # A link may lead back above a secret, as a virtual environment's lib64 does.
-        if not child.is_symlink():
-            yield from without(child, secrets)

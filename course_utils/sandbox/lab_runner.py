@@ -126,6 +126,30 @@ class LabRunner:
         return Outcome(Status.FAILED, _one_line(error), fault=fault)
 
 
+def lab_with_cases(package: str, name: str) -> Lab:
+    """Hidden cases come without their source. Afterwards no withheld package can be imported."""
+    lab = (
+        all_labs()[name]
+        if package == VISIBLE
+        else _load_without_source(f"{package}.{name.partition('_')[2]}")
+    )
+    withheld = [path.name for path in WITHHELD]
+    for module in [module for module in sys.modules if module.partition(".")[0] in withheld]:
+        del sys.modules[module]
+    sys.modules.update(dict.fromkeys(withheld))  # type: ignore[arg-type]
+    return lab
+
+
+def _load_without_source(name: str) -> Lab:
+    """Dynamo imports the module of a function that it traces, and reads its file if it has one."""
+    spec = importlib.util.find_spec(name)
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError(f"{name} is missing.")
+    module = sys.modules["_cases"] = ModuleType("_cases")
+    exec(compile(Path(spec.origin).read_bytes(), "<hidden cases>", "exec"), vars(module))
+    return module.LAB
+
+
 def _reopen_output() -> None:
     """A cell may have closed or replaced these."""
     if _nowhere().closed:
@@ -150,30 +174,6 @@ def _peak_bytes() -> int:
 
 def _one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0][:300]
-
-
-def lab_with_cases(package: str, name: str) -> Lab:
-    """Hidden cases come without their source. Afterwards no withheld package can be imported."""
-    lab = (
-        all_labs()[name]
-        if package == VISIBLE
-        else _load_without_source(f"{package}.{name.partition('_')[2]}")
-    )
-    withheld = [path.name for path in WITHHELD]
-    for module in [module for module in sys.modules if module.partition(".")[0] in withheld]:
-        del sys.modules[module]
-    sys.modules.update(dict.fromkeys(withheld))  # type: ignore[arg-type]
-    return lab
-
-
-def _load_without_source(name: str) -> Lab:
-    """Dynamo imports the module of a function that it traces, and reads its file if it has one."""
-    spec = importlib.util.find_spec(name)
-    if spec is None or spec.origin is None:
-        raise ModuleNotFoundError(f"{name} is missing.")
-    module = sys.modules["_cases"] = ModuleType("_cases")
-    exec(compile(Path(spec.origin).read_bytes(), "<hidden cases>", "exec"), vars(module))
-    return module.LAB
 
 
 if __name__ == "__main__":

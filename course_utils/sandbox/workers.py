@@ -23,7 +23,6 @@ MAX_LINE_BYTES = 2**16
 MAX_SLOWDOWN = 10  # however busy the machine, a step gets at most this many times its limit
 CLEANUP_SECONDS = 60
 
-
 NO_FORK = "COMPILE_COURSE_NO_FORK"
 MAX_WARM_LABS = 3
 

@@ -190,27 +190,6 @@ class Int8Linear(nn.Module):
         return (weight @ rounded).t() if self.by_columns else rounded @ weight
 
 
-def _linear(inputs: int, outputs: int) -> nn.Module:
-    return nn.Linear(inputs, outputs, bias=False)
-
-
-def _matrices(count: int, rows: int, columns: int) -> nn.ParameterList:
-    return nn.ParameterList(torch.randn(rows, columns) / rows**0.5 for _ in range(count))
-
-
-def _view(x: Tensor, shape: Sequence[int]) -> Tensor:
-    return x if x.shape == shape else x.view(shape)
-
-
-def _swiglu(gate: Tensor, up: Tensor, fused: bool) -> Tensor:
-    return kernels.swiglu(gate, up) if fused else F.silu(gate) * up
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, dim=-1)
-    return x * cos + torch.cat([-second, first], dim=-1) * sin
-
-
 def shard(decoder: Decoder, rank: int, ranks: int) -> Decoder:
     """A copy with this rank's heads, hidden units and embeddings. The rest is on every rank."""
     design = decoder.design
@@ -248,3 +227,24 @@ class PartOfEmbedding(nn.Module):
         wanted = tokens - self.first
         held = wanted.clamp(0, len(self.weight) - 1)
         return all_reduce(self.weight[held] * (held == wanted)[:, None])
+
+
+def _linear(inputs: int, outputs: int) -> nn.Module:
+    return nn.Linear(inputs, outputs, bias=False)
+
+
+def _matrices(count: int, rows: int, columns: int) -> nn.ParameterList:
+    return nn.ParameterList(torch.randn(rows, columns) / rows**0.5 for _ in range(count))
+
+
+def _view(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return x if x.shape == shape else x.view(shape)
+
+
+def _swiglu(gate: Tensor, up: Tensor, fused: bool) -> Tensor:
+    return kernels.swiglu(gate, up) if fused else F.silu(gate) * up
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    return x * cos + torch.cat([-second, first], dim=-1) * sin

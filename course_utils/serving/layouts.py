@@ -30,7 +30,6 @@ from course_utils.torch_private import tree_leaves
 
 _INDIFFERENT = ("aten", "prims", "serving", "_c10d_functional")
 
-
 Boxed = Callable[[list[Any]], Any]
 
 
@@ -67,40 +66,6 @@ def restore_layouts(gm: GraphModule) -> int:
             count += 1
     tidy(gm)
     return count
-
-
-def _minds(node: Node) -> bool:
-    """Attention needs whole rows, a draw fills memory in order, and others' kernels are unknown."""
-    is_foreign = getattr(node.target, "namespace", "aten") not in _INDIFFERENT
-    return is_foreign or draws_random(node) or op_name(node).startswith("_scaled_dot_product")
-
-
-def _will_do(old: Any, new: Any, exactly: bool) -> bool:
-    """A functionalised write finds its view in the base by strides and an offset: `exactly`."""
-    if old is None or new is None or old == new:
-        return True
-    same_rows = (old[0][-1:] == (1,)) == (new[0][-1:] == (1,))
-    return not exactly and same_rows and _order(old[0]) == _order(new[0])
-
-
-def _operands(node: Node) -> list[Node]:
-    return [leaf for leaf in tree_leaves((node.args, node.kwargs)) if isinstance(leaf, Node)]
-
-
-def _layout(node: Node) -> tuple[tuple[int, ...], int] | None:
-    """The strides and the offset, if they are fixed. A size of 1 has no stride to speak of."""
-    value = example_value(node)
-    if not isinstance(value, Tensor) or any(
-        type(n) is not int for n in (*value.shape, *value.stride())
-    ):
-        return None
-    strides = tuple(0 if n == 1 else s for n, s in zip(value.shape, value.stride(), strict=True))
-    return strides, int(value.storage_offset())
-
-
-def _order(strides: tuple[int, ...]) -> list[int]:
-    """The dimensions from the outermost in memory to the innermost."""
-    return sorted(range(len(strides)), key=lambda dim: -(strides[dim] or math.inf))
 
 
 @dataclass(frozen=True)
@@ -144,6 +109,40 @@ def restoring_outputs(layouts: list[OutputLayout], compiled: Boxed, gm: GraphMod
 
     run._boxed_call = getattr(compiled, "_boxed_call", False)  # type: ignore[attr-defined]
     return run
+
+
+def _minds(node: Node) -> bool:
+    """Attention needs whole rows, a draw fills memory in order, and others' kernels are unknown."""
+    is_foreign = getattr(node.target, "namespace", "aten") not in _INDIFFERENT
+    return is_foreign or draws_random(node) or op_name(node).startswith("_scaled_dot_product")
+
+
+def _will_do(old: Any, new: Any, exactly: bool) -> bool:
+    """A functionalised write finds its view in the base by strides and an offset: `exactly`."""
+    if old is None or new is None or old == new:
+        return True
+    same_rows = (old[0][-1:] == (1,)) == (new[0][-1:] == (1,))
+    return not exactly and same_rows and _order(old[0]) == _order(new[0])
+
+
+def _operands(node: Node) -> list[Node]:
+    return [leaf for leaf in tree_leaves((node.args, node.kwargs)) if isinstance(leaf, Node)]
+
+
+def _layout(node: Node) -> tuple[tuple[int, ...], int] | None:
+    """The strides and the offset, if they are fixed. A size of 1 has no stride to speak of."""
+    value = example_value(node)
+    if not isinstance(value, Tensor) or any(
+        type(n) is not int for n in (*value.shape, *value.stride())
+    ):
+        return None
+    strides = tuple(0 if n == 1 else s for n, s in zip(value.shape, value.stride(), strict=True))
+    return strides, int(value.storage_offset())
+
+
+def _order(strides: tuple[int, ...]) -> list[int]:
+    """The dimensions from the outermost in memory to the innermost."""
+    return sorted(range(len(strides)), key=lambda dim: -(strides[dim] or math.inf))
 
 
 def _lay_out(results: list[Any], layout: OutputLayout) -> None:

@@ -19,7 +19,6 @@ from course_utils.headless import is_headless
 WIDTH_INCHES = 6.8
 PIXELS_PER_INCH = 90
 
-
 ORANGE = "#E69F00"
 BLUE = "#0072B2"
 GREEN = "#009E73"

@@ -21,7 +21,6 @@ _TABLE = Template(
     autoescape=True,
 )
 
-
 _TINTS = {"-": "#FCEBC4", "+": "#D3E9F7"}
 _STEPS = Template(
     """<div style="background: white; color: #222; padding: 6px 10px; font: 12px/1.5 monospace">
