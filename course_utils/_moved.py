@@ -134,6 +134,7 @@ RENAMED = {
     "expect_left": "expect_remaining",
     "nobody_is_watching": "is_headless",
     "sweep": "tidy",
+    "total": "sum_of",
     "write_whole": "write_atomically",
     "Promise": "OutputLayout",
     "keeping": "restoring_outputs",

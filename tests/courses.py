@@ -53,3 +53,8 @@ def page(course, student):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def as_far_as(stored, now):
+    """Today's rows, in the stored ones' columns. A later version may add columns, at the end."""
+    return {key: dict(list(now[key].items())[: len(row)]) for key, row in stored.items()}

@@ -49,7 +49,9 @@ def test_there_are_enough_answers(lab, exercise):
 
 @each_answer(lambda answer: answer.fails)
 def test_a_wrong_answer_fails_the_case_meant_for_it(lab, answer):
-    case = next(case for case in lab.exercises[answer.exercise].cases if case.id == answer.fails)
+    cases = {case.id: case for case in lab.exercises[answer.exercise].cases}
+    assert answer.fails in cases, f"`fails` must be one of {list(cases)}"
+    case = cases[answer.fails]
     outcome = run_case(answer.exercise, case, namespace_with(lab, answer.source), SEED)
     assert outcome.status == "failed"
     assert outcome.fault is not Fault.UNDEFINED_NAME, "the wrong answer has a slip of its own"
@@ -70,9 +72,8 @@ def test_a_right_answer_in_another_style_earns_full_marks(lab, answer):
 def test_doing_nothing_earns_nothing(lab, exercise):
     visible = all_labs()[lab.name].exercises[exercise.name]
     is_class = isinstance(namespace_with(lab)[exercise.name], type)
-    prepared = {
-        case.id: PreparedCase(case, 0) for case in visible.cases
-    }  # a constant edits no graph
+    # These answers edit no graph, so one preparation of the cases serves them all.
+    prepared = {case.id: PreparedCase(case, 0) for case in visible.cases}
     for constant in (object(),) if is_class else (None, 0, True):
         namespace = {exercise.name: lambda *_, value=constant: value}
         outcomes = {name: case.run(exercise.name, namespace) for name, case in prepared.items()}

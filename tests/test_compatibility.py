@@ -16,7 +16,7 @@ from course_utils.notebook.reading import read_notebook
 from course_utils.notebook.releases import setup_cell
 from course_utils.notes import Note, NoteKind
 from tests.commands import APPS, run
-from tests.courses import entries, grade, page, rows
+from tests.courses import as_far_as, entries, grade, page, rows
 from tests.downloads import table
 from tests.stored import STORED
 
@@ -97,7 +97,9 @@ def test_a_stored_course_exports_as_it_did_and_can_be_graded_again(stored, tmp_p
     before = exports()
     (tmp_path / "grades.json").unlink()
     run("compile-grader", "export", "--course", tmp_path)
-    assert exports() == before
+    grades, table_rows, upload = exports()
+    assert table_rows.keys() == before[1].keys()
+    assert (grades, as_far_as(before[1], table_rows), upload) == before
     assert "2 graded" in grade(tmp_path / "submitted", course, "--force").stdout
     assert ["Student, No. 1", "1", "", "", "", "21.5"] in exports()[2]
     assert "Say why, too." in page(course, "right_1")

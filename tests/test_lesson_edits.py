@@ -12,7 +12,7 @@ import pytest
 
 from autograder.store.course import open_course
 from tests.commands import run
-from tests.courses import entries, new_course, page, rows
+from tests.courses import as_far_as, entries, new_course, page, rows
 from tests.environments import CLONE
 from tests.hard_submissions import FILE, LAB, QUESTION
 from tests.notebooks import cell_of, save
@@ -92,15 +92,15 @@ def test_a_stored_course_takes_up_the_edits_and_keeps_every_mark(edited, release
         due = gradebook.update_or_create_assignment(
             LAB.name, duedate="2030-01-01 00:00:00 UTC"
         ).duedate
-    before = entries(course), rows(course)
+    grades, table = entries(course), rows(course)
     handout = course.notebook("release", LAB.name).with_name("handout.pdf")
     handout.write_text("mine")
     for kind in ("blank", "solved"):
         shutil.copytree(released / "acd82bd" / kind, tmp_path / "submitted" / kind)
     edited.grader("grade", tmp_path / "submitted", "--course", tmp_path, "--lab", "02")
 
-    for old, new in zip(before, (entries(course), rows(course)), strict=True):
-        assert {key: new[key] for key in old} == old
+    assert {key: entries(course)[key] for key in grades} == grades
+    assert as_far_as(table, rows(course)) == table
     assert "Say why, too." in page(course, "right_1")
     marks = [rows(course)[kind, LAB.name] for kind in ("blank", "solved")]
     found = [(row["score"], row["written_score"], row["notes"]) for row in marks]

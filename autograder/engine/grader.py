@@ -34,7 +34,10 @@ class Grader:
         self._lock = threading.Lock()
 
     def grade_best(self, submission: Submission) -> tuple[Notebook, Result]:
-        """Grade each copy, and return the one that earns most with its result."""
+        """Grade each copy, and return the one that earns most with its result.
+
+        A copy on which the grader failed might have earned more, so then none is graded.
+        """
         tried = [(copy, self.grade(submission.student, copy)) for copy in submission.copies]
         notebook, result = max(tried, key=lambda pair: (not pair[1].graded, pair[1].score))
         if not result.graded:
@@ -73,7 +76,8 @@ class Grader:
 
     def _grade(self, student: str, notebook: Notebook) -> Result:
         lab = notebook.lab
-        # The first notebooks of a lab run while its references do. Later ones need not run in vain.
+        # The first notebooks of a lab run while its references do. If those are known to fail,
+        # this raises, and the notebook is not run in vain.
         if lab.name in self._references or not all(need.is_met for need in lab.requires):
             self.reference(lab.name)
         run = run_notebook(notebook, self.trial, self._workers)

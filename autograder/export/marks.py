@@ -9,7 +9,7 @@ from nbgrader.api import Gradebook
 
 from autograder.results import Origin, Person, Result, not_graded
 from autograder.store.course import Course
-from autograder.store.gradebook import Marks, read_marks, total
+from autograder.store.gradebook import Marks, read_marks, sum_of
 from autograder.store.result_files import all_results
 from autograder.store.students import course_roster, read_origins
 from course_utils.errors import CourseError
@@ -47,7 +47,7 @@ class Entry:
     @property
     def score(self) -> float | None:
         """The exercises' points, with any that a person has set."""
-        return total(self.marks.exercises)
+        return sum_of(self.marks.exercises)
 
     @property
     def total(self) -> float | None:

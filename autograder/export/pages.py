@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from autograder.export.marks import Entry
 from autograder.results import FailedCase, Person, Result
-from autograder.store.gradebook import Marks, total
+from autograder.store.gradebook import Marks, sum_of
 from course_utils.harness.labs import Case, Lab, all_labs
 from course_utils.harness.outcomes import Status
 from course_utils.harness.report import with_code_spans
@@ -34,7 +34,7 @@ _BROKEN_CELL = {
 
 def feedback_page(result: Result, marks: Marks) -> str:
     page = PAGES.get_template("feedback.html")
-    return page.render(result=result, marks=marks, score=total(marks.exercises), grouped=_grouped)
+    return page.render(result=result, marks=marks, score=sum_of(marks.exercises), grouped=_grouped)
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def class_report(entries: list[Entry], roster: list[Person]) -> str:
     flagged = [(entry, reasons) for entry in entries if (reasons := _reasons_to_look(entry))]
     flagged.sort(key=lambda pair: (pair[0].result.graded, not pair[0].match.problem))
     page = PAGES.get_template("report.html")
-    return page.render(labs=labs, flagged=flagged, statistics=statistics, total=total)
+    return page.render(labs=labs, flagged=flagged, statistics=statistics, sum_of=sum_of)
 
 
 def _grouped(failures: list[FailedCase]) -> list[list[FailedCase]]:

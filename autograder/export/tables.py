@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from autograder.export.marks import Entry
-from autograder.store.gradebook import total
+from autograder.store.gradebook import sum_of
 from course_utils.notes import as_sentences
 
 # The columns of grades.csv, in order. docs/formats.md describes them.
@@ -17,7 +17,7 @@ COLUMNS: dict[str, Callable[[Entry], object]] = {
     "status": lambda entry: entry.result.status,
     "score": lambda entry: entry.score,
     "max_score": lambda entry: entry.lab and entry.lab.points,
-    "written_score": lambda entry: total(entry.marks.questions),
+    "written_score": lambda entry: sum_of(entry.marks.questions),
     "written_max_score": lambda entry: entry.lab and sum(entry.lab.questions.values()),
     "late_penalty": lambda entry: entry.marks.late_penalty,
     "notes": lambda entry: as_sentences(entry.result.notes),

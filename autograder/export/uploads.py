@@ -21,18 +21,18 @@ def write_uploads(root: Path, lab: Lab, entries: list[Entry]) -> None:
     """One table for each lab, since in Canvas an empty cell would erase another lab's mark."""
     canvas = [entry for entry in entries if entry.match.canvas_id]
     moodle = [entry for entry in entries if entry.match.moodle_id]
-    files = {
-        "canvas.csv": canvas and _canvas_table(lab, canvas),
+    files: dict[str, str | bytes | None] = {
+        "canvas.csv": _canvas_table(lab, canvas) if canvas else None,
         "canvas-feedback.zip": _zipped(dict(filter(None, map(_canvas_feedback, canvas)))),
-        "moodle.csv": moodle and _moodle_table(moodle),
+        "moodle.csv": _moodle_table(moodle) if moodle else None,
         "moodle-feedback.zip": _zipped(dict(_moodle_feedback(lab, entry) for entry in moodle)),
     }
     for name, content in files.items():
         path = root / FOLDER / lab.name / name
-        if isinstance(content, str | bytes):
-            write_atomically(path, content)
-        else:
+        if content is None:  # an earlier export's file would be out of date
             path.unlink(missing_ok=True)
+        else:
+            write_atomically(path, content)
 
 
 def _canvas_table(lab: Lab, entries: Iterable[Entry]) -> str:

@@ -34,7 +34,7 @@ class Marks:
     is_late: bool = False
 
 
-def total(marks: dict[str, Mark]) -> float | None:
+def sum_of(marks: dict[str, Mark]) -> float | None:
     """The sum, or None if there are no marks or one is still to be given."""
     scores = [mark.score for mark in marks.values() if mark.score is not None]
     return round(sum(scores), 2) if marks and len(scores) == len(marks) else None
@@ -83,6 +83,7 @@ def save_marks(
     comments = [(comment, comment.name) for comment in submission.comments]
     for grade, score in grades:
         grade.auto_score = score
+        # As in nbgrader, a person's mark is flagged for another look once the work is regraded.
         grade.needs_manual_grade = score is None or grade.manual_score is not None
     for comment, name in comments:
         comment.auto_comment = "No response." if result.is_untouched(name) else None

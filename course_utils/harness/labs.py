@@ -129,7 +129,8 @@ class Exercise:
     def again(self, *siblings: Callable[..., Any]) -> None:
         """Run visible cases (by default all) once more, hidden, on inputs from the course seed."""
         for function in siblings or [case.function for case in self.cases if not case.hidden]:
-            self.like(function)(function)
+            declare = self.like(function)
+            declare(function)  # as its own hidden sibling
 
     def _add(self, case: Case) -> None:
         if any(other.id == case.id for other in self.cases):

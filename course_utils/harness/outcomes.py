@@ -62,9 +62,9 @@ Outcomes = Mapping[str, Outcome]
 def score(exercise: Exercise, outcomes: Outcomes) -> float:
     """The exercise's points, shared out by weight and rounded down to a hundredth."""
     passed = [case for case in exercise.cases if case.id in outcomes and outcomes[case.id].passed]
-    unlocked = {""} | {case.judge.kind for case in passed}
-    earned = sum(case.weight for case in passed if case.judge.pays_after in unlocked)
-    share = earned / sum(case.weight for case in exercise.cases)
+    kinds_passed = {case.judge.kind for case in passed}
+    paid = [c for c in passed if not c.judge.pays_after or c.judge.pays_after in kinds_passed]
+    share = sum(case.weight for case in paid) / sum(case.weight for case in exercise.cases)
     return math.floor(round(100 * exercise.points * share, 6)) / 100
 
 
