@@ -17,6 +17,7 @@ quick: lint
 test: lint browser
 	rm -rf build/solved
 	$(BIN)/compile-grader build --solved build/solved
+	$(BIN)/python -m tests.run_twice build/solved
 	$(PYTEST) --nbval-lax --nbval-current-env --nbval-cell-timeout 300 \
 		tests notebooks/*.ipynb build/solved
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from autograder.engine.grader import held_to_reference
 from course_utils.errors import CourseError
-from course_utils.harness.labs import Exercise, all_labs, lab_of
+from course_utils.harness.labs import Case, Exercise, all_labs, lab_of
 from course_utils.harness.outcomes import Outcome, Outcomes, score
-from course_utils.harness.running import run_case, run_exercise
+from course_utils.harness.running import run_case
 from course_utils.requirements import shortfall
 
 
@@ -26,14 +26,18 @@ def marks(name: str, seed: int) -> float:
 
 
 def outcomes_beside_reference(name: str, namespace: Mapping[str, Any], seed: int) -> Outcomes:
-    """Run every case in this process, and hold the numbers returned to the reference's."""
-    exercise = _with_hidden_cases(name)
-    outcomes = run_exercise(exercise, namespace, seed)
-    for case in exercise.cases:
-        if outcomes[case.id].numbers:
-            expected = _reference_outcome(name, case.id, seed)
-            outcomes[case.id] = held_to_reference(case, outcomes[case.id], expected)
-    return outcomes
+    cases = _with_hidden_cases(name).cases
+    return {case.id: outcome_beside_reference(name, case, namespace, seed) for case in cases}
+
+
+def outcome_beside_reference(
+    name: str, case: Case, namespace: Mapping[str, Any], seed: int
+) -> Outcome:
+    """Run a case in this process, and hold any numbers that it returns to the reference's."""
+    outcome = run_case(name, case, namespace, seed)
+    if not outcome.numbers:
+        return outcome
+    return held_to_reference(case, outcome, _reference_outcome(name, case.id, seed))
 
 
 @cache

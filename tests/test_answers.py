@@ -2,9 +2,9 @@
 
 import pytest
 
-from autograder.stock import outcomes_beside_reference
+from autograder.stock import outcome_beside_reference, outcomes_beside_reference
 from course_utils.harness.labs import all_labs
-from course_utils.harness.outcomes import Fault, score
+from course_utils.harness.outcomes import Fault, Outcome, Status, score
 from course_utils.harness.running import PreparedCase, run_case
 from tests.answers import answers_of, namespace_with
 
@@ -60,7 +60,14 @@ def test_a_wrong_answer_fails_the_case_meant_for_it(lab, answer):
 
 @each_answer(lambda answer: answer.textbook)
 def test_the_textbook_version_earns_at_most_60_percent(lab, answer):
-    assert share_earned(lab, answer)[0] <= 0.6
+    """Cases not yet run count as passed, so the test ends as soon as enough marks are lost."""
+    exercise, namespace = lab.exercises[answer.exercise], namespace_with(lab, answer.source)
+    outcomes = {case.id: Outcome(Status.PASSED) for case in exercise.cases}
+    for case in sorted(exercise.cases, key=lambda case: -case.weight):
+        outcomes[case.id] = outcome_beside_reference(exercise.name, case, namespace, SEED)
+        if score(exercise, outcomes) / exercise.points <= 0.6:
+            return
+    pytest.fail(f"It earns {score(exercise, outcomes)} of {exercise.points}.")
 
 
 @each_answer(lambda answer: not answer.fails)

@@ -7,7 +7,8 @@ import nbformat
 import pytest
 from nbconvert import HTMLExporter
 
-from course_utils.sandbox.workers import NO_FORK
+from autograder.grade.command import Options, grade_submissions
+from course_utils.sandbox.workers import NO_FORK, Workers
 from tests.commands import run
 from tests.courses import contents, entries, grade, new_course, page, rows
 from tests.hard_submissions import FILE, LAB, LIMITS, QUESTION, ROWS, hand_in
@@ -130,11 +131,14 @@ def test_feedback_says_a_general_fault_once_and_names_every_case(route):
     assert all(case.name in shown for case in LAB.exercises["remove_dead_code"].cases)
 
 
-def test_fresh_processes_on_one_core_give_the_same_marks(route, tmp_path):
+def test_fresh_processes_on_one_core_give_the_same_marks(route, tmp_path, monkeypatch):
     """Each route takes a different one, since every start now imports torch."""
     chosen = ["helpers redefined" if route.command == "nbgrader" else "loop in an answer"]
     course = new_course(tmp_path / "course", **LIMITS)
-    grade(hand_in(tmp_path / "in", chosen), course, "--jobs", 1, env={NO_FORK: "1"})
+    monkeypatch.setenv(NO_FORK, "1")
+    with Workers() as workers:
+        assert not workers.forks
+        grade_submissions(hand_in(tmp_path / "in", chosen), course.root, workers, Options(jobs=1))
     assert entries(course) == {(s, LAB.name): route.entries[s, LAB.name] for s in chosen}
 
 

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from nbclient import NotebookClient
 
 import course_utils
-from autograder.build.forms import as_text, solved_notebook, student_notebook
+from autograder.build.forms import as_text, student_notebook
 from autograder.build.lessons import Task, read_lesson
 from autograder.build.record import record_lines
 from autograder.build.references import code_reference, written_reference
@@ -32,7 +31,7 @@ def test_the_committed_notebook_matches_its_sources(lab):
     nbformat.validate(built)
     assert (NOTEBOOKS / f"{lab.name}.ipynb").read_text(encoding="utf-8") == as_text(built)
     assert not any(cell.get("outputs") for cell in built.cells)
-    assert set(record_lines(lab)) <= set(record_path(lab.name).read_text().splitlines())
+    assert set(record_lines(lab, built)) <= set(record_path(lab.name).read_text().splitlines())
 
 
 @each_lab
@@ -97,17 +96,6 @@ def test_the_lab_has_the_shape_of_a_lab(lab):
     for task in exercises:
         assert 2 <= len(task.hints) <= 3, task.name
         assert all(case.hint for case in lab.exercises[task.name].cases), task.name
-
-
-@each_lab
-@pytest.mark.slow
-def test_every_cell_can_be_run_twice(lab, monkeypatch, tmp_path):
-    monkeypatch.setenv("NBGRADER_EXECUTION", "autograde")  # headless: nbval has seen the output
-    notebook = solved_notebook(lab)
-    code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
-    notebook.cells = [nbformat.v4.new_code_cell(source) for source in code for _ in range(2)]
-    NotebookClient(notebook, timeout=300, shutdown_kernel="immediate").execute(cwd=tmp_path)
-    assert notebook.cells[-1].execution_count == 2 * len(code)
 
 
 def test_exercise_names_are_unique_in_the_course():

@@ -5,15 +5,14 @@ import re
 
 from nbformat import NotebookNode
 
-from autograder.build.forms import source_notebook, student_notebook
+from autograder.build.forms import source_notebook
 from course_utils.errors import CourseError
 from course_utils.harness.labs import Lab
 from course_utils.notebook.releases import Role, record_line, was_released
 
 
-def record_lines(lab: Lab) -> list[str]:
-    """The lines for the lab as its sources stand."""
-    student = student_notebook(lab)
+def record_lines(lab: Lab, student: NotebookNode) -> list[str]:
+    """The lines for the lab as its sources stand, given the student's notebook built from them."""
     setup = next(cell for cell in student.cells if cell.cell_type == "code")
     return [
         *(record_line(Role.NOTEBOOK, content_of(form)) for form in (source_notebook(lab), student)),

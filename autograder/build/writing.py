@@ -18,10 +18,10 @@ def outdated_notebooks(folder: Path = NOTEBOOKS) -> dict[Path, str]:
     built = {}
     for name, lab in all_labs().items():
         # The record goes first, so that no notebook is ever there without it.
-        record = record_path(name, folder)
-        lines = (_current(record) or "").splitlines() + record_lines(lab)
+        record, student = record_path(name, folder), student_notebook(lab)
+        lines = (_current(record) or "").splitlines() + record_lines(lab, student)
         built[record] = "".join(f"{line}\n" for line in dict.fromkeys(lines))
-        built[folder / f"{name}.ipynb"] = as_text(student_notebook(lab))
+        built[folder / f"{name}.ipynb"] = as_text(student)
     return {path: text for path, text in built.items() if _current(path) != text}
 
 

@@ -61,7 +61,10 @@ def fresh_compiler() -> Iterator[None]:
     torch._dynamo.reset()
     # To log how fast its guards are, Dynamo flushes the CPU's cache: half of a small compilation.
     untimed = patch.object(torch._dynamo.guards, "profile_guard_manager", lambda *_: 0.0)
-    with torch._dynamo.config.patch(changed), untimed:
+    # And for a log that nobody reads, it copies all of Inductor's settings.
+    settings_for_log = "_scrubbed_inductor_config_for_logging"
+    unlogged = patch.object(torch._dynamo.utils, settings_for_log, lambda: None, create=True)
+    with torch._dynamo.config.patch(changed), untimed, unlogged:
         yield
 
 
