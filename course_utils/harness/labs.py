@@ -69,6 +69,7 @@ class Case:
     margin: float = 0
     hidden: bool = False
     requires: tuple[Requirement, ...] = ()
+    sibling: "Case | None" = None  # of a hidden case: the visible one of its kind
 
     @property
     def name(self) -> str:
@@ -94,6 +95,7 @@ class Exercise:
     makers: Mapping[str, Maker]
     cases: list[Case] = field(default_factory=list)
     requires: tuple[Requirement, ...] = ()
+    rules: dict[Callable[..., Any], str] = field(default_factory=dict)  # see `rule`
 
     def case(
         self, judge: Judge = DIRECT, *, weight: float = 1, margin: float = 0, **makers: Maker
@@ -121,7 +123,7 @@ class Exercise:
 
         def declare(function: Function) -> Function:
             case = replace(model, function=function, judge=judge or model.judge, hidden=True)
-            self._add(replace(case, makers={**model.makers, **makers}))
+            self._add(replace(case, makers={**model.makers, **makers}, sibling=model))
             return function
 
         return declare
@@ -131,6 +133,17 @@ class Exercise:
         for function in siblings or [case.function for case in self.cases if not case.hidden]:
             declare = self.like(function)
             declare(function)  # as its own hidden sibling
+
+    def rule(self, words: str, *functions: Callable[..., Any]) -> None:
+        """Say which sentence of the lesson these cases test, by a few words that only it has.
+
+        A hidden case that is not named here has its visible sibling's rule.
+        """
+        self.rules |= dict.fromkeys(functions, words)
+
+    def rule_of(self, case: Case) -> str:
+        inherited = self.rule_of(case.sibling) if case.sibling else ""
+        return self.rules.get(case.function, inherited)
 
     def _add(self, case: Case) -> None:
         if any(other.id == case.id for other in self.cases):
@@ -172,7 +185,10 @@ class Lab:
 
     def copy(self) -> "Lab":
         """A lab to which hidden cases can be added without `check` seeing them."""
-        copies = {name: replace(e, cases=list(e.cases)) for name, e in self.exercises.items()}
+        copies = {
+            name: replace(exercise, cases=list(exercise.cases), rules=dict(exercise.rules))
+            for name, exercise in self.exercises.items()
+        }
         return replace(self, exercises=copies)
 
 
