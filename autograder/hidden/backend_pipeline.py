@@ -117,3 +117,38 @@ def a_weight_for_each_row_or_for_all(x, y, v, u):
 @fuse_norms.like(visible.terms_that_the_kernel_cannot_take, v=normal(1, 8))
 def the_first_term_is_broadcast(x, v, w):
     return unit(v + x) * w
+
+
+# Which sentence of the lesson each case tests
+
+run_pipeline.rule("`switches` maps names of passes", visible.one_is_switched_off)
+run_pipeline.rule("After a pass that `changes_shapes`", visible.the_next_pass_sees_the_new_shapes)
+
+remove_noops.rule("A `RESHAPE` of a `RESHAPE`", visible.the_middle_of_a_chain_is_in_use)
+remove_noops.rule(
+    "A `CAST` of a `CAST`", visible.to_a_wider_float_and_back, visible.to_a_narrower_float_and_back
+)
+remove_noops.rule("a node that escapes", visible.a_copy_that_is_returned)
+
+sink_views.rule("operands of two dimensions or more", visible.a_vector_beside_the_view)
+sink_views.rule("that has the op's shape", visible.views_that_are_broadcast)
+sink_views.rule("the sources of those reshapes", visible.two_views_become_one)
+
+remove_redundant.rule("Replace each call that repeats", visible.a_repeated_chain)
+remove_redundant.rule(
+    "same type, value and sign", visible.an_integer_and_a_float, visible.the_two_zeros
+)
+remove_redundant.rule("for which `has_effect` holds", visible.two_random_draws)
+
+fuse_swiglu.rule(
+    "tensors of one shape", visible.the_gates_of_the_decoder, visible.a_value_that_is_broadcast
+)
+fuse_swiglu.rule("both orders of the product", visible.in_half_precision)
+
+fuse_norms.rule("as long as a row", visible.a_weight_that_the_kernel_cannot_take)
+fuse_norms.rule("both the norm and the sum", visible.the_sum_is_used_again)
+fuse_norms.rule("both its terms are tensors", visible.terms_that_the_kernel_cannot_take)
+
+LAB.exercises["break_the_order"].rule(
+    "It must come out right", visible.the_wrong_order_changes_the_result
+)

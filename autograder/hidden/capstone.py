@@ -178,3 +178,50 @@ def a_wrong_one_in_the_middle(measure, x):
     bench = Bench(first=[1] * 9)
     bench.candidates |= {"middle": lambda x: 2.1 * x, "last": lambda x: x + x}
     expect_error(ValueError, bench.time, measure, x, 2)
+
+
+# Which sentence of the lesson each case tests
+
+why_missed.rule("Start at every call", chains_that_overlap)
+why_missed.rule("otherwise, its user's `op_name`", visible.the_norms_of_a_llama)
+why_missed.rule("Whole chains are not counted", visible.whole_chains_and_chains_that_never_start)
+
+norms.rule("in either order of the product", visible.a_llama_in_float32, visible.other_spellings)
+norms.rule("is float32, bfloat16 or float16", visible.a_cast_that_loses_precision)
+norms.rule(
+    "`up` is a cast to float32",
+    visible.other_ops_where_the_casts_would_be,
+    visible.casts_to_other_dtypes,
+)
+norms.rule("The weight is a vector", visible.weights_that_the_kernel_cannot_take)
+norms.rule("The product is contiguous", visible.a_result_that_is_not_contiguous)
+norms.rule("The graph is undisturbed", visible.a_write_after_the_first_cast)
+
+adds.rule(
+    "wherever that makes no difference",
+    visible.the_blocks_of_a_resnet,
+    visible.methods_and_earlier_readers,
+)
+adds.rule("one shape and one dtype", visible.a_sum_that_would_be_promoted)
+adds.rule("The `memory_of` the first term", visible.a_write_to_an_input)
+adds.rule(
+    "No node from before the `add_`",
+    visible.the_old_node_is_read_later,
+    visible.a_view_from_before_the_write,
+    visible.a_write_to_a_part,
+)
+
+choose_passes.rule("Not for Inductor", visible.a_resnet_on_its_own)
+choose_passes.rule("the linear layers are packed", visible.a_llama_for_inductor)
+
+find_culprit.rule("If it raises an exception", visible.a_pass_that_makes_the_model_raise)
+find_culprit.rule(
+    "Return the index of the pass", visible.nothing_is_wrong, visible.the_planted_miscompile
+)
+find_culprit.rule("it is wrong with none", visible.wrong_from_the_start)
+find_culprit.rule("Each trial is a compilation", any_number_of_passes)
+
+time_fairly.rule("the median of its `rounds`", visible.a_lucky_call_and_a_slow_one)
+time_fairly.rule("with grad mode off", visible.no_gradients_are_recorded)
+time_fairly.rule("They take turns", visible.the_candidates_take_turns)
+time_fairly.rule("Raise a `ValueError` if", visible.a_fast_candidate_that_is_wrong)

@@ -104,3 +104,39 @@ def three_experts_on_each_of_two_ranks():
 @experts_in_parallel.like(visible.three_ranks_and_empty_experts)
 def four_ranks_with_many_empty_experts():
     return [[random.choice((0, 0, 1, 20)) for _ in range(8)] for _ in range(4)]
+
+
+# Which sentence of the lesson each case tests
+
+shard_feed_forward.rule("the ranks' results add up", visible.three_ranks_and_a_bias)
+
+shard_norms.rule(
+    "each `rms_norm` of an all-reduce", visible.a_norm_of_a_sum, visible.five_rows_on_two_ranks
+)
+shard_norms.rule("the all-reduce has other users", visible.the_sum_has_other_users)
+
+add_norm_on_rows.rule("each result of the old call", visible.both_results_are_used)
+
+shard_add_norms.rule(
+    "*scatterable* if it is",
+    visible.the_later_norms_of_the_decoder,
+    visible.one_token,
+    a_maximum_and_a_sum,
+)
+
+keep_residual_sharded.rule(
+    "If either term is an all-gather", visible.a_later_norm_with_no_all_reduce
+)
+keep_residual_sharded.rule("with that gather's input", the_residuals_of_a_dense_decoder)
+
+fuse_matmul_all_reduce.rule(
+    "Replace each all-reduced",
+    visible.a_product_and_its_sum,
+    visible.a_maximum_or_a_product_with_a_bias,
+)
+
+experts_in_parallel.rule(
+    "wants their rows sorted by expert",
+    visible.two_experts_on_each_rank,
+    visible.three_ranks_and_empty_experts,
+)

@@ -112,3 +112,31 @@ def there_and_back_twice(x):
 @combine_quantize.like(visible.there_and_back_in_half_precision)
 def there_and_back_in_float16(q):
     return quantize(dequantize(q, 1e-8, 0, torch.float16), 1e-8, 0).int()
+
+
+# Which sentence of the lesson each case tests
+
+predict_kept.rule("that the graph writes to", visible.a_buffer_that_is_written)
+predict_kept.rule("returns a view of", visible.a_view_of_a_weight_is_returned)
+
+box_frozen.rule("passed as separate arguments", visible.the_kept_inputs_are_passed_on)
+box_frozen.rule("says so with an attribute", visible.inside_a_real_backend)
+
+find_constants.rule(
+    "no effect, and does not escape", visible.a_random_draw, visible.a_table_that_is_returned
+)
+find_constants.rule("at most `allowance` elements more", visible.a_table_that_is_too_large)
+
+fold_constants.rule("Compute the calls that", visible.a_weight_that_is_padded)
+fold_constants.rule("a user which is not constant", visible.the_tables_of_the_decoder)
+
+merge_linears.rule("its weight holds a real tensor", visible.weights_that_are_not_frozen)
+merge_linears.rule("The bias of an `addmm`", visible.not_quite_linear_layers)
+merge_linears.rule("that have the same op", both_kinds_on_one_input)
+
+lift_quantize.rule("apply the same views", visible.above_a_chain)
+lift_quantize.rule("the ops that keep every element", visible.not_above_a_slice)
+
+combine_quantize.rule(
+    "reads a `dequantize` of `q`", visible.there_and_back, visible.there_and_back_in_half_precision
+)

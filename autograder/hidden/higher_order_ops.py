@@ -121,3 +121,38 @@ def a_whole_step_under_make_fx(build_local_map, x, w):
     with torch.no_grad():
         gradients = gm(w, x)
     expect_close(gradients, step(visible.inlined, w, x), "The gradients")
+
+
+# Which sentence of the lesson each case tests
+
+run_eagerly.rule(
+    "Clone any result that shares",
+    visible.an_operand_and_a_view_of_one,
+    visible.one_result_is_a_view_of_another,
+)
+
+run_fake.rule(
+    "and sharing of memory",
+    visible.an_operand_and_a_view_of_one,
+    visible.one_result_is_a_view_of_another,
+)
+run_fake.rule("make tensors from nothing", visible.an_integer_operand_and_a_new_tensor)
+
+run_functional.rule("with unwrapped operands", visible.writes_before_and_after)
+
+run_traced.rule(
+    "A trace may contain several calls",
+    visible.two_subgraphs_and_one_of_them_twice,
+    visible.a_symbolic_size_as_an_operand,
+)
+
+deferred.rule("where autograd can see them", visible.autograd_knows_what_is_saved)
+deferred.rule("each gradient to the right operand", visible.the_first_result_needs_no_gradient)
+deferred.rule("specialised to the strides", visible.a_tangent_that_arrives_transposed)
+
+run_autograd.rule("the placements of the tracked results", visible.only_the_last_result_is_tracked)
+run_autograd.rule("specialised to the strides", visible.a_result_with_transposed_strides)
+
+build_local_map.rule("with your five rules", visible.compiled_with_an_integer_and_an_alias)
+build_local_map.rule("run the forward half once", visible.saved_runs_once_and_recomputed_twice)
+build_local_map.rule("stay whole in both passes", visible.one_node_in_each_graph)

@@ -138,3 +138,48 @@ def mostly_padding(kernel, qkv, lengths):
 def the_diagonal_of_unequal_blocks(kernel, qkv):
     expect_few_loads(attend(kernel, qkv, lengths=[80], causal=True, queries=16, keys=32))
     expect_few_loads(attend(kernel, qkv, lengths=[80], causal=True, queries=32, keys=16))
+
+
+# Which sentence of the lesson each case tests
+
+count_kernels.rule("`op_name` is in `LIBRARY`", visible.other_library_calls)
+count_kernels.rule("`is_view` holds is free", visible.only_views_between_products)
+count_kernels.rule(
+    "an `aten.add.Tensor` of two tensors",
+    visible.additions_that_join_a_product,
+    visible.additions_that_do_not_join,
+)
+count_kernels.rule("between two library calls", visible.a_product_between_pointwise_ops)
+count_kernels.rule("a reduction does not end it", visible.reductions_and_pointwise_ops)
+
+hook.rule("the module that owns each graph", visible.the_pass_runs_inside_inductor)
+hook.rule(
+    "equal uuids exactly when",
+    visible.settings_count_but_not_their_order,
+    visible.an_edit_is_seen_and_a_rerun_is_cached,
+)
+
+gelu_kernel.rule("with any strides", visible.a_strided_input)
+gelu_kernel.rule("writes the tile of", visible.whole_tiles, visible.tiles_over_both_edges)
+gelu_kernel.rule("all the arithmetic in float32", visible.float16_is_rounded_once)
+gelu_kernel.rule("A program loads each element", visible.each_element_is_loaded_once)
+
+gelu_op.rule("the smallest grid that covers", visible.a_batch_of_sequences)
+gelu_op.rule("has one dimension or more", visible.other_ranks)
+gelu_op.rule("If it is empty", visible.no_elements)
+gelu_op.rule("Do not copy `x`", visible.operands_that_are_views)
+gelu_op.rule("Raise a `ValueError` unless", visible.a_bias_that_does_not_fit)
+
+absorb_tile.rule("has met no key yet", visible.rows_that_have_met_no_key)
+absorb_tile.rule("must compile for a GPU", visible.values_in_float16_on_a_gpu)
+absorb_tile.rule(r"\mathrm{top} = \max_j s_j", visible.scores_far_from_zero)
+absorb_tile.rule("the old sums shrink", visible.three_tiles)
+
+attention.rule("writes the `QUERIES` rows", visible.whole_blocks)
+attention.rule("attends to the real keys", visible.a_last_block_that_is_not_full)
+attention.rule("up to its own position", visible.causal_blocks)
+attention.rule("The padding of `out` gets zeros", visible.ragged_lengths)
+attention.rule("may differ from `QUERIES`", visible.blocks_of_unequal_sizes)
+attention.rule("Padding is never loaded", visible.no_loads_for_padding)
+attention.rule("only those tiles of keys", visible.no_loads_above_the_diagonal)
+attention.rule("must compile for a GPU", visible.float16_attention_compiles_for_a_gpu)

@@ -147,3 +147,47 @@ def other_counts_for_the_first_product(x, chosen, shares, gate_up, down):
     rows, order, counts = dispatch(x, chosen, 3)
     hidden = grouped_swiglu(rows, list(gate_up), counts.roll(1))
     return combine(grouped_mm(hidden, list(down), counts), order, shares)
+
+
+# Which sentence of the lesson each case tests
+
+split_behind.rule(
+    "all the pieces of one `SPLIT`", visible.all_the_pieces_in_order, visible.in_another_order
+)
+split_behind.rule("its source has two dimensions", visible.pieces_of_a_vector)
+
+cancel_splits.rule("of what `split_behind` accepts", visible.rows_joined_as_columns)
+cancel_splits.rule("has each piece replaced", visible.a_split_of_a_cat)
+cancel_splits.rule("must have the pieces' sizes", visible.a_split_at_another_place)
+
+sink_splits.rule(
+    "their op works row by row", visible.the_gates_of_the_decoder, visible.an_op_that_mixes_the_rows
+)
+sink_splits.rule(
+    "pieces that `split_behind` accepts",
+    visible.operands_from_two_splits,
+    the_second_operands_are_exchanged,
+)
+
+LAB.exercises["break_split_sinking"].rule(
+    "gives another result after", visible.sinking_changes_the_result
+)
+
+group_products.rule("accepts their first operands", visible.the_pieces_are_on_the_right)
+group_products.rule(
+    "an input or a constant",
+    visible.an_empty_expert_and_weights_that_are_views,
+    two_frozen_layers_for_each_piece,
+)
+
+fuse_grouped_swiglu.rule(
+    "exactly the left half", visible.slices_that_are_not_the_halves, visible.halves_of_two_products
+)
+fuse_grouped_swiglu.rule("may count from either end", visible.halves_counted_from_the_end)
+
+fuse_experts.rule(
+    "each `combine` in this arrangement",
+    visible.another_order,
+    visible.other_counts_for_one_product,
+)
+fuse_experts.rule("`order` and `counts` may have others", visible.the_counts_are_returned_too)

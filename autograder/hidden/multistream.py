@@ -158,3 +158,26 @@ def an_error_holds_up_two_lanes_in_turn():
         lane 2: wait second
         lane 2: b(a)
     """
+
+
+# Which sentence of the lesson each case tests
+
+predict_seconds.rule("The latency counts only if", visible.a_collective_is_paid_at_its_wait)
+predict_seconds.rule("The bytes moved are those", visible.two_results)
+
+critical_ranks.rule(r"\mathrm{seconds}(t) + \max", visible.two_branches_and_a_task_on_its_own)
+
+list_schedule.rule("on each lane of its kind", visible.two_compute_lanes_and_a_task_of_no_length)
+list_schedule.rule("the task with the highest rank", visible.the_urgent_task_is_listed_last)
+list_schedule.rule("never let a lane idle", visible.a_transfer_beside_other_work)
+
+choose_schedule.rule("plus `handover` for each task", visible.a_gain_that_pays_for_its_handovers)
+choose_schedule.rule("less than 95% of the sum", visible.a_gain_that_the_handovers_eat_up)
+
+insert_events.rule("a need is on another lane", visible.three_lanes)
+insert_events.rule("Leave out the wait", visible.an_earlier_wait_covers_it)
+
+missing_waits.rule("through any number of lanes", visible.news_is_passed_on_by_a_third_lane)
+
+run_lanes.rule("records and waits for the events", visible.two_lanes_wait_for_a_slow_call)
+run_lanes.rule("No lane may then wait", visible.a_call_raises_an_error)

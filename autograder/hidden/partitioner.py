@@ -107,3 +107,37 @@ def three_other_widths(x, a, b, c):
 @within_budget.like(visible.the_larger_product_is_the_cheaper, meets(5, 4 * 8 * 32))
 def half_of_a_gated_block(x, block):
     return block(x)
+
+
+# Which sentence of the lesson each case tests
+
+backward_nodes.rule("the calls that depend on one", visible.two_results_and_a_list)
+
+may_recompute.rule("Random ops must never run twice", visible.other_draws)
+may_recompute.rule("a node that does multiply-adds", visible.products_and_convolutions)
+
+saving_cost.rule("the bytes of the storage", visible.views)
+saving_cost.rule("the nodes in `parameters`", visible.a_parameter_and_its_transpose)
+
+flow_network.rule("whose capacity is `cost(node)`", visible.one_value_with_several_users)
+flow_network.rule(
+    "that is enough to save", visible.a_sum_in_place_of_its_terms, visible.what_cannot_be_run_again
+)
+flow_network.rule("needs whatever it returns", visible.a_gradient_that_needs_no_tangent)
+
+min_cut_partition.rule("Put your functions together", visible.a_gated_block)
+min_cut_partition.rule("Random ops must never run twice", visible.dropout_between_two_sines)
+min_cut_partition.rule("saving it costs nothing", visible.parameters_cost_nothing)
+
+within_budget.rule(
+    "repeats the fewest multiply-adds",
+    visible.two_small_products_beat_a_large_one_and_another,
+    visible.the_larger_product_is_the_cheaper,
+)
+within_budget.rule(
+    "the partitioner raises a `ValueError`", visible.a_budget_that_only_drawing_again_could_meet
+)
+
+LAB.exercises["break_recomputation"].rule(
+    "With `save_inputs_and_draws` it must not", visible.its_gradients_go_wrong
+)
