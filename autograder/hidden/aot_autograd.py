@@ -12,12 +12,13 @@ from course_utils.harness.inputs import matrix
 from course_utils.torch_private import min_cut_rematerialization_partition
 
 LAB = visible.LAB.copy()
+aot_recorder = LAB.exercises["AotRecorder"]
 graph_statistics = LAB.exercises["graph_statistics"]
 step_statistics = LAB.exercises["step_statistics"]
 list_saved = LAB.exercises["list_saved"]
 predict_saved = LAB.exercises["predict_saved"]
 
-LAB.exercises["AotRecorder"].again()
+aot_recorder.again()
 predict_saved.again(visible.every_op_in_some_order)
 
 
@@ -108,3 +109,35 @@ def three_graphs_that_save(x):
 def every_op_on_its_own(predict_saved):
     ops = random.sample(visible.CHAIN_OPS, len(visible.CHAIN_OPS))
     expect_predicted(predict_saved, [name for op in ops for name in (op, "neg")])
+
+
+# Which sentence of the lesson each case tests
+
+aot_recorder.rule("its inputs as one list", visible.both_functions_are_boxed)
+aot_recorder.rule(
+    "appends the graph to its list", visible.a_forward_and_a_backward_graph, visible.a_graph_break
+)
+
+graph_statistics.rule("writes to an argument", visible.two_kinds_of_write)
+graph_statistics.rule(
+    "whether each of them calls", visible.an_op_with_two_results, visible.an_op_of_another_namespace
+)
+
+step_statistics.rule("in the order of recording", visible.two_graphs)
+step_statistics.rule(
+    "whether the two steps agree",
+    visible.only_the_outputs_differ,
+    visible.only_the_gradients_differ,
+)
+step_statistics.rule("dropout, and unused or frozen", visible.dropout, visible.an_unused_parameter)
+
+list_saved.rule("outputs are real results", visible.two_activations)
+list_saved.rule("for each storage that", visible.one_storage_saved_twice)
+list_saved.rule(
+    "the whole storage's size", visible.a_slice_keeps_its_whole_storage, visible.a_mask_of_booleans
+)
+list_saved.rule("the graph's `state` inputs", visible.a_transposed_weight)
+list_saved.rule("sizes are saved too", visible.a_saved_size)
+list_saved.rule("each partition on its own", visible.two_graphs_that_both_save)
+
+predict_saved.rule("can be written with $y$ alone", visible.every_op_in_some_order)

@@ -165,3 +165,86 @@ def unused_writes_and_draws_survive(FusionBackend, x):
 
     compiled = torch.compile(program, backend=FusionBackend([visible.split_subtractions]))
     expect_same_behaviour(program, compiled, [x], "The compiled function")
+
+
+# Which sentence of the lesson each case tests
+
+for exercise in (fold_conv_bn, rewrite_conv_bn, fold_modules):
+    exercise.rule("and sometimes a large", visible.a_large_eps)
+    exercise.rule("may each be `None`", visible.no_bias_and_no_affine_terms)
+
+fold_conv_bn.rule(
+    "first dimension is the output channel",
+    visible.a_plain_pair,
+    visible.one_dimension_with_groups_and_a_stride,
+)
+for exercise in (fold_conv_bn, rewrite_conv_bn):
+    exercise.rule(
+        "have the dtype of `weight`", visible.half_precision_weights_and_full_precision_statistics
+    )
+fold_conv_bn.rule("gradients flow back to", visible.gradients_reach_all_four_parameters)
+
+for exercise in (foldable_conv, rewrite_conv_bn):
+    exercise.rule("and not in training mode", visible.training_mode)
+    exercise.rule(
+        "its input is a call of",
+        visible.a_convolution_with_another_user,
+        visible.an_activation_in_between,
+    )
+    exercise.rule("convolution has a batch dimension", visible.no_batch_dimension)
+    exercise.rule(
+        "no node between the two",
+        visible.a_write_between_the_two_layers,
+        visible.a_change_of_grad_mode,
+    )
+    exercise.rule("Transposed convolutions are left alone", visible.a_transposed_convolution)
+foldable_conv.rule(
+    "its input is a call of",
+    visible.a_plain_pair,
+    visible.one_dimension_with_groups_and_a_stride,
+    visible.keywords_and_defaults,
+)
+
+rewrite_conv_bn.rule("its operands sure to exist", visible.a_scale_computed_after_the_convolution)
+rewrite_conv_bn.rule(
+    "Replace each pair that",
+    visible.keywords_and_defaults,
+    visible.two_pairs_interleaved,
+    visible.one_convolution_used_twice,
+    visible.the_running_model,
+)
+rewrite_conv_bn.rule(
+    "keeps the stride, padding, dilation",
+    visible.a_plain_pair,
+    visible.one_dimension_with_groups_and_a_stride,
+    visible.the_new_convolution_is_described,
+)
+
+fold_modules.rule("first dimension is the output channel", visible.a_plain_pair)
+fold_modules.rule("batch norm has two spellings", visible.a_functional_batch_norm_on_constants)
+fold_modules.rule(
+    "is not in training mode", visible.training_mode, visible.statistics_that_the_graph_computes
+)
+fold_modules.rule(
+    "the module's type is exactly",
+    visible.one_dimension_with_groups_and_a_stride,
+    visible.a_transposed_convolution,
+    visible.an_activation_in_between,
+    visible.a_subclass_of_a_convolution,
+    visible.a_convolution_with_a_hook,
+)
+fold_modules.rule("the only user of that call", visible.a_convolution_with_another_user)
+fold_modules.rule(
+    "must stay unchanged",
+    visible.the_weights_are_baked_into_a_copy,
+    visible.one_convolution_used_twice,
+)
+
+LAB.exercises["outwit_cache"].rule("Write a scenario like", visible.some_call_is_stale)
+
+fusion_backend.rule("but none with an effect", unused_writes_and_draws_survive)
+fusion_backend.rule("every pass finds example values", visible.each_pass_sees_fresh_shapes)
+fusion_backend.rule("runs the new graph", visible.the_new_graph_is_the_one_that_runs)
+fusion_backend.rule("never runs the graph", visible.effects_happen_exactly_once)
+fusion_backend.rule("of the finished graph", visible.the_report)
+fusion_backend.rule("what each pass returned", visible.one_report_for_each_graph)

@@ -82,3 +82,45 @@ def an_input_that_would_broadcast(x, bias):
 @fake.like(visible.a_bias_with_two_dimensions)
 def a_bias_that_is_a_column(x, bias):
     return x[:WIDTH], bias[:, None]
+
+
+# Which sentence of the lesson each case tests
+
+saved_bytes.rule("Call `fn(*inputs)` once", visible.an_input_and_an_intermediate)
+saved_bytes.rule(
+    "once, at its whole size",
+    visible.one_storage_saved_three_times,
+    visible.a_slice_keeps_its_whole_storage,
+    visible.two_dtypes,
+)
+saved_bytes.rule("even if it is freed", visible.storages_that_are_freed_at_once)
+
+kernel.rule("as a new, contiguous tensor", visible.a_matrix, visible.a_transposed_input)
+kernel.rule("may be empty or not contiguous", visible.no_columns)
+for exercise in (kernel, fake):
+    exercise.rule(
+        "For any other shapes raise",
+        visible.a_bias_that_would_broadcast,
+        visible.a_bias_with_two_dimensions,
+    )
+    exercise.rule("`torch.promote_types` of the two", visible.mixed_dtypes)
+kernel.rule(
+    "whichever is wider, and round once",
+    visible.three_dimensions_in_float64,
+    visible.half_precision,
+)
+
+fake.rule("the shape, dtype and layout", visible.a_transposed_input)
+fake.rule("Sizes may be symbols", visible.symbolic_sizes)
+
+gradient.rule("keep no other tensor", visible.only_the_inputs_are_saved)
+gradient.rule(
+    "The kernel's rules apply",
+    visible.a_single_row,
+    visible.a_transposed_input,
+    visible.no_columns,
+    visible.mixed_dtypes,
+    visible.half_precision,
+)
+
+LAB.exercises["expose_fake"].rule("differs from eager mode's", visible.the_lie_changes_the_result)

@@ -94,3 +94,52 @@ def small_sizes_at_random(predict_compiles, sizes):
     drawn = [(random.randint(0, 3), random.randint(1, 3)) for _ in range(4)]
     a, b, c, d, e = sizes
     expect_predicted(predict_compiles, [*drawn, (a, b), (c, d), drawn[0], (d, e)])
+
+
+# Which sentence of the lesson each case tests
+
+op_histogram.rule(
+    "for a function, its `__name__`", visible.functions_and_operators, visible.the_running_model
+)
+op_histogram.rule("for a method, its name", visible.one_name_in_three_spellings)
+op_histogram.rule("the name of its class", visible.modules_in_a_symbolic_trace)
+
+recording_backend.rule("Nor are they always tensors", visible.a_size_as_an_input)
+recording_backend.rule(
+    "the number of times", visible.one_graph_run_three_times, visible.graphs_that_take_turns
+)
+recording_backend.rule(
+    "exactly as the original does", visible.two_backends, visible.a_model_in_training_mode
+)
+
+annotate_shapes.rule("whose value is a tensor", visible.shapes_and_dtypes)
+annotate_shapes.rule(
+    "may be tensors or numbers", visible.inputs_of_another_size, visible.an_input_that_is_a_number
+)
+annotate_shapes.rule("real weights of its own", visible.a_graph_that_owns_its_layers)
+annotate_shapes.rule(
+    "Nothing else may change",
+    visible.writes_and_random_draws,
+    visible.a_graph_that_turns_gradients_off,
+    visible.a_call_under_no_grad,
+)
+annotate_shapes.rule("No real result may be computed", visible.a_result_too_large_to_allocate)
+
+clip_in_one_graph.rule(
+    "the original's values, dtypes",
+    visible.a_long_tensor_is_clipped,
+    visible.a_short_tensor_of_float64,
+    visible.no_entry_is_positive,
+    visible.gradients_of_a_clipped_tensor,
+    visible.gradients_at_zero,
+    visible.a_tiny_tensor_and_limit,
+)
+
+predict_compiles.rule("no graph so far accepts it", visible.an_old_graph_still_fits)
+predict_compiles.rule(
+    "becomes dynamic for good",
+    visible.a_batch_size_that_keeps_changing,
+    visible.one_dimension_and_then_another,
+    visible.a_size_of_one_is_remembered,
+)
+predict_compiles.rule("is 0 or 1", visible.sizes_zero_and_one, small_sizes_at_random)

@@ -176,3 +176,58 @@ def a_shuffled_chain(run_steps, x):
         for at, name in reversed(list(enumerate(chain)))
     }
     expect_run(run_steps, "".join(name for name in chain if name not in off), steps, x)
+
+
+# Which sentence of the lesson each case tests
+
+replace_functions.rule("with the same arguments", visible.the_seeded_table)
+replace_functions.rule(
+    "does not accept a call's arguments", visible.an_argument_that_the_replacement_lacks
+)
+replace_functions.rule(
+    "that draws random numbers", visible.the_fallback_spares_every_draw_and_nothing_else
+)
+
+remove_identity.rule(
+    "every call of a layer",
+    visible.one_layer_called_three_times,
+    visible.a_subclass_of_identity,
+    visible.a_hook_that_runs_first,
+)
+
+sink_cat.rule("Look for a `cat`", visible.through_views, ops_that_are_not_pointwise_or_not_unary)
+sink_cat.rule("the views have one user", visible.a_view_has_another_user)
+sink_cat.rule(
+    "example values, of one dtype",
+    visible.a_view_that_changes_the_dtype,
+    visible.pieces_of_different_dtypes,
+)
+sink_cat.rule(
+    "neither the cat nor the op",
+    visible.a_cat_with_out,
+    visible.a_piece_is_written_after_the_cat,
+    visible.grad_mode_changes_before_the_op,
+)
+
+swapped_source.rule("leaves the others where they are", visible.other_orders)
+swapped_source.rule("counted from either end", visible.negative_dimensions)
+
+fuse_permutes.rule(
+    "its only user is a swap",
+    visible.a_linear_a_swap_and_a_copy,
+    visible.a_view_needs_the_old_strides,
+    visible.the_linear_has_another_user,
+    visible.a_weight_that_is_a_vector,
+)
+fuse_permutes.rule("one operand or both are swaps", visible.swaps_on_either_side_of_a_product)
+fuse_permutes.rule(
+    "A swap counts only if", visible.a_write_that_swaps_back, visible.a_swap_made_without_gradients
+)
+
+run_steps.rule("put *all* the steps in order", visible.the_order_holds_through_a_step_that_is_off)
+run_steps.rule("grad mode is off", visible.steps_for_inference)
+run_steps.rule("example value is a `SymInt`", visible.steps_for_static_shapes)
+
+LAB.exercises["break_sinking"].rule(
+    "behaves differently after `sink_carelessly`", visible.the_careless_pass_miscompiles_it
+)

@@ -212,3 +212,59 @@ def autocast_around_dead_code(x):
     with torch.autocast("cpu"):
         x.tanh()
         return x @ x
+
+
+# Which sentence of the lesson each case tests
+
+match_silu.rule(
+    "in either order", visible.a_sigmoid_of_a_sigmoid, visible.operands_that_only_look_alike
+)
+match_silu.rule("A product is `*`", visible.functions_and_methods)
+match_silu.rule("A sigmoid is `torch.sigmoid`", visible.other_operations)
+match_silu.rule("by position or by keyword", visible.keyword_arguments, visible.numbers_as_operands)
+match_silu.rule("are different operations", visible.forms_that_write_in_place)
+
+safe_to_fuse.rule("differ from the product", visible.half_precision_and_a_random_draw)
+for exercise in (safe_to_fuse, rewrite_silu):
+    exercise.rule(
+        "differ from the product",
+        visible.integer_input,
+        visible.a_write_between_the_two_halves,
+        visible.a_write_through_a_view,
+        visible.a_write_to_the_sigmoid,
+    )
+    exercise.rule(
+        "must not stop the rewrite",
+        visible.writes_before_and_after,
+        visible.a_write_to_other_memory,
+    )
+    exercise.rule(
+        "if a mode is switched", visible.a_change_of_grad_mode, visible.a_sigmoid_with_out
+    )
+
+rewrite_silu.rule("in either order", visible.either_order, visible.operands_that_only_look_alike)
+rewrite_silu.rule("A product is `*`", visible.functions_and_methods)
+rewrite_silu.rule("by position or by keyword", visible.keyword_arguments)
+rewrite_silu.rule("are different operations", visible.forms_that_write_in_place)
+rewrite_silu.rule("Replace each product that matches", visible.one_silu_after_another)
+rewrite_silu.rule("if nothing else uses it", visible.a_sigmoid_with_another_user)
+rewrite_silu.rule("keeps the product's `meta`", visible.the_new_node_is_described)
+rewrite_silu.rule("nothing to do with the pattern", visible.unrelated_effects_survive)
+
+remove_dead_code.rule("scratch tensor that nobody reads", visible.a_write_that_nobody_reads)
+remove_dead_code.rule("every node that is not live", visible.a_chain_of_unused_values)
+remove_dead_code.rule(
+    "draws random numbers or switches",
+    visible.an_unused_random_draw,
+    visible.mode_switches_and_assertions,
+)
+remove_dead_code.rule(
+    "the memory of a live node",
+    visible.a_write_that_is_read_through_another_node,
+    visible.an_unused_batch_norm_in_training,
+)
+remove_dead_code.rule("covers writes to inputs", visible.writes_to_inputs)
+
+LAB.exercises["break_squares"].rule(
+    "Write a program that", visible.the_pass_miscompiles_your_program
+)

@@ -8,13 +8,14 @@ from course_utils.checks import tiled_attention as visible
 from course_utils.checks.tiled_attention import expect_mask, qkv, records
 
 LAB = visible.LAB.copy()
+merge_softmax = LAB.exercises["merge_softmax"]
 numel_recorder = LAB.exercises["NumelRecorder"]
 tiled_attention = LAB.exercises["tiled_attention"]
 decoding_mask = LAB.exercises["decoding_mask"]
 masked_attention = LAB.exercises["masked_attention"]
 attention_backward = LAB.exercises["attention_backward"]
 
-LAB.exercises["merge_softmax"].again()
+merge_softmax.again()
 tiled_attention.again(visible.very_negative_scores_in_float64, visible.tiles_are_not_kept)
 masked_attention.again(visible.masked_tiles_are_not_kept)
 attention_backward.again(visible.masked_tiles_are_not_kept)
@@ -123,3 +124,48 @@ def three_sequences(decoding_mask):
 @decoding_mask.like(visible.a_sliding_window)
 def a_window_over_padded_sequences(decoding_mask):
     _random_mask(decoding_mask, random.randint(1, 4))
+
+
+# Which sentence of the lesson each case tests
+
+merge_softmax.rule("two sets of keys together", visible.two_ordinary_halves)
+merge_softmax.rule("or both, may be empty", visible.rows_with_no_keys)
+merge_softmax.rule(
+    "Scores of any size", visible.scores_far_from_zero, visible.every_score_very_negative
+)
+
+numel_recorder.rule("may return several things", visible.several_results_and_a_number)
+numel_recorder.rule(
+    "shares its storage with an argument",
+    visible.a_view_is_not_a_new_tensor,
+    visible.a_write_is_not_a_new_tensor,
+)
+
+tiled_attention.rule("query $i$ sees only keys", visible.causal_with_more_queries_than_keys)
+tiled_attention.rule(
+    "any lengths of 1 or more", visible.whole_tiles, visible.ragged_and_unequal_sizes
+)
+tiled_attention.rule("Compute in at least float32", visible.half_precision)
+tiled_attention.rule(
+    "Scores of any size",
+    visible.very_negative_scores_in_float64,
+    visible.very_large_scores_in_float64,
+)
+tiled_attention.rule("wholly above the diagonal", visible.tiles_above_the_diagonal_cost_nothing)
+tiled_attention.rule("No tensor is larger than", visible.no_tensor_outgrows_a_tile)
+tiled_attention.rule("Tiles are not kept", visible.tiles_are_not_kept)
+
+decoding_mask.rule("real tokens, at the start", visible.padding)
+decoding_mask.rule("only the latest `window`", visible.a_sliding_window)
+
+for exercise in (masked_attention, attention_backward):
+    exercise.rule("Compute in at least float32", visible.half_precision_under_a_mask)
+    exercise.rule("Tiles are not kept", visible.masked_tiles_are_not_kept)
+    exercise.rule("A row with no allowed key", visible.rows_with_no_key_anywhere)
+    exercise.rule("the mask is false throughout", visible.a_mask_for_each_sequence)
+
+masked_attention.rule("empty within a tile", visible.a_band)
+masked_attention.rule("the mask is false throughout", visible.small_tiles_and_none_wasted)
+
+attention_backward.rule("in the shapes and dtypes", visible.a_band)
+attention_backward.rule("Visit each tile once", visible.small_tiles_and_none_wasted)
