@@ -11,6 +11,8 @@ from course_utils.commands.app import App, complain, warn
 from course_utils.errors import CourseError
 
 if TYPE_CHECKING:
+    from autograder.store.course import Course
+    from autograder.store.history import History
     from course_utils.harness.labs import Lab
 
 app = App("Build and grade Inside torch.compile.")
@@ -23,6 +25,16 @@ LabsOption = Annotated[
 ]
 RosterOption = Annotated[
     Path | None, typer.Option(metavar="CSV", help="The class list. The course keeps a copy.")
+]
+StudentArgument = Annotated[
+    str, typer.Argument(metavar="STUDENT", help="Their id in grades.csv, the LMS or the roster.")
+]
+LabOption = Annotated[str, typer.Option(help="The lab, by name or number.")]
+JobsOption = Annotated[
+    int | None, typer.Option(min=1, help="Notebooks at a time. By default one for each core.")
+]
+SchedulerOption = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Grade on this Dask cluster.")
 ]
 
 
@@ -89,22 +101,18 @@ def grade(
         Path,
         typer.Argument(
             metavar="SUBMISSIONS",
-            help="A Canvas or Moodle download, students' folders, or one notebook.",
+            help="An LMS's download, students' folders, or one notebook.",
         ),
     ],
     course: CourseOption,
-    jobs: Annotated[
-        int | None, typer.Option(min=1, help="Notebooks at a time. By default one for each core.")
-    ] = None,
+    jobs: JobsOption = None,
     force: Annotated[bool, typer.Option("--force", help="Grade unchanged work again.")] = False,
     lab: LabsOption = None,
     roster: RosterOption = None,
     student: Annotated[
         str | None, typer.Option(metavar="ID", help="Whose a single notebook is.")
     ] = None,
-    scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Grade on this Dask cluster.")
-    ] = None,
+    scheduler: SchedulerOption = None,
 ) -> None:
     """Grade a class into the course's gradebook, making the course if it is new."""
     from course_utils.sandbox.workers import Workers
@@ -119,6 +127,57 @@ def grade(
 
 
 @app.command()
+def regrade(
+    course: CourseOption,
+    lab: LabsOption = None,
+    jobs: JobsOption = None,
+    scheduler: SchedulerOption = None,
+) -> None:
+    """Run today's cases on the attempt that counts for each student, and say whose marks change."""
+    from course_utils.sandbox.workers import Workers
+
+    with Workers(fork=False if scheduler else None) as workers:
+        from autograder.grade.command import Options, regrade_course
+
+        regrade_course(course, workers, Options(jobs, labs=lab or [], scheduler=scheduler))
+    _say_where(course)
+
+
+@app.command()
+def explain(student: StudentArgument, course: CourseOption, lab: LabOption) -> None:
+    """Show a student's attempts, and each case that they failed in full, hidden ones included."""
+    from autograder.export.entries import Entry
+    from autograder.export.explanation import explanation
+    from autograder.store.students import Match
+    from autograder.store.sync import synchronise
+
+    opened, history = _history_of(student, course, lab)
+    (history,) = (own for own in synchronise(opened, history.student) if own.lab == history.lab)
+    typer.echo(explanation(Entry(history, opened.marks_of(history), Match())))
+
+
+@app.command()
+def pick(
+    student: StudentArgument,
+    course: CourseOption,
+    lab: LabOption,
+    attempt: Annotated[
+        str, typer.Option(metavar="N|latest", help="Its number, as in the report or `explain`.")
+    ],
+) -> None:
+    """Choose which of a student's attempts counts, in place of the latest usable one."""
+    from autograder.grade.command import pick_attempt
+    from course_utils.sandbox.workers import Workers
+
+    if attempt != "latest" and not attempt.isdecimal():
+        raise CourseError(f"--attempt takes a number or the word latest, not {attempt!r}.")
+    opened, history = _history_of(student, course, lab)
+    with Workers(fork=False) as workers:
+        pick_attempt(opened, history, None if attempt == "latest" else int(attempt), workers)
+    export(course)
+
+
+@app.command()
 def export(course: CourseOption, roster: RosterOption = None) -> None:
     """Write the tables, feedback and report again, with the marks given in formgrader."""
     from autograder.export.course_export import export_course
@@ -128,8 +187,7 @@ def export(course: CourseOption, roster: RosterOption = None) -> None:
     opened = open_course(course)
     if roster:
         keep_roster(roster, course)
-    for caution in export_course(opened):
-        warn(caution)
+    export_course(opened)
     _say_where(course)
 
 
@@ -139,12 +197,12 @@ def forget(
     course: CourseOption,
     lab: LabsOption = None,
 ) -> None:
-    """Withdraw a student's results from the exports. Their files and manual marks are kept."""
+    """Take a student's marks and pages out of the exports. Their files and manual marks stay."""
     from autograder.store.course import open_course
-    from autograder.store.result_files import forget_results
+    from autograder.store.receiving import withdraw
 
-    with open_course(course).lock():
-        count = forget_results(course, student, [each.name for each in _labs(lab)] if lab else [])
+    with (opened := open_course(course)).lock():
+        count = withdraw(opened, student, [each.name for each in _labs(lab)] if lab else [])
     typer.echo(f"{count} result(s) withdrawn.")
     export(course)
 
@@ -174,6 +232,18 @@ def reference(
         typer.echo(written_reference(asking.module, name))
     else:
         typer.echo(code_reference(lab_of(name).module, name).source)
+
+
+def _history_of(student: str, root: Path, lab: str) -> tuple["Course", "History"]:
+    from autograder.store.course import open_course
+    from autograder.store.history_files import all_histories, load_history
+    from autograder.store.students import Students, course_roster
+
+    course, name = open_course(root), _labs([lab])[0].name
+    known = Students(all_histories(root), course_roster(root)).named(student)
+    if known is None or not (history := load_history(root, known, name)).attempts:
+        raise CourseError(f"The course has no {name} by {student!r}. See grades.csv.")
+    return course, history
 
 
 def _labs(names: list[str] | None) -> list["Lab"]:

@@ -7,10 +7,7 @@ def use_course_grader(c: Config) -> None:
     """Send nbgrader's `autograde`, `generate_feedback` and `export` through this package."""
     c.Autograde.exporter_class = "autograder.plugins.GradingExporter"
     c.Autograde.sanitize_preprocessors = []
-    c.Autograde.autograde_preprocessors = [
-        "nbgrader.preprocessors.SaveAutoGrades",
-        "nbgrader.preprocessors.AssignLatePenalties",
-    ]
+    c.Autograde.autograde_preprocessors = []
     c.GenerateFeedback.exporter_class = "autograder.plugins.FeedbackExporter"
     c.GenerateFeedback.preprocessors = []
     c.ExportApp.plugin_class = "autograder.plugins.TableExport"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from autograder.engine.grader import Grader
-from autograder.intake.submissions import take_for_lab
+from autograder.intake.submissions import HandIn, submission_for
 from autograder.results import ExerciseResult, Result, not_graded
 from autograder.store.settings import read_settings
 from course_utils.files import write_atomically
@@ -23,8 +23,10 @@ def grade(root: Path, lab: str) -> Result:
         with Workers() as workers:
             private = tuple(str((root / name).resolve()) for name in ("source", "submission"))
             trial = replace(read_settings(root / "source"), private=private)
-            submission = take_for_lab("student", root / "submission", lab)
-            return Grader(trial, workers, warn=print).grade_best(submission)[1]
+            submission = submission_for(HandIn("student", [root / "submission"]), lab)
+            if not submission.copies:
+                return not_graded("student", lab, submission.notes)
+            return Grader(trial, workers, warn=print).grade_best(submission)
     except Exception as error:
         return not_graded("student", lab, notes_on(error))
 
@@ -48,7 +50,9 @@ def _exercise(name: str, exercise: ExerciseResult) -> Json:
     for case in exercise.failures if exercise.status != Status.NOT_ATTEMPTED else []:
         title = f"FAILED  {case.name}{' (hidden case)' * case.hidden}"
         hint = case.hint and f"About this case: {case.hint}"
-        parts.append("\n".join(filter(None, [title, case.program, case.detail, hint])))
+        rule = case.rule and f"The lesson says: {case.rule}"
+        lines = [title, case.kinship, case.program, case.detail, rule, hint]
+        parts.append("\n".join(filter(None, lines)))
     marks = {"score": exercise.score, "max_score": exercise.max_score}
     return {"name": name, **marks, "output": "\n\n".join(parts)}
 

@@ -1,37 +1,71 @@
 """The plain types that pass between the grader's folders."""
 
 from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum, auto
 from pathlib import Path
 from typing import Literal
 
-from course_utils.harness.labs import Lab
 from course_utils.harness.outcomes import Fault, Status
 from course_utils.notebook.reading import Notebook
 from course_utils.notes import Note
 
 
+class System(StrEnum):
+    """What a file can be handed in through. All but the last are an LMS."""
+
+    CANVAS = auto()
+    MOODLE = auto()
+    BLACKBOARD = auto()
+    BRIGHTSPACE = auto()
+    NBGRADER = auto()
+
+
 @dataclass(frozen=True)
 class Origin:
-    """`id` is Canvas's for the user, or Moodle's for the participant in this one assignment."""
+    """What the system that a file came through says about it.
 
-    system: str
+    `id` is the user's. In Moodle it is a participant's, and holds for one assignment only.
+    """
+
+    system: System
     name: str
     id: str = ""
     late: bool = False
-    upload: str = ""  # Canvas's id for the file, by which it takes feedback back
+    upload: str = ""  # Canvas's id for the file. It numbers files in the order that they come
     file: str = ""  # the name that the student gave it
+    time: str = ""  # in ISO form. nbgrader's is in UTC, and an LMS's in a zone that it does not say
+    receipt: str = ""  # what feedback goes back by: Brightspace's folder, or nbgrader's secret
 
     @property
     def label(self) -> str:
+        """The student's id in the course, if they are new to it."""
+        if self.system is System.BLACKBOARD:
+            return self.id  # a login
         return f"{self.name}_{self.id}" if self.id else self.name
+
+    @property
+    def position(self) -> tuple[int, str]:
+        """Of two files from one system, the one that was handed in later has the greater."""
+        return int(self.upload or 0), self.time
+
+    @property
+    def timestamp(self) -> datetime | None:
+        """The time, if it can be held against a due date."""
+        is_in_utc = self.system is System.NBGRADER and self.time
+        return datetime.fromisoformat(self.time) if is_in_utc else None
 
 
 @dataclass(frozen=True)
 class Person:
+    """A row of the roster."""
+
     name: str
     logins: tuple[str, ...] = ()  # whatever else a folder may be named after
     canvas_id: str = ""
     moodle_id: str = ""
+    username: str = field(default="", compare=False)  # these two are among the logins
+    org_defined_id: str = field(default="", compare=False)
 
     def __str__(self) -> str:
         ids = filter(None, (*self.logins, self.canvas_id, self.moodle_id))
@@ -39,25 +73,33 @@ class Person:
 
 
 @dataclass(frozen=True)
+class File:
+    """A file that a student handed in. It holds a `notebook`, or else it has a `problem`."""
+
+    path: Path
+    digest: str  # empty if it has no bytes that may be read
+    origin: Origin | None = None
+    notebook: Notebook | None = None
+    problem: Note | None = None
+
+
+@dataclass(frozen=True)
 class Submission:
-    """One student's work on one lab. It has several `copies` if any might be the final one."""
+    """The files that a student handed in together for one lab, or for none that can be told.
+
+    It has several `copies` if any might be the final one. With none, `notes` says why.
+    """
 
     student: str
+    lab: str | None
     copies: list[Notebook]
     notes: list[Note]
-
-    @property
-    def lab(self) -> Lab:
-        return self.copies[0].lab
-
-    @property
-    def is_untouched(self) -> bool:
-        return self.copies[0].exercises_attempted() == 0
+    files: list[File] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class FailedCase:
-    """For a hidden case, neither the program nor its error is kept."""
+    """A student may see all but `in_full`. A hidden case has its visible sibling's `program`."""
 
     name: str
     hint: str
@@ -65,6 +107,16 @@ class FailedCase:
     program: str = ""
     detail: str = ""
     fault: Fault = Fault.CONTRACT
+    sibling: str = ""  # its name
+    rule: str = ""  # the sentence of the contract that a hidden case tests
+    in_full: str = ""  # a hidden case's own program, inputs and error
+
+    @property
+    def kinship(self) -> str:
+        """What kind of program a hidden case is, without giving it away."""
+        if self.sibling == self.name:
+            return "It is the visible case of that name, on other inputs."
+        return self.sibling and f'It is a variant of the visible case "{self.sibling}".'
 
 
 @dataclass(frozen=True)
@@ -79,7 +131,7 @@ class ExerciseResult:
 
 @dataclass(frozen=True)
 class Result:
-    """`lab` is None for files that could not be matched to any lab."""
+    """The verdicts on one attempt. `lab` is None for files that match no lab."""
 
     student: str
     lab: str | None
@@ -88,6 +140,7 @@ class Result:
     exercises: dict[str, ExerciseResult] = field(default_factory=dict)
     written: dict[str, str | None] = field(default_factory=dict)
     fingerprint: str = ""
+    copy: int = 0  # which of the submission's copies was graded
 
     @property
     def graded(self) -> bool:
@@ -96,6 +149,10 @@ class Result:
     @property
     def score(self) -> float:
         return round(sum(exercise.score for exercise in self.exercises.values()), 2)
+
+    @property
+    def answers(self) -> dict[str, str | None]:
+        return {name: exercise.code for name, exercise in self.exercises.items()} | self.written
 
     def is_untouched(self, name: str) -> bool:
         """Whether the student left this exercise or question as it was handed out."""
@@ -106,10 +163,3 @@ class Result:
 
 def not_graded(student: str, lab: str | None, causes: list[Note]) -> Result:
     return Result(student, lab, "not_graded", causes)
-
-
-@dataclass
-class Intake:
-    accepted: list[Submission] = field(default_factory=list)  # lab by lab
-    refused: list[Result] = field(default_factory=list)
-    strays: list[Path] = field(default_factory=list)  # notebooks in no student's folder

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shutil
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
@@ -29,9 +30,22 @@ def decode(data: bytes, code_page: str = "cp1252") -> str:
     return UnicodeDammit(data, user_encodings=likely).unicode_markup or ""
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
-    """An interruption leaves either the old file or the new one."""
+def write_atomically(path: Path, content: str | bytes | Path) -> None:
+    """Write this, or a copy of this file. A failure leaves the old file, and names the path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_bytes(content.encode() if isinstance(content, str) else content)
-    draft.replace(path)
+    try:
+        if isinstance(content, Path):
+            shutil.copyfile(content, draft)
+        else:
+            draft.write_bytes(content.encode() if isinstance(content, str) else content)
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+def write_if_changed(path: Path, content: str) -> None:
+    """For files that are made again and again, and are mostly the same."""
+    if not path.is_file() or path.read_bytes() != content.encode():
+        write_atomically(path, content)

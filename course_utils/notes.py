@@ -23,6 +23,7 @@ class NoteKind(Enum):
     OVER_LIMIT = "{file} has {amount:,} {unit}, and the limit is {limit:,}."
     TOO_DEEP = "{file} is nested more deeply than the limit of {limit} levels."
     NO_LAB = "{file} belongs to no lab: it has none of the course's exercises."
+    BAD_TIMESTAMP = "The timestamp.txt beside {file} holds no time."
     # A student's files
     EMPTY_FOLDER = "The student's folder holds no notebook."
     ONLY_OTHER_FILES = "The student's folder holds no notebook, only {files}."
@@ -42,8 +43,19 @@ class NoteKind(Enum):
     CELL_NOT_PYTHON = "Cell {cell} could not be run: {error}"
     CELL_CUT_DOWN = "Cell {cell} {ending}, so only its definitions were run."
     CELL_LEFT_OUT = "Cell {cell} {ending}, so it was left out."
+    # A student's attempts
+    UNTOUCHED = "The notebook was handed in untouched."
+    NO_EXERCISE_TRIED = "It attempts no exercise."
+    NOT_RUN_YET = "It has not been run yet. `compile-grader regrade` runs it."
+    ANOTHER_WAS_PICKED = "The instructor has picked the earlier one."
+    LATER_ATTEMPT = "Attempt {counted} counts, and not the later attempt {later}. {cause}"
+    UNSURE_ORDER = (
+        "Attempt {counted} ({score:g} points) counts only because the course saw it after "
+        "attempt {other} ({other_score:g} points)."
+    )
     # The course
     CHANGED_AFTER_MARKING = "{name} was changed after a person had marked it."
+    OVER_MAXIMUM = "A person's marks bring the total above the maximum."
     GRADER_FAILED = "{cause}"
     STORED_AS_TEXT = "{text}"  # in a result of format 1
 

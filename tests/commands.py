@@ -1,17 +1,30 @@
 """Run the course's commands, in this process where that shows as much."""
 
 import atexit
+import errno
+import gc
 import io
 import os
+import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import chdir, nullcontext, redirect_stderr, redirect_stdout, suppress
+from contextlib import (
+    chdir,
+    contextmanager,
+    nullcontext,
+    redirect_stderr,
+    redirect_stdout,
+    suppress,
+)
 from functools import cache
+from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
 import psutil
+from sqlalchemy.exc import OperationalError
+from sqlalchemy.orm import Session
 
 import autograder.grade.command  # noqa: F401  (before `Workers` is patched, so it keeps the real one)
 from autograder.cli import app as grader_app
@@ -44,7 +57,7 @@ def run(command, *args, cwd=None, status=0, new_process=False, env=None, **optio
         done = run_nbgrader(list(map(str, args)), cwd)
     else:
         done = _run_here(APPS[command], list(map(str, args)), cwd or Path.cwd())
-    assert done.returncode == status, done.stdout + done.stderr
+    assert status in (None, done.returncode), done.stdout + done.stderr
     return done
 
 
@@ -79,3 +92,26 @@ def _run_here(app, args, cwd):
     ):
         status = app.run(args)
     return subprocess.CompletedProcess(args, status, out.getvalue(), err.getvalue())
+
+
+@contextmanager
+def disk_that_fills(writes):
+    """After so many writes, to files or to the gradebook, each further one fails."""
+    made = count()
+
+    def failing(write, error):
+        def attempt(*args):
+            if next(made) >= writes:
+                raise error
+            return write(*args)
+
+        return attempt
+
+    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    no_room = OperationalError("", None, sqlite3.OperationalError("database or disk is full"))
+    with (
+        patch.object(Path, "replace", failing(Path.replace, full)),
+        patch.object(Session, "commit", failing(Session.commit, no_room)),
+    ):
+        yield
+    gc.collect()  # a command's process would have ended, and its connections with it

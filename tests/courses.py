@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import tempfile
 from functools import cache
@@ -51,10 +52,24 @@ def page(course, student):
     return path.read_text(encoding="utf-8")
 
 
+def text_of(path):
+    """A page without its tags, on one line."""
+    return " ".join(re.sub(r"<[^>]*>", " ", path.read_text(encoding="utf-8")).split())
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def as_far_as(stored, now):
-    """Today's rows, in the stored ones' columns. A later version may add columns, at the end."""
-    return {key: dict(list(now[key].items())[: len(row)]) for key, row in stored.items()}
+    """Today's rows, in the stored ones' columns. A later version may add columns."""
+    return {key: {column: now[key][column] for column in row} for key, row in stored.items()}
+
+
+def with_late_penalty(course, due_day):
+    """nbgrader's own: late work earns nothing. The lab is due at noon on that day of January."""
+    with (course.root / CONFIG).open("a") as config:
+        config.write("c.LateSubmissionPlugin.penalty_method = 'zero'\n")
+    with course.gradebook() as gradebook:
+        gradebook.update_or_create_assignment(LAB.name, duedate=f"2026-01-0{due_day} 12:00:00 UTC")
+    return course

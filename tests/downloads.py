@@ -1,9 +1,10 @@
-"""Classes as Canvas and Moodle export them, and the reading of what goes back."""
+"""Classes as an LMS exports them, and the reading of what goes back."""
 
 import csv
 import zipfile
 
 from autograder.build.forms import as_text
+from tests.hard_submissions import FILE, LAB
 
 
 def zipped(path, files):
@@ -13,6 +14,15 @@ def zipped(path, files):
                 name, content if isinstance(content, str | bytes) else as_text(content)
             )
     return path
+
+
+def collected(folder, student, text, day):
+    """As nbgrader collects it, handed in on the morning of that day of January."""
+    (own := folder / student / LAB.name).mkdir(parents=True, exist_ok=True)
+    (own / FILE).write_text(text)
+    (own / "timestamp.txt").write_text(f"2026-01-0{day} 09:00:00.123456 UTC")
+    (own / "submission_secret.txt").write_text(f"{student} {day}")
+    return folder
 
 
 def unzipped(path):

@@ -8,13 +8,11 @@ import pytest
 from typer.main import get_command
 
 from autograder.store.course import open_course
-from autograder.store.result_files import load_result, result_path, save_result
 from course_utils import graphs
 from course_utils._moved import MOVED
 from course_utils.harness.labs import all_labs
 from course_utils.notebook.reading import read_notebook
 from course_utils.notebook.releases import setup_cell
-from course_utils.notes import Note, NoteKind
 from tests.commands import APPS, run
 from tests.courses import as_far_as, entries, grade, page, rows
 from tests.downloads import table
@@ -60,24 +58,6 @@ def test_a_set_up_binds_every_name_that_a_released_one_did(released):
         assert setup.names - setup_cell(notebook.lab.name).names == set(), notebook.path.name
 
 
-def test_the_notes_of_format_1_get_their_kinds_and_keep_their_text(tmp_path):
-    notes = {
-        "Cell 3 raised ValueError: {x}": NoteKind.CELL_ERROR,
-        "Cell 4 was killed, so only its definitions were run.": NoteKind.CELL_CUT_DOWN,
-        "Cell 4 did not finish in 4 seconds, so it was left out.": NoteKind.CELL_LEFT_OUT,
-        "match_silu was changed after a person had marked it.": NoteKind.CHANGED_AFTER_MARKING,
-        "Cell 5 imports solutions, which a submission cannot use.": NoteKind.STORED_AS_TEXT,
-    }
-    shutil.unpack_archive(STORED / "course-format-1.zip", tmp_path)
-    path = result_path(tmp_path, "careless_2", "02_silu_pass")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"notes": list(notes)}))
-    result = load_result(tmp_path, "careless_2", "02_silu_pass")
-    assert {str(note): note.kind for note in result.notes} == notes
-    assert Note(NoteKind.CHANGED_AFTER_MARKING, name="match_silu") in result.notes
-    save_result(tmp_path, result)
-    assert load_result(tmp_path, "careless_2", "02_silu_pass") == result
-
-
 def test_commands_keep_their_options():
     for line, options in INTERFACE["commands"].items():
         program, command = line.split()
@@ -98,8 +78,9 @@ def test_a_stored_course_exports_as_it_did_and_can_be_graded_again(stored, tmp_p
     (tmp_path / "grades.json").unlink()
     run("compile-grader", "export", "--course", tmp_path)
     grades, table_rows, upload = exports()
-    assert table_rows.keys() == before[1].keys()
-    assert (grades, as_far_as(before[1], table_rows), upload) == before
+    assert table_rows.keys() == grades.keys() == before[1].keys()
+    assert (as_far_as(before[0], grades), as_far_as(before[1], table_rows), upload) == before
+    assert list(table_rows[next(iter(grades))])[:11] == list(before[1][next(iter(grades))])[:11]
     assert "2 graded" in grade(tmp_path / "submitted", course, "--force").stdout
     assert ["Student, No. 1", "1", "", "", "", "21.5"] in exports()[2]
     assert "Say why, too." in page(course, "right_1")

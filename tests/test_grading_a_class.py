@@ -6,7 +6,7 @@ import nbformat
 import pytest
 
 from autograder.export.course_export import export_course
-from autograder.intake.submissions import take_in
+from autograder.intake.downloads import Context, stage, submissions_of
 from autograder.store.course import open_course
 from course_utils.errors import CourseError
 from course_utils.harness.labs import all_labs
@@ -21,6 +21,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("class")]
 
 def partly_right():
     return answers_only(LAB, rewrite_silu=CARELESS, **{QUESTION: answer_marker(QUESTION) + "So."})
+
+
+def take_in(folder):
+    staged = stage(folder, folder / "scratch", Context(folder / "course"))
+    return submissions_of(staged, []), staged.warnings
 
 
 @pytest.fixture(scope="module")
@@ -79,14 +84,14 @@ def test_regrading_keeps_manual_marks_and_the_earlier_file(graded, tmp_path):
     row = rows(graded)["again", LAB.name]
     assert (row["score"], row["written_score"]) == ("20", "1.5")
     assert "Why?" in page(graded, "again")
-    assert [old.read_bytes() for old in graded.root.glob("superseded/again/*")] == [first]
+    assert (graded.root / "attempts/again" / LAB.name / "1/files" / FILE).read_bytes() == first
     assert ("empty", LAB.name) in entries(graded)
 
     path.write_text("no longer a notebook")
     run("compile-grader", "grade", tmp_path, "--course", graded.root)
-    assert entries(graded)["again", LAB.name]["score"] is None
+    assert entries(graded)["again", LAB.name]["total"] == 21.5
     with graded.gradebook() as gradebook:
-        assert gradebook.find_submission(LAB.name, "again").score == 1.5
+        assert gradebook.find_submission(LAB.name, "again").score == 21.5
 
 
 def test_intake_reports_strays_and_empty_folders(tmp_path):
@@ -94,12 +99,14 @@ def test_intake_reports_strays_and_empty_folders(tmp_path):
     stray = save(answers_only(LAB), tmp_path / FILE)
     (tmp_path / "s02").mkdir()
     save(answers_only(LAB), tmp_path / "course" / "source" / FILE)
-    intake = take_in(tmp_path, tmp_path / "course")
-    assert [found.student for found in intake.accepted] == ["s01"]
-    assert [(result.student, result.lab) for result in intake.refused] == [("s02", None)]
-    assert intake.strays == [stray]
+    found, warnings = take_in(tmp_path)
+    assert [(s.student, s.lab, len(s.copies)) for s in found] == [
+        ("s01", LAB.name, 1),
+        ("s02", None, 0),
+    ]
+    assert warnings == [f"{stray.name} is in no student's folder, and was left out."]
     (tmp_path / "s02" / f"{LAB.name}.zip").touch()
-    assert take_in(tmp_path, tmp_path / "course").refused[0].lab == LAB.name
+    assert take_in(tmp_path)[0][1].lab == LAB.name
 
 
 def test_bad_paths_are_refused_before_anything_is_made(tmp_path):
@@ -119,27 +126,26 @@ def test_intake_joins_spellings_of_a_name_and_follows_no_link_out(tmp_path):
     save(answers_only(LAB), tmp_path / "Zo\u00eb" / "lab-checkpoint.ipynb")
     (tmp_path / "copier").mkdir()
     (tmp_path / "copier" / FILE).symlink_to(work)
-    intake = take_in(tmp_path, tmp_path / "course")
-    assert [(found.student, found.copies[0].path) for found in intake.accepted] == [
-        ("Zo\u00eb", work)
-    ]
-    assert "link to a file outside" in str(intake.refused[0].notes[0])
+    (own, copier), _ = take_in(tmp_path)
+    assert (own.student, [copy.path for copy in own.copies]) == ("Zo\u00eb", [work])
+    assert "link to a file outside" in str(copier.notes[0])
+    assert (copier.copies, copier.files[0].digest) == ([], "")
 
 
 @pytest.mark.parametrize("kept", [0, 5000])
 def test_a_damaged_file_of_any_name_keeps_an_untouched_copy_from_earning_zero(tmp_path, kept):
     whole = save(handed_in(LAB, solved=False), tmp_path / "s" / FILE)
     whole.with_name("final.ipynb").write_bytes(whole.read_bytes()[:kept])
-    intake = take_in(tmp_path, tmp_path / "course")
-    assert intake.accepted == []
-    assert {result.lab for result in intake.refused} == ({LAB.name} if kept else {LAB.name, None})
+    found, _ = take_in(tmp_path)
+    assert not any(submission.copies for submission in found)
+    assert {submission.lab for submission in found} == ({LAB.name} if kept else {LAB.name, None})
 
 
 def test_a_class_one_folder_down_is_not_taken_for_a_student(tmp_path):
     for student in ("s01", "s02", "s03"):
         save(answers_only(LAB), tmp_path / "download" / student / FILE)
     with pytest.raises(CourseError, match="download seems to hold a class"):
-        take_in(tmp_path, tmp_path / "course")
+        take_in(tmp_path)
 
 
 def test_a_later_batch_spoils_nothing(tmp_path):
@@ -154,13 +160,15 @@ def test_a_later_batch_spoils_nothing(tmp_path):
     with course.gradebook() as gradebook:
         gradebook.remove_student("left")
     save(handed_in(LAB, solved=False), folder / "王芳" / FILE)
-    assert "20 of 20  kept, since this copy is untouched" in grade(folder, course).stdout
-    assert [entry["score"] for entry in entries(course).values()] == [None, 20]
+    done = grade(folder, course)
+    assert "20 of 20  kept, since attempt 2 cannot be used: It attempts no exercise" in done.stdout
+    assert "gradebook.db has lost 1 submission(s), such as left's" in done.stderr
+    assert [entry["score"] for entry in entries(course).values()] == [20, 20]
 
 
 def test_an_id_cannot_become_markup_in_formgrader(tmp_path):
     save(answers_only(LAB), tmp_path / """<b>"O'Neil\"""" / FILE)
-    [found] = take_in(tmp_path, tmp_path / "course").accepted
+    [found], _ = take_in(tmp_path)
     assert found.student == "%3Cb%3E%22O'Neil%22"
 
 

@@ -49,7 +49,7 @@ def test_a_stopped_run_leaves_nothing_running_and_is_taken_up_again(tmp_path, st
         complaint = grading.communicate(timeout=120)[1]
     if stop == signal.SIGINT:
         assert (grading.returncode, "run the same command" in complaint) == (130, True)
-        assert len(entries(course)) == 2
+        assert [entry["status"] for entry in entries(course).values()].count("graded") == 2
     assert still_running(family, seconds=30) == []
     assert not list(temporary.glob("compile-course-*"))
     with closing(sqlite3.connect(course.root / "gradebook.db")) as database:
@@ -64,12 +64,15 @@ def test_only_what_could_come_out_differently_is_graded_again(tmp_path):
     course, folder = new_course(tmp_path / "course"), hand_in(tmp_path / "in", QUICK)
     grade(folder, course)
     first = entries(course)
-    (folder / "clean" / LAB.name / FILE).write_bytes(ROWS["utf-16"].files[FILE])
     with course.gradebook() as gradebook:  # as if a run had been killed between its two writes
         gradebook.find_grade("check_match_silu", LAB.name, LAB.name, "careless").auto_score = 0
         gradebook.db.commit()
+    assert "2 unchanged." in grade(folder, course).stdout
+    with course.gradebook() as gradebook:
+        assert gradebook.find_grade("check_match_silu", LAB.name, LAB.name, "careless").score == 4
+    (folder / "clean" / LAB.name / FILE).write_bytes(ROWS["utf-16"].files[FILE])
     done = grade(folder, course)
-    assert (graded_anew(done), "1 graded, 1 unchanged." in done.stdout) == (["careless"], True)
+    assert (graded_anew(done), "1 graded, 1 unchanged." in done.stdout) == (["clean"], True)
     assert graded_anew(grade(folder, course, "--force", "--jobs", 1)) == QUICK
     assert entries(course) == first
     (course.root / SETTINGS).write_text(json.dumps({"format": 1, "seed": 6}))

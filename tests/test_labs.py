@@ -11,6 +11,7 @@ from autograder.build.forms import as_text, student_notebook
 from autograder.build.lessons import Task, read_lesson
 from autograder.build.record import record_lines
 from autograder.build.references import code_reference, written_reference
+from autograder.engine.failures import rule_in_full
 from course_utils.files import NOTEBOOKS
 from course_utils.harness.labs import all_labs
 from course_utils.notebook.reading import read_notebook
@@ -84,6 +85,13 @@ def test_no_hidden_case_reaches_a_student(lab):
         assert any(case.hidden for case in exercise.cases)
         assert not any(case.hidden for case in lab.exercises[exercise.name].cases)
         assert not any(case.function.__name__ in text for case in exercise.cases if case.hidden)
+
+
+@each_lab
+def test_each_hidden_case_cites_one_sentence_of_the_lesson(lab):
+    for name, exercise in all_labs("autograder.hidden")[lab.name].exercises.items():
+        for case in (case for case in exercise.cases if case.hidden):
+            assert rule_in_full(exercise, case), f"See {name}.rule(...) for {case.name!r}."
 
 
 @each_lab

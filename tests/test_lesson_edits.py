@@ -99,7 +99,7 @@ def test_a_stored_course_takes_up_the_edits_and_keeps_every_mark(edited, release
         shutil.copytree(released / "acd82bd" / kind, tmp_path / "submitted" / kind)
     edited.grader("grade", tmp_path / "submitted", "--course", tmp_path, "--lab", "02")
 
-    assert {key: entries(course)[key] for key in grades} == grades
+    assert as_far_as(grades, entries(course)) == grades
     assert as_far_as(table, rows(course)) == table
     assert "Say why, too." in page(course, "right_1")
     marks = [rows(course)[kind, LAB.name] for kind in ("blank", "solved")]

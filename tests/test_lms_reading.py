@@ -3,21 +3,29 @@
 import csv
 import io
 import zipfile
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autograder.export.marks import match_students
 from autograder.intake import archives
-from autograder.intake.downloads import origin_of, stage
-from autograder.intake.roster import read_roster
-from autograder.results import Origin, Person
+from autograder.intake.downloads import Context, stage
+from autograder.intake.lms_names import has_lms_name, read_names
+from autograder.intake.roster import Roster, read_roster
+from autograder.results import Origin, Person, System
+from autograder.store.history import Attempt, History, KeptFile
+from autograder.store.students import Students
 from course_utils.errors import CourseError
 from tests.commands import refusal
 from tests.downloads import canvas_gradebook, zipped
 
 seeded = settings(derandomize=True, database=None, max_examples=100, deadline=None)
+
+
+def origin_of(name, *others):
+    paths = [Path(each) for each in (name, *others)]
+    return read_names(paths)[paths[0]] if has_lms_name(paths[0]) else None
 
 
 @pytest.mark.parametrize(
@@ -32,6 +40,9 @@ seeded = settings(derandomize=True, database=None, max_examples=100, deadline=No
         ("J Doe_7_assignsubmission_file", Origin("moodle", "J Doe", "7")),
         ("J Doe_7_assignsubmission_file_", Origin("moodle", "J Doe", "7")),
         ("jd_7_assignsubmission_file_1_2_a", Origin("moodle", "jd", "7", file="1_2_a")),
+        ("d_12_34_12_moe_fusions", Origin("canvas", "d", "12", False, "34", "12_moe_fusions")),
+        ("t_3_12_34_12_moe_fusions", Origin("canvas", "t_3", "12", False, "34", "12_moe_fusions")),
+        ("t_3_LATE_12_34_a", Origin("canvas", "t_3", "12", True, "34", "a")),
         ("02_silu_pass.ipynb", None),
         ("lab_02_03_final.ipynb", None),
     ],
@@ -45,8 +56,19 @@ def test_a_name_says_whose_the_file_is(name, origin):
     st.from_regex(r"[a-zé王]{1,9}", fullmatch=True), st.booleans(), st.text("a1_- .(é", min_size=1)
 )
 def test_no_name_that_a_student_gives_a_file_changes_whose_it_is(name, late, file):
-    found = origin_of(f"{name}{'_LATE' * late}_12_34_{file}")
+    found = origin_of(f"{name}{'_LATE' * late}_12_34_{file}", "another_15_31_a")
     assert found == Origin("canvas", name, "12", late, "34", file)
+
+
+@pytest.mark.parametrize(
+    "time",
+    [
+        *("Oct 1, 2026 203 PM", "Oct 1, 2026 0203 PM", "Oct 1, 2026 2_03\u202fPM"),
+        *("October 1, 2026 2:03 p.m.", "1 October, 2026 1403", "2026-10-01 1403"),
+    ],
+)
+def test_brightspaces_time_reads_the_same_in_each_form(time):
+    assert origin_of(f"1-7 - A - B - {time} - 2026.ipynb").time == "2026-10-01T14:03:00"
 
 
 def test_a_file_named_like_a_download_does_not_change_hands():
@@ -88,9 +110,9 @@ def test_a_name_that_is_too_long_here_is_shortened(tmp_path):
 def test_a_layout_is_not_guessed_from_too_little(tmp_path):
     files = {"class/ann/a.ipynb": "", "class/bob/a.ipynb": ""}
     with pytest.raises(CourseError, match="class in the zip may be a student or a class"):
-        stage(zipped(tmp_path / "late.zip", files), tmp_path, {}, None)
-    (folder := tmp_path / "late" / "class").joinpath("notes_2026_10_15.txt").touch()
-    assert stage(folder, tmp_path / "scratch", {}, None).folder == folder
+        stage(zipped(tmp_path / "late.zip", files), tmp_path, Context())
+    (folder := tmp_path / "unpacked" / "late" / "class").joinpath("notes_2026_10_15.txt").touch()
+    assert [each.student for each in stage(folder, tmp_path, Context()).hand_ins] == ["ann", "bob"]
 
 
 def test_bad_downloads_are_refused_before_a_course_is_made(tmp_path):
@@ -108,7 +130,7 @@ def test_one_notebook_is_filed_under_its_student(tmp_path):
     def students(name, student=None):
         (path := tmp_path / name).touch()
         scratch = tmp_path / f"{name} {student!s:.3}".replace("/", "")
-        return [folder.name for folder in stage(path, scratch, {}, student).folder.iterdir()]
+        return [each.student for each in stage(path, scratch, Context(), student).hand_ins]
 
     assert students("mine.ipynb") == ["mine"]
     assert students("mine.ipynb", "s01") == ["s01"]
@@ -121,7 +143,7 @@ def test_one_notebook_is_filed_under_its_student(tmp_path):
 
 def test_canvas_s_own_rows_are_no_students(tmp_path):
     (path := tmp_path / "r.csv").write_text(canvas_gradebook([("Doe, J", 12)]))
-    assert read_roster(path) == [Person("Doe, J", ("u12", "S12"), canvas_id="12")]
+    assert read_roster(path).people == [Person("Doe, J", ("u12", "S12"), canvas_id="12")]
 
 
 @seeded
@@ -144,7 +166,24 @@ def test_a_roster_reads_the_same_however_it_was_saved(
     writer.writerows(row + [""] * padding for row in (*above, header, *people))
     (path := tmp_path_factory.getbasetemp() / "r.csv").write_bytes(text.getvalue().encode(encoding))
     first = Person("Zoë; O'Neil, Jr", ("z@example.org",), moodle_id="7")
-    assert read_roster(path) == [first, Person("", moodle_id="8")]
+    assert read_roster(path).people == [first, Person("", moodle_id="8")]
+
+
+@pytest.mark.parametrize(
+    ("code_page", "names"),
+    [
+        ("cp1250", ["Dvořák, Jiří", "Černý, Tomáš"]),
+        ("cp1250", ["Wójcik, Łukasz", "Dąbrowski, Michał"]),
+        ("cp1251", ["Иванова, Мария", "Петров, Сергей"]),
+        ("cp1252", ["Muñoz, Iñigo", "Lefèvre, Hélène"]),
+        ("cp1252", ["Müller, Jürgen", "Åberg, Björn"]),
+    ],
+)
+def test_names_in_an_old_code_page_are_not_garbled(code_page, names, tmp_path):
+    names = [*names, *(f"Student, No. {number}" for number in range(30))]
+    text = canvas_gradebook([(name, number) for number, name in enumerate(names, start=1)])
+    (path := tmp_path / "r.csv").write_bytes(text.encode(code_page))
+    assert [person.name for person in read_roster(path).people] == names
 
 
 @pytest.mark.parametrize(
@@ -165,14 +204,22 @@ def test_a_bad_roster_is_explained(content, cause, tmp_path):
 
 
 def test_doubtful_matches_get_no_id():
-    roster = [Person("A One", ("a@example.org",), "1"), Person("B Two", moodle_id="2")]
+    roster = Roster([Person("A One", ("a@example.org",), "1"), Person("B Two", moodle_id="2")])
+
+    def matches(origins):
+        histories = [
+            History(student, "lab", [Attempt(1, None, [KeptFile("", "", origin)], [], [], False)])
+            for student, origin in origins.items()
+        ]
+        return Students(histories, roster).match("lab", list(origins))
+
     origins = {
         "A": None,
-        "onea_1": Origin("canvas", "onea", "1"),
-        "Team Red_2": Origin("moodle", "Team Red", "2"),
-        "anon_x": Origin("canvas", "anon_x"),
+        "onea_1": Origin(System.CANVAS, "onea", "1"),
+        "Team Red_2": Origin(System.MOODLE, "Team Red", "2"),
+        "anon_x": Origin(System.CANVAS, "anon_x"),
         "nobody": None,
     }
-    for match in match_students(origins, roster).values():
-        assert match.problem and not (match.canvas_id or match.moodle_id)
-    assert match_students({"one, a": None}, roster)["one, a"].canvas_id == "1"
+    for match in matches(origins).values():
+        assert match.problem and not match.ids
+    assert matches({"one, a": None})["one, a"].ids == {System.CANVAS: "1"}

@@ -1,7 +1,9 @@
 """From an LMS's download to the files that it takes back."""
 
+import html
 import json
 import re
+from urllib.parse import unquote
 
 import nbformat
 import pytest
@@ -10,7 +12,7 @@ from autograder.store.course import open_course
 from course_utils.harness.labs import all_labs
 from course_utils.notebook.reading import answer_marker
 from tests.commands import run
-from tests.courses import entries, grade, new_course, rows
+from tests.courses import entries, grade, new_course, rows, text_of
 from tests.downloads import canvas_gradebook, table, unzipped, zipped
 from tests.hard_submissions import CARELESS, FILE, LAB, QUESTION
 from tests.notebooks import answers_only, handed_in, save, without_lesson
@@ -78,22 +80,48 @@ def test_canvas_can_tell_whose_each_feedback_file_is(canvas):
         nbformat.validate(notebook := nbformat.reads(text, as_version=4))
         found[int(user)] = notebook.cells[0].outputs[0].data["text/html"]
     assert len(found) == 29  # a text entry has no file to answer
-    assert "20 of 20" in found[100] and "a write between the two halves" in found[101]
+    assert "20 of 22" in found[100] and "a write between the two halves" in found[101]
     assert "not graded" in found[204]
     assert "<script>" not in found[206] and "&lt;script&gt;" in found[206]
 
 
 def test_the_report_shows_marks_stumbles_and_what_needs_a_person(canvas):
     page = (canvas.root / "report.html").read_text(encoding="utf-8")
-    assert not re.search(r"<script|<i>Text|\bsrc=|href=\"[^#]", page)
-    text = " ".join(re.sub(r"<[^>]*>", " ", page).split())
-    attention, lab = text.split("Needs a person")[1].split("Students by autograded points")
+    assert not re.search(r"<script|<i>Text|\bsrc=|href=\"\w*:", page)
+    text = text_of(canvas.root / "report.html")
+    attention, lab = text.split("Needs a person")[1].split("Written answers still to mark")
     assert f"{LAB.name} 28 2 1 20 " in text
     for reason in ("studentcut_204", "not whole JSON", "studenttext_205", "Not on the roster"):
         assert reason in attention
     assert "student100_100" not in attention
     assert "9 of 20 rewrite_silu a write between the two halves Which value of y" in lab
     assert "no submission matched to them Student, Absent (u300)" in lab
+
+
+def test_each_link_of_the_report_leads_to_a_file(canvas):
+    found = set()
+    for page in [canvas.root / "report.html", *canvas.root.glob("report/*/*.html")]:
+        for link in re.findall(r'href="([^"#]+)', page.read_text(encoding="utf-8")):
+            found.add((page.parent / unquote(html.unescape(link))).resolve())
+    assert all(path.is_file() for path in found)
+    own = {
+        path.relative_to(canvas.root).parts[0] for path in found if "studentézoë_203" in str(path)
+    }
+    assert own == {"attempts", "feedback", "report"}
+    assert "def rewrite_silu" in text_of(next(canvas.root.glob("report/student101_101/02*")))
+
+
+def test_explain_shows_staff_a_hidden_case_that_feedback_only_describes(canvas):
+    line = "compile-grader", "explain", "101", "--course", canvas.root, "--lab", 2
+    staff = run(*line).stdout.partition("FAILED  a write to the base of y (hidden)")[2]
+    assert "base.T[1:]" in staff and "other values (largest difference" in staff
+    student = text_of(canvas.root / "feedback/student101_101" / LAB.name / f"{LAB.name}.html")
+    assert "base.T[1:]" not in student
+    case = student.partition("a write to the base of y (hidden case)")[2].partition("About this")[0]
+    assert case.startswith(
+        " The rewritten graph returns other values. The lesson says: Return False"
+    )
+    assert "the visible case &#34;a write through a view&#34;" in case and "row.add_(1)" in case
 
 
 def test_a_later_download_and_a_persons_mark_reach_the_same_row(canvas, tmp_path):
@@ -145,7 +173,7 @@ def test_neither_another_lab_nor_an_old_download_changes_a_mark(tmp_path):
     assert not uploads(course, "canvas.csv").exists()
 
 
-def test_an_old_unusable_upload_does_not_erase_the_mark_for_an_emailed_notebook(tmp_path):
+def test_an_unusable_upload_does_not_erase_the_mark_for_an_emailed_notebook(tmp_path):
     course = new_course(tmp_path / "course")
     download = zipped(tmp_path / "lab.zip", {f"a_1_11_{FILE}": '{"cells": ['})
     grade(download, course)
@@ -154,8 +182,8 @@ def test_an_old_unusable_upload_does_not_erase_the_mark_for_an_emailed_notebook(
     assert "1 kept." in grade(download, course).stdout
     assert table(uploads(course, "canvas.csv"))[2:] == [["a", "1", "", "", "", "20"]]
     newer = zipped(tmp_path / "lab.zip", {f"a_1_13_{FILE}": '{"cells": [{'})
-    assert "was 20" in grade(newer, course).stdout
-    assert entries(course)["a_1", LAB.name]["score"] is None
+    assert "attempt 4 cannot be used" in grade(newer, course).stdout
+    assert entries(course)["a_1", LAB.name]["score"] == 20
 
 
 def test_moodle_gets_a_worksheet_and_feedback(tmp_path):
@@ -171,7 +199,7 @@ def test_moodle_gets_a_worksheet_and_feedback(tmp_path):
     grades = {row[0].removeprefix("Participant "): row[2] for row in marks}
     assert grades == {"11": "20", "12": "0", "13": "20", "14": ""}
     pages = unzipped(uploads(course, "moodle-feedback.zip"))
-    assert "20 of 20" in pages[f"Zoë Student_11_assignsubmission_file_/{LAB.name}.html"]
+    assert "20 of 22" in pages[f"Zoë Student_11_assignsubmission_file_/{LAB.name}.html"]
     assert sorted(name.split("_", 4)[1] for name in pages) == ["11", "12", "13", "14"]
     assert not uploads(course, "canvas.csv").exists()
 

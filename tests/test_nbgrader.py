@@ -4,14 +4,17 @@ import shutil
 
 import nbformat
 import pytest
+from nbgrader.utils import notebook_hash
 
 from autograder.store.course import open_course
-from autograder.store.result_files import load_result
 from course_utils.files import NOTEBOOKS
 from course_utils.harness.labs import all_labs
 from tests.answers import answers_of
 from tests.commands import run
-from tests.notebooks import cell_of, handed_in, save
+from tests.courses import grade, new_course, rows, with_late_penalty
+from tests.downloads import collected
+from tests.notebooks import answers_only, cell_of, save
+from tests.stub_engine import TRUNCATED, mark_by_hand, stub_engine, worth
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("nbgrader")]
 
@@ -63,7 +66,7 @@ def test_autograde_reaches_the_engine_and_gives_partial_credit(course):
     assert 0 < found.pop("check_match_silu") < 4
     assert found.pop("check_break_squares") == 2
     assert set(found.values()) == {0}
-    assert len(list(course.root.glob(f"results/*/{LAB.name}.json"))) == 1
+    assert len(list(course.root.glob(f"attempts/*/{LAB.name}/1/verdicts.json"))) == 1
 
 
 def test_feedback_goes_back_through_the_exchange(course):
@@ -81,7 +84,7 @@ def test_the_default_configuration_gives_the_same_marks(course):
         "get_config().CourseDirectory.course_id = 'inside-torch-compile'"
     )
     run("nbgrader", "autograde", LAB.name, cwd=stock)
-    assert not (stock / "results").exists()
+    assert not (stock / "attempts").exists()
     assert marks(open_course(stock)) == marks(course)
 
 
@@ -92,7 +95,78 @@ def test_autograde_notes_work_that_changed_under_a_persons_mark(course, tmp_path
     with again.gradebook() as gradebook:
         gradebook.find_grade("check_match_silu", LAB.name, LAB.name, student).manual_score = 4
         gradebook.db.commit()
-    save(handed_in(LAB, solved=False), path)
-    run("nbgrader", "autograde", LAB.name, "--force", cwd=again.root)
-    notes = load_result(again.root, student, LAB.name).notes
-    assert list(map(str, notes)) == ["match_silu was changed after a person had marked it."]
+    save(answers_only(LAB), path)
+    run("nbgrader", "autograde", LAB.name, cwd=again.root)
+    run("nbgrader", "export", cwd=again.root)
+    assert (
+        rows(again)[student, LAB.name]["notes"]
+        == "match_silu was changed after a person had marked it."
+    )
+
+
+class Exchange:
+    """A course with stub verdicts on the work that nbgrader has collected from one student."""
+
+    def __init__(self, root):
+        self.course = with_late_penalty(new_course(root / "course"), due_day=2)
+        (self.course.root / "exchange").mkdir()
+
+    def collect(self, text, day):
+        return collected(self.course.root / "submitted", "s", text, day)
+
+    def nbgrader(self, *args):
+        return run("nbgrader", *args, cwd=self.course.root)
+
+    def released_for(self, day):
+        self.nbgrader("release_feedback", LAB.name)
+        name = notebook_hash(secret=f"s {day}", notebook_id=LAB.name)
+        return [
+            path.read_text() for path in self.course.root.glob(f"exchange/*/feedback/{name}.html")
+        ]
+
+
+@pytest.fixture
+def exchange(tmp_path):
+    made = Exchange(tmp_path)
+    with stub_engine():
+        grade(made.collect(worth(10), day=1), made.course)
+        yield made
+
+
+def test_feedback_that_is_generated_again_has_a_mark_given_since(exchange, tmp_path):
+    (path := tmp_path / "emailed.ipynb").write_text(worth(5))
+    grade(path, exchange.course, "--student", "only by email")
+    mark_by_hand(exchange.course, "s", 1.5, "Say why.")
+    exchange.nbgrader("generate_feedback", LAB.name)
+    (page,) = exchange.released_for(day=1)
+    assert "11.5 of 22" in page and "Say why." in page
+
+
+def test_nothing_is_released_for_a_resubmission_until_it_is_graded(exchange):
+    folder = exchange.collect(worth(20), day=2)
+    done = run("compile-grader", "export", "--course", exchange.course.root)
+    assert "1 submission(s) that nbgrader has collected are not graded yet" in done.stderr
+    assert exchange.released_for(day=2) == []
+    exchange.nbgrader("generate_feedback", LAB.name)
+    assert exchange.released_for(day=2) == []
+    grade(folder, exchange.course)
+    assert "20 of 22" in exchange.released_for(day=2)[0]
+
+
+def test_autograde_lets_a_damaged_late_resubmission_erase_nothing(exchange):
+    exchange.collect(TRUNCATED, day=3)
+    assert "the earlier mark is kept" in exchange.nbgrader("autograde", LAB.name).stdout
+    with exchange.course.gradebook() as gradebook:
+        submission = gradebook.find_submission(LAB.name, "s")
+        assert (submission.score, submission.total_seconds_late) == (10, 0)
+    exchange.nbgrader("generate_feedback", LAB.name)
+    assert "Attempt 1 counts, and not the later attempt 2" in exchange.released_for(day=3)[0]
+
+
+def test_nbgraders_export_drops_a_penalty_after_an_extension(exchange):
+    grade(exchange.collect(worth(20), day=3), exchange.course)
+    assert rows(exchange.course)["s", LAB.name]["total"] == "0"
+    with exchange.course.gradebook() as gradebook:
+        gradebook.grant_extension(LAB.name, "s", days=1)
+    exchange.nbgrader("export")
+    assert rows(exchange.course)["s", LAB.name]["total"] == "20"

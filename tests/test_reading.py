@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import tracemalloc
 
 import nbformat
 import pytest
@@ -79,6 +80,19 @@ def test_a_huge_file_or_a_pipe_is_refused_without_being_read(tmp_path):
     os.mkfifo(tmp_path / "pipe.ipynb")
     with pytest.raises(CourseError, match="not a regular file"):
         read_notebook(tmp_path / "pipe.ipynb")
+
+
+@pytest.mark.parametrize("output", ["{}", '{"output_type": "stream", "text": ["1", "2"]}'])
+def test_many_small_outputs_take_memory_in_proportion(tmp_path, output):
+    outputs = ",".join([output] * (500_000 // len(output)))
+    cell = f'{{"cell_type": "code", "source": "match_silu = 0", "outputs": [{outputs}]}}'
+    read(tmp_path, b'{"cells": [{"source": "match_silu = 0"}]}')  # which imports what it needs
+    tracemalloc.start()
+    try:
+        assert read(tmp_path, f'{{"cells": [{cell}]}}'.encode()).lab is LAB
+        assert tracemalloc.get_traced_memory()[1] < 8 * len(cell)
+    finally:
+        tracemalloc.stop()
 
 
 json_values = st.recursive(

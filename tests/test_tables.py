@@ -3,23 +3,28 @@
 import csv
 import re
 
-from autograder.export.marks import Entry, Match
+from autograder.export.entries import FLAGS, Entry
 from autograder.export.tables import COLUMNS, as_csv
 from autograder.results import Result
-from autograder.store.gradebook import Mark, Marks
+from autograder.store.history import Attempt, History
+from autograder.store.marks import Mark, Marks
+from autograder.store.students import Match
 from tests.environments import CLONE
 
 
 def test_a_row_has_the_marks_of_its_entry():
     marks = Marks({"a": Mark(17.5, 20, False, "")}, {"q": Mark(1, 2, True, "")}, 3, is_late=True)
-    entry = Entry(Result("=s", "02_silu_pass", "graded", []), marks, Match())
+    attempt = Attempt(
+        1, None, [], [], [], True, verdicts=Result("=s", "02_silu_pass", "graded", [])
+    )
+    entry = Entry(History("=s", "02_silu_pass", [attempt]), marks, Match())
     (row,) = csv.DictReader(as_csv([entry]).splitlines())
     expected = {"student": "'=s", "score": "17.5", "max_score": "20", "written_score": "1"}
-    expected |= {"written_max_score": "2", "late_penalty": "3", "late": "yes"}
+    expected |= {"written_max_score": "2", "late_penalty": "3", "late": "yes", "total": "15.5"}
     assert {column: row[column] for column in expected} == expected
-    assert entry.total == 15.5
 
 
-def test_the_docs_describe_each_column():
-    section = (CLONE / "docs/formats.md").read_text("utf-8").partition("## `grades.csv`")[2]
-    assert re.findall(r"^\| `(\w+)`", section, re.MULTILINE) == list(COLUMNS)
+def test_the_docs_describe_each_column_and_flag():
+    text = (CLONE / "docs/formats.md").read_text("utf-8").partition("## `grades.csv`")[2]
+    flags = [kind.name.lower() for kind in FLAGS]
+    assert re.findall(r"^\| `(\w+)`", text, re.MULTILINE) == [*COLUMNS, *flags]

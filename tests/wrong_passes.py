@@ -2,7 +2,7 @@
 
 from course_utils.fuzzer.programs import SUBJECTS
 from course_utils.harness.labs import all_labs, lab_of
-from course_utils.harness.outcomes import Fault
+from course_utils.harness.outcomes import MISCOMPILES, Fault
 from course_utils.harness.running import run_case
 from tests.answers import answers_of, namespace_with
 
@@ -15,7 +15,7 @@ PARTS = {
     "swapped_source": "fuse_permutes",
 }
 # Other failures are about counts, metadata or rewrites that were missed.
-_HARM = (Fault.MISCOMPILE, Fault.RAISED)
+_HARM = (*MISCOMPILES, Fault.RAISED)
 
 
 def wrong_passes():

@@ -2,13 +2,14 @@
 
 import re
 from functools import cache
+from itertools import pairwise
 
 from course_utils.notebook.releases import lab_cells
 
-_LIST_MARK = r"^ *(?:[-*]|\d+\.) +"
-_BLOCK_BREAK = re.compile(rf"\n\s*\n|{_LIST_MARK}|\n(?=\|)", re.MULTILINE)
+_ITEM = re.compile(r"^ *(?:[-*]|\d\.) +|^(?=\|)", re.MULTILINE)  # of a list or a table
 # A full stop inside backticks ends no sentence: an even number of them must follow.
 _SENTENCE_BREAK = re.compile(r"(?<=[.?]) (?=[^a-z])(?=[^`]*(?:`[^`]*`[^`]*)*$)")
+_LEANS_ON_THE_LAST = re.compile(r"(It|Its|They|Their|These|Those|That|So|Nor|Otherwise)\b")
 
 
 def sentences_with(words: str, lab: str, exercise: str) -> list[str]:
@@ -16,23 +17,34 @@ def sentences_with(words: str, lab: str, exercise: str) -> list[str]:
     texts = [cell.source for cell in lab_cells(lab) if not cell.is_code]
     contract = [text for text in texts if f"*`{exercise}` · " in text]
     for place in (contract, texts):
-        if found := [s for text in place for s in _sentences(text) if words in s]:
+        found = [lead + own for text in place for lead, own in _sentences(text) if words in own]
+        if found:
             return found
     return []
 
 
 @cache
-def _sentences(markdown: str) -> list[str]:
-    """An item of a list that does not start a sentence comes after the words that lead to it."""
-    sentences: list[str] = []
-    lead = ""
-    for block in _BLOCK_BREAK.split(markdown.partition("<details>")[0]):
-        parts = _SENTENCE_BREAK.split(" ".join(block.split()))
-        if lead and not parts[0][:1].isupper():
-            parts[0] = f"{lead} … {parts[0]}"
-        elif parts[0]:
-            lead = ""
-        sentences += parts
-        if parts[-1].endswith(":"):
-            lead = parts[-1]
+def _sentences(markdown: str) -> list[tuple[str, str]]:
+    """Each after the words that it needs in order to be read alone, if any."""
+    sentences: list[tuple[str, str]] = []
+    lead_in = ""
+    for paragraph in re.split(r"\n\s*\n", markdown.partition("<details>")[0]):
+        prose, *items = map(_split, _ITEM.split(paragraph))
+        if prose:
+            sentences += _with_leads(prose, "")
+            lead_in = f"{prose[-1]} … " if prose[-1].endswith(":") else ""
+        for item in filter(None, items):
+            sentences += _with_leads(item, lead_in)
     return sentences
+
+
+def _split(text: str) -> list[str]:
+    plain = " ".join(text.split())
+    if plain.startswith("|"):
+        return [plain.strip("| ").replace(" | ", " → ")]
+    return _SENTENCE_BREAK.split(plain) if plain else []
+
+
+def _with_leads(sentences: list[str], first_lead: str) -> list[tuple[str, str]]:
+    leads = [f"{a} " if _LEANS_ON_THE_LAST.match(b) else "" for a, b in pairwise(sentences)]
+    return list(zip([first_lead, *leads], sentences, strict=True))

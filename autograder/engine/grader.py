@@ -1,19 +1,22 @@
 """The one grading engine: a notebook in, a result out. It touches no gradebook."""
 
 import contextlib
+import shutil
+import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
 from autograder.build.references import code_reference
+from autograder.engine.failures import failed_case
 from autograder.engine.fingerprint import fingerprint
-from autograder.results import ExerciseResult, FailedCase, Result, Submission, not_graded
+from autograder.results import ExerciseResult, Result, Submission, not_graded
 from course_utils.errors import CourseError
 from course_utils.files import NOTEBOOKS
 from course_utils.harness.labs import Case, Exercise, Lab, all_labs
-from course_utils.harness.outcomes import STOPPED, Outcome, Outcomes, Status, score
-from course_utils.harness.report import Report, shown_program
+from course_utils.harness.outcomes import STOPPED, Fault, Outcome, Outcomes, Status, score
+from course_utils.harness.report import Report
 from course_utils.notebook.reading import Notebook
 from course_utils.notebook.releases import lab_cells
 from course_utils.notes import Note, NoteKind, notes_on
@@ -21,6 +24,8 @@ from course_utils.requirements import shortfall
 from course_utils.sandbox.protocol import Trial
 from course_utils.sandbox.supervisor import Run, run_notebook
 from course_utils.sandbox.workers import Workers
+
+MIN_FREE_BYTES = 20 * 10**6
 
 
 class Grader:
@@ -33,15 +38,15 @@ class Grader:
         self.gaps: set[str] = set()
         self._lock = threading.Lock()
 
-    def grade_best(self, submission: Submission) -> tuple[Notebook, Result]:
-        """Grade each copy, and return the one that earns most with its result.
+    def grade_best(self, submission: Submission) -> Result:
+        """Grade each copy, and return the result of the one that earns most.
 
         A copy on which the grader failed might have earned more, so then none is graded.
         """
         tried = [(copy, self.grade(submission.student, copy)) for copy in submission.copies]
         notebook, result = max(tried, key=lambda pair: (not pair[1].graded, pair[1].score))
         if not result.graded:
-            return notebook, result
+            return result
         notes = result.notes + submission.notes
         if len(tried) > 1:
             notes.append(Note(NoteKind.BEST_COPY, count=len(tried), file=notebook.path.name))
@@ -49,7 +54,9 @@ class Grader:
             digest = fingerprint(submission, self.trial)
         except OSError:  # the marks stand, and the next batch grades this one again
             digest = ""
-        return notebook, replace(result, notes=notes, fingerprint=digest)
+        return replace(
+            result, notes=notes, fingerprint=digest, copy=submission.copies.index(notebook)
+        )
 
     def grade(self, student: str, notebook: Notebook) -> Result:
         """A failure of the grader itself gives `not_graded`, never a low mark."""
@@ -82,6 +89,7 @@ class Grader:
             self.reference(lab.name)
         run = run_notebook(notebook, self.trial, self._workers)
         self._tell_of(run.gaps)
+        _expect_room_for_scratch_files()
         reference = self.reference(lab.name)
         exercises = {
             name: _mark(
@@ -127,8 +135,15 @@ def held_to_reference(case: Case, outcome: Outcome, reference: Outcome) -> Outco
     for name, expected in reference.numbers.items():
         actual = outcome.numbers.get(name)
         if actual is None or not abs(actual - expected) <= case.margin * abs(expected):
-            return Outcome(Status.FAILED, f"Its {name} ({actual}) is too far from the reference's.")
+            detail = f"Its {name} ({actual}) is too far from the reference's."
+            return Outcome(Status.FAILED, detail, fault=Fault.WRONG_RESULT)
     return outcome
+
+
+def _expect_room_for_scratch_files() -> None:
+    """On a full disk a right answer may fail, which must not pass for a verdict."""
+    if shutil.disk_usage(folder := tempfile.gettempdir()).free < MIN_FREE_BYTES:
+        raise CourseError(f"The disk that holds {folder} is full.")
 
 
 def _solved(lab: Lab) -> Notebook:
@@ -154,13 +169,5 @@ def _mark(exercise: Exercise, outcomes: Outcomes, reference: Outcomes, code: str
         status=report.status,
         tally=report.tally,
         code=code,
-        failures=[_failure(case, outcome) for case, outcome in report.failures],
+        failures=[failed_case(exercise, case, outcome) for case, outcome in report.failures],
     )
-
-
-def _failure(case: Case, outcome: Outcome) -> FailedCase:
-    hint = case.hint if outcome.hint_applies else ""
-    program = "" if case.hidden else shown_program(case, outcome)
-    # Only the words for a hang or a crash are the grader's own. Any others may quote the inputs.
-    detail = outcome.detail if not case.hidden or outcome.status in STOPPED else ""
-    return FailedCase(case.name, hint, case.hidden, program, detail, outcome.fault)

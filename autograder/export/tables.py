@@ -6,8 +6,8 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from autograder.export.marks import Entry
-from autograder.store.gradebook import sum_of
+from autograder.export.entries import Entry
+from autograder.store.marks import sum_of
 from course_utils.notes import as_sentences
 
 # The columns of grades.csv, in order. docs/formats.md describes them.
@@ -15,7 +15,7 @@ COLUMNS: dict[str, Callable[[Entry], object]] = {
     "student": lambda entry: entry.result.student,
     "lab": lambda entry: entry.result.lab,
     "status": lambda entry: entry.result.status,
-    "score": lambda entry: entry.score,
+    "score": lambda entry: entry.marks.score,
     "max_score": lambda entry: entry.lab and entry.lab.points,
     "written_score": lambda entry: sum_of(entry.marks.questions),
     "written_max_score": lambda entry: entry.lab and sum(entry.lab.questions.values()),
@@ -23,6 +23,9 @@ COLUMNS: dict[str, Callable[[Entry], object]] = {
     "notes": lambda entry: as_sentences(entry.result.notes),
     "name": lambda entry: entry.match.name,
     "late": lambda entry: "yes" if entry.is_late else "",
+    "total": lambda entry: entry.marks.total,
+    "max_total": lambda entry: entry.max_total,
+    "flags": lambda entry: " ".join(entry.flags),
 }
 
 
@@ -61,8 +64,11 @@ def _as_json(entry: Entry) -> dict[str, Any]:
         "student": result.student,
         "lab": result.lab,
         "status": result.status,
-        "score": plain(entry.score),
+        "score": plain(entry.marks.score),
         "max_score": entry.lab and entry.lab.points,
+        "total": plain(entry.marks.total),
+        "max_total": entry.max_total,
+        "flags": entry.flags,
         "notes": list(map(str, result.notes)),
         "exercises": exercises,
     }

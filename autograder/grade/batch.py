@@ -1,27 +1,27 @@
-"""Grade a class: many notebooks at a time, and one writer of the gradebook."""
+"""Give attempts their verdicts: many notebooks at a time, and one writer of the store."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from enum import StrEnum
 from itertools import groupby
 
+from autograder.engine.fingerprint import fingerprint
 from autograder.engine.grader import Grader
-from autograder.results import Intake, Result, Submission
+from autograder.results import Result, Submission, not_graded
 from autograder.store.course import Course
-from autograder.store.recording import (
-    earlier_result,
-    record,
-    record_refusal,
-    still_stands,
-    was_refused_before,
-    was_superseded,
-)
-from autograder.store.result_files import result_path
-from course_utils.notebook.reading import Notebook
+from autograder.store.history import Attempt, History
+from autograder.store.history_files import held_submission, load_history, save_verdicts
+from autograder.store.marked_notebook import released_notebook
+from autograder.store.receiving import receive
+from course_utils.errors import CourseError
+from course_utils.harness.labs import all_labs
+from course_utils.notes import Note, as_sentences, notes_on
 
 
 class Fate(StrEnum):
-    """What a batch did with a submission."""
+    """What a batch did with one student's work on a lab."""
 
     GRADED = "graded"
     NOT_GRADED = "not graded"
@@ -29,63 +29,122 @@ class Fate(StrEnum):
     UNCHANGED = "unchanged"
 
 
-# Hears of each submission once it is recorded: its fate, its result, and a remark.
-Listener = Callable[[Fate, Result, str], None]
+@dataclass
+class Work:
+    """The attempts of one history that a batch is about, and what comes of them."""
+
+    before: History
+    history: History
+    given: set[int] = field(default_factory=set)
+    to_run: set[int] = field(default_factory=set)
+    failures: list[Note] = field(default_factory=list)  # of the grader itself
+
+    @property
+    def fate(self) -> Fate:
+        counted = self.history.counted
+        if counted is None or not counted.is_graded:
+            return Fate.NOT_GRADED
+        if self.failures or counted.number not in self.given:
+            return Fate.KEPT
+        return Fate.GRADED if counted.number in self.to_run else Fate.UNCHANGED
+
+    @property
+    def old_score(self) -> float | None:
+        """If there was one, and it was another."""
+        old, new = self.before.result, self.history.result
+        return old.score if old.graded and old.score != new.score else None
+
+    @property
+    def why_kept(self) -> str:
+        given = [a for a in self.history.attempts if a.number in self.given][-1]
+        if causes := self.failures or given.why_unusable:
+            return f"kept, since attempt {given.number} cannot be used: {as_sentences(causes)}"
+        if self.history.decisions.picked:
+            return f"kept, since you picked attempt {self.history.decisions.picked}"
+        return f"kept, since this copy is an earlier one, attempt {given.number}"
+
+
+def take_submissions(course: Course, submissions: Iterable[Submission], force: bool) -> list[Work]:
+    """Keep what is new. It is to be run, and so is what could come out differently today."""
+    now, works = datetime.now(UTC), dict[tuple[str, str | None], Work]()
+    for submission in submissions:
+        if (place := (submission.student, submission.lab)) not in works:
+            works[place] = Work(before := load_history(course.root, *place), before)
+        work = works[place]
+        work.history, number = receive(course, submission, now)
+        work.given.add(number)
+        attempt = work.history.received[number - 1]
+        if attempt.copies and (force or not _is_up_to_date(course, work.history, attempt)):
+            work.to_run.add(number)
+    return list(works.values())
+
+
+def regrading(history: History) -> Work:
+    """The attempt that counts, and any that has never had verdicts, since it may count then."""
+    numbers = {a.number for a in history.attempts if a is history.counted or a.awaits_grading}
+    runnable = {a.number for a in history.attempts if a.is_graded or a.copies}
+    return Work(history, history, given=numbers, to_run=numbers & runnable)
 
 
 def grade_batch(
-    intake: Intake, course: Course, grader: Grader, done: Listener, *, jobs: int, force: bool
+    works: list[Work], course: Course, grader: Grader, done: Callable[[Work], None], jobs: int
 ) -> None:
+    """`done` hears of each piece of work once all its verdicts are saved."""
+    for work in works:
+        if not work.to_run:
+            done(work)
     # The threads only wait: each notebook runs in a process of its own.
     pool = ThreadPoolExecutor(jobs)
     try:
-        with course.gradebook() as gradebook:
-            for submission in intake.accepted:
-                result_path(course.root, submission.student, lab=None).unlink(missing_ok=True)
-            for result in intake.refused:
-                old = earlier_result(course, result.student, result.lab)
-                if old and old.graded and was_refused_before(course, result):
-                    done(Fate.KEPT, old, "kept, since this unusable upload is an earlier one")
-                else:
-                    result = record_refusal(course, gradebook, result)
-                    done(Fate.NOT_GRADED, result, _change(old, result))
-            todo, earlier = [], {}
-            for submission in intake.accepted:
-                old = earlier_result(course, submission.student, submission.lab.name)
-                if old and old.score > 0 and submission.is_untouched:
-                    done(Fate.KEPT, old, "kept, since this copy is untouched")
-                elif old and old.graded and not force and was_superseded(course, submission):
-                    done(
-                        Fate.KEPT, old, "kept, since this copy is an earlier one; --force grades it"
-                    )
-                elif old and not force and still_stands(course, gradebook, old, submission):
-                    done(Fate.UNCHANGED, old, "")
-                else:
-                    todo.append(submission)
-                    earlier[submission.student, submission.lab.name] = old
-            running = _start(todo, grader, pool)
-            for future in as_completed(running):
-                submission = running.pop(future)
-                old = earlier.pop((submission.student, submission.lab.name))
-                result = record(course, gradebook, *future.result(), old)
-                done(
-                    Fate.GRADED if result.graded else Fate.NOT_GRADED, result, _change(old, result)
-                )
+        running = _start([work for work in works if work.to_run], course, grader, pool)
+        waiting = {id(work): len(work.to_run) for work in works}
+        for future in as_completed(running):
+            work, attempt = running.pop(future)
+            _record(course, work, attempt, future.result())
+            waiting[id(work)] -= 1
+            if not waiting[id(work)]:
+                done(work)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _change(old: Result | None, new: Result) -> str:
-    return f"was {old.score:g}" if old and old.graded and old.score != new.score else ""
+def _is_up_to_date(course: Course, history: History, attempt: Attempt) -> bool:
+    if attempt.verdicts is None:
+        return False
+    try:
+        submission = held_submission(course.root, history, attempt)
+    except CourseError:
+        return False
+    return attempt.verdicts.fingerprint == fingerprint(submission, course.trial)
 
 
 def _start(
-    todo: list[Submission], grader: Grader, pool: ThreadPoolExecutor
-) -> dict[Future[tuple[Notebook, Result]], Submission]:
+    works: list[Work], course: Course, grader: Grader, pool: ThreadPoolExecutor
+) -> dict[Future[Result], tuple[Work, Attempt]]:
     """Queue the work lab by lab, so that few labs need a warm parent at a time."""
+
+    def lab_of(work: Work) -> str:
+        return work.history.lab or ""
+
+    def verdicts(history: History, attempt: Attempt) -> Result:
+        try:
+            released_notebook(course, all_labs()[history.lab or ""])  # which checks its points
+            return grader.grade_best(held_submission(course.root, history, attempt))
+        except CourseError as error:
+            return not_graded(history.student, history.lab, notes_on(error))
+
     running = {}
-    for lab, submissions in groupby(todo, key=lambda submission: submission.lab.name):
+    for lab, own in groupby(sorted(works, key=lab_of), key=lab_of):
         pool.submit(grader.get_ready, lab)
-        for submission in submissions:
-            running[pool.submit(grader.grade_best, submission)] = submission
+        for work in own:
+            for attempt in (work.history.received[n - 1] for n in sorted(work.to_run)):
+                running[pool.submit(verdicts, work.history, attempt)] = work, attempt
     return running
+
+
+def _record(course: Course, work: Work, attempt: Attempt, result: Result) -> None:
+    """A failure of the grader never takes the place of verdicts."""
+    if not result.graded:
+        work.failures += result.notes
+    if result.graded or not attempt.is_graded:
+        work.history = save_verdicts(course.root, work.history, attempt.number, result)

@@ -1,12 +1,13 @@
-"""What `compile-grader grade` does, and what it shows meanwhile."""
+"""What `compile-grader grade` and `regrade` do, and what they show meanwhile."""
 
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 import typer
@@ -16,20 +17,15 @@ from rich.progress import MofNCompleteColumn, Progress
 from autograder.engine import cluster
 from autograder.engine.grader import Grader
 from autograder.export.course_export import export_course
-from autograder.grade.batch import Fate, grade_batch
-from autograder.intake.downloads import Staged, keep_to_the_assignment, stage
+from autograder.grade.batch import Fate, Work, grade_batch, regrading, take_submissions
+from autograder.intake.downloads import stage, submissions_of
 from autograder.intake.roster import read_roster
-from autograder.intake.submissions import take_in
-from autograder.results import Intake, Result
-from autograder.store.course import open_or_init_course
-from autograder.store.settings import SETTINGS, read_settings
-from autograder.store.students import (
-    Origins,
-    add_origins,
-    keep_roster,
-    known_students,
-    read_origins,
-)
+from autograder.results import Submission
+from autograder.store.course import Course, is_course, open_course, open_or_init_course
+from autograder.store.history import History
+from autograder.store.history_files import all_histories, load_history
+from autograder.store.receiving import attempt_numbered, pick
+from autograder.store.students import Students, course_roster, keep_roster
 from course_utils.commands.app import warn
 from course_utils.errors import CourseError
 from course_utils.harness.labs import lab_named
@@ -50,45 +46,60 @@ class Options:
 
 
 def grade_submissions(given: Path, root: Path, workers: Workers, options: Options) -> None:
-    """All the input is read, and any cluster reached, before anything is written to the course."""
-    labs = [lab_named(name).name for name in options.labs]
-    if options.roster:
-        read_roster(options.roster)
+    """All the input is read, and any cluster reached, before any of it goes into the course."""
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="compile-grader-")))
-        staged = stage(given, scratch, known_students(read_origins(root)), options.student)
-        intake = _take_in(staged, given, root, labs)
-
-        def trial() -> Trial:
-            private = tuple(str(path.resolve()) for path in (root, given, scratch))
-            return replace(read_settings(root), private=private)
-
+        submissions = _take_in(given, root, scratch, options)
+        labs = sorted({each.lab for each in submissions if each.lab and each.copies})
         client = options.scheduler and stack.enter_context(cluster.connect(options.scheduler))
-        if intake.accepted and (root / SETTINGS).exists():  # on another core, meanwhile
-            workers.get_ready(plan_for(intake.accepted[0].lab.name, trial()))
         course = open_or_init_course(root)
+        private = tuple(str(path.resolve()) for path in (root, given, scratch))
+        trial = replace(course.trial, private=private)
+        if labs and not client:  # on another core, meanwhile
+            workers.get_ready(plan_for(labs[0], trial))
         stack.enter_context(course.lock())
-        for name in dict.fromkeys(submission.lab.name for submission in intake.accepted):
-            if warning := course.add_lab(lab_named(name)):
-                warn(warning)
-        add_origins(root, _origins(staged, intake))
+        _bring_up_to_date(course, labs)
         if options.roster:
             keep_roster(options.roster, root)
-        if client:
-            grader: Grader = cluster.ClusterGrader(client, read_settings(root), warn)
-        else:
-            grader = Grader(trial(), workers, warn)
-        jobs = options.jobs or (cluster.IN_FLIGHT if client else cores())
-        try:
-            with _Tally(len(intake.accepted) + len(intake.refused)) as tally:
-                grade_batch(intake, course, grader, tally.note, jobs=jobs, force=options.force)
-        except KeyboardInterrupt:
-            warn("Interrupted. What is graded is saved: run the same command to go on.")
-            raise typer.Exit(130) from None
-        finally:
-            for caution in export_course(course):
-                warn(caution)
+        works = take_submissions(course, submissions, options.force)
+        tally = _Tally(len(works))
+        _run(works, course, _grader(course, trial, workers, client), options.jobs, tally)
     typer.echo(", ".join(f"{count} {word}" for word, count in sorted(tally.fates.items())) + ".")
+    _expect_no_mark_is_stale(works)
+
+
+def regrade_course(root: Path, workers: Workers, options: Options) -> None:
+    course, labs = open_course(root), [lab_named(name).name for name in options.labs]
+    with ExitStack() as stack:
+        client = options.scheduler and stack.enter_context(cluster.connect(options.scheduler))
+        stack.enter_context(course.lock())
+        histories = [h for h in all_histories(root) if not labs or h.lab in labs]
+        if not (works := [work for work in map(regrading, histories) if work.to_run]):
+            raise CourseError(f"{root} holds no notebook of {' or '.join(labs) or 'any lab'}.")
+        _bring_up_to_date(course, {work.history.lab or "" for work in works})
+        tally = _Tally(len(works), only_changes=True)
+        _run(works, course, _grader(course, course.trial, workers, client), options.jobs, tally)
+    typer.echo(f"{tally.fates[Fate.GRADED]} regraded, and {tally.changed} mark(s) changed.")
+    _expect_no_mark_is_stale(works)
+
+
+def pick_attempt(course: Course, history: History, number: int | None, workers: Workers) -> None:
+    """The attempt is graded first, if it never was. So a pick never leaves a student unmarked."""
+    student, lab = history.student, history.lab or ""
+    with course.lock():
+        if number is not None and attempt_numbered(history, number).awaits_grading:
+            work = Work(history, history, given={number}, to_run={number})
+            grade_batch([work], course, Grader(course.trial, workers, warn), lambda work: None, 1)
+        if number is not None:
+            attempt = attempt_numbered(load_history(course.root, student, lab), number)
+            if not attempt.is_graded:
+                raise CourseError(
+                    f"Attempt {number} has no mark. {as_sentences(attempt.why_unusable)}"
+                )
+        pick(course, student, lab, number)
+    after = load_history(course.root, student, lab)
+    assert after.counted
+    typer.echo(_line(Work(history, after, given={after.counted.number})))
 
 
 def cores() -> int:
@@ -97,50 +108,84 @@ def cores() -> int:
     return len(affinity()) if affinity else os.cpu_count() or 1
 
 
-def _take_in(staged: Staged, given: Path, root: Path, labs: list[str]) -> Intake:
-    intake = take_in(staged.folder, root, given)
-    if staged.origins:
-        staged.warnings += keep_to_the_assignment(intake, labs)
-    if labs:
-        intake.accepted = [each for each in intake.accepted if each.lab.name in labs]
-        intake.refused = [each for each in intake.refused if each.lab in (*labs, None)]
-        if not intake.accepted and not intake.refused:
-            raise CourseError(f"{given} has no submissions of {' or '.join(labs)}.")
+def _take_in(given: Path, root: Path, scratch: Path, options: Options) -> list[Submission]:
+    labs = [lab_named(name).name for name in options.labs]
+    roster = read_roster(options.roster) if options.roster else course_roster(root)
+    students = Students(all_histories(open_course(root).root) if is_course(root) else [], roster)
+    student = options.student and (students.named(options.student) or options.student)
+    if student != options.student:
+        warn(f"{options.student} is recorded as {student}.")
+    staged = stage(given, scratch, students.context(root), student)
+    if not (submissions := submissions_of(staged, labs)):
+        raise CourseError(f"{given} has no submissions of {' or '.join(labs)}.")
     for text in staged.warnings:
         warn(text)
-    for stray in intake.strays:
-        warn(f"{stray.name} is in no student's folder, and was left out.")
-    return intake
+    return submissions
 
 
-def _origins(staged: Staged, intake: Intake) -> Origins:
-    found = {(r.student, r.lab): staged.origin(r.student) for r in intake.refused}
-    for each in intake.accepted:
-        found[each.student, each.lab.name] = staged.origin(each.student, each.copies[0].path)
-    return {key: origin for key, origin in found.items() if origin}
+def _bring_up_to_date(course: Course, labs: Iterable[str]) -> None:
+    for name in labs:
+        if warning := course.add_lab(lab_named(name)):
+            warn(warning)
+
+
+def _grader(course: Course, trial: Trial, workers: Workers, client: Any) -> Grader:
+    if client:
+        return cluster.ClusterGrader(client, course.trial, warn)
+    return Grader(trial, workers, warn)
+
+
+def _run(
+    works: list[Work], course: Course, grader: Grader, jobs: int | None, tally: "_Tally"
+) -> None:
+    at_a_time = cluster.IN_FLIGHT if isinstance(grader, cluster.ClusterGrader) else cores()
+    try:
+        with tally:
+            grade_batch(works, course, grader, tally.note, jobs or at_a_time)
+    except KeyboardInterrupt:
+        warn("Interrupted. What is graded is saved: run the same command to go on.")
+        export_course(course)
+        raise typer.Exit(130) from None
+    export_course(course)
+
+
+def _expect_no_mark_is_stale(works: list[Work]) -> None:
+    if failed := [work for work in works if work.failures and work.fate is Fate.KEPT]:
+        cause = as_sentences(failed[0].failures[:1])
+        raise CourseError(f"{len(failed)} could not be run, and keep their earlier marks. {cause}")
 
 
 class _Tally(Progress):
-    """A line for each submission, above a bar that only a terminal shows."""
+    """A line for each student and lab, above a bar that only a terminal shows."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, only_changes: bool = False) -> None:
         console = Console(soft_wrap=True)
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
         super().__init__(*columns, console=console, disable=not console.is_terminal, transient=True)
-        self._task, self.fates = self.add_task("Grading", total=total), Counter[Fate]()
+        self._task, self._only_changes = self.add_task("Grading", total=total), only_changes
+        self.fates, self.changed = Counter[Fate](), 0
 
-    def note(self, fate: Fate, result: Result, remark: str) -> None:
-        self.fates[fate] += 1
-        if fate is not Fate.UNCHANGED:
-            print(_line(result, remark), flush=True)
+    def note(self, work: Work) -> None:
+        has_changed = (
+            work.old_score is not None or work.history.result.graded > work.before.result.graded
+        )
+        self.fates[work.fate] += 1
+        self.changed += has_changed
+        is_routine = work.fate is Fate.GRADED and self._only_changes and not has_changed
+        if work.fate is not Fate.UNCHANGED and not is_routine:
+            print(_line(work), flush=True)
         self.advance(self._task)
 
 
-def _line(result: Result, remark: str) -> str:
-    if result.graded:
-        outcome = f"{result.score:g} of {sum(m.max_score for m in result.exercises.values()):g}"
-        remarks = [remark, f"{len(result.notes)} note(s)" if result.notes else ""]
-    else:
-        outcome, remarks = f"not graded: {as_sentences(result.notes)}", [remark]
-    parts = result.student, result.lab or "unknown lab", outcome, "; ".join(filter(None, remarks))
-    return printable("  ".join(parts).rstrip())
+def _line(work: Work) -> str:
+    result = work.history.result
+    parts = [result.student, result.lab or "unknown lab"]
+    if not result.graded:
+        return printable("  ".join([*parts, f"not graded: {as_sentences(result.notes)}"]))
+    parts.append(f"{result.score:g} of {sum(e.max_score for e in result.exercises.values()):g}")
+    remarks = [
+        work.why_kept if work.fate is Fate.KEPT else "",
+        "" if work.old_score is None else f"was {work.old_score:g}",
+        f"{len(result.notes)} note(s)" if result.notes else "",
+    ]
+    return printable("  ".join([*parts, "; ".join(filter(None, remarks))]).rstrip())

@@ -129,7 +129,8 @@ step_statistics.rule(
     visible.only_the_outputs_differ,
     visible.only_the_gradients_differ,
 )
-step_statistics.rule("dropout, and unused or frozen", visible.dropout, visible.an_unused_parameter)
+step_statistics.rule("dropout, and unused or frozen", visible.an_unused_parameter)
+step_statistics.rule("draw the same random numbers", visible.dropout)
 
 list_saved.rule("outputs are real results", visible.two_activations)
 list_saved.rule("for each storage that", visible.one_storage_saved_twice)

@@ -198,7 +198,7 @@ norms.rule("The product is contiguous", visible.a_result_that_is_not_contiguous)
 norms.rule("The graph is undisturbed", visible.a_write_after_the_first_cast)
 
 adds.rule(
-    "wherever that makes no difference",
+    "Replace each `add_` with",
     visible.the_blocks_of_a_resnet,
     visible.methods_and_earlier_readers,
 )

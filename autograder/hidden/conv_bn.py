@@ -170,7 +170,7 @@ def unused_writes_and_draws_survive(FusionBackend, x):
 # Which sentence of the lesson each case tests
 
 for exercise in (fold_conv_bn, rewrite_conv_bn, fold_modules):
-    exercise.rule("and sometimes a large", visible.a_large_eps)
+    exercise.rule("has its own `eps`", visible.a_large_eps)
     exercise.rule("may each be `None`", visible.no_bias_and_no_affine_terms)
 
 fold_conv_bn.rule(
@@ -191,6 +191,7 @@ for exercise in (foldable_conv, rewrite_conv_bn):
         visible.a_convolution_with_another_user,
         visible.an_activation_in_between,
     )
+    exercise.rule("by position or by keyword", visible.keywords_and_defaults)
     exercise.rule("convolution has a batch dimension", visible.no_batch_dimension)
     exercise.rule(
         "no node between the two",
@@ -202,13 +203,11 @@ foldable_conv.rule(
     "its input is a call of",
     visible.a_plain_pair,
     visible.one_dimension_with_groups_and_a_stride,
-    visible.keywords_and_defaults,
 )
 
 rewrite_conv_bn.rule("its operands sure to exist", visible.a_scale_computed_after_the_convolution)
 rewrite_conv_bn.rule(
     "Replace each pair that",
-    visible.keywords_and_defaults,
     visible.two_pairs_interleaved,
     visible.one_convolution_used_twice,
     visible.the_running_model,
@@ -227,11 +226,15 @@ fold_modules.rule(
 )
 fold_modules.rule(
     "the module's type is exactly",
-    visible.one_dimension_with_groups_and_a_stride,
     visible.a_transposed_convolution,
     visible.an_activation_in_between,
     visible.a_subclass_of_a_convolution,
     visible.a_convolution_with_a_hook,
+)
+fold_modules.rule(
+    "keeps every other setting",
+    visible.one_dimension_with_groups_and_a_stride,
+    functional_keywords_after_reflected_padding,
 )
 fold_modules.rule("the only user of that call", visible.a_convolution_with_another_user)
 fold_modules.rule(

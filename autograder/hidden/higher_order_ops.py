@@ -154,5 +154,6 @@ run_autograd.rule("the placements of the tracked results", visible.only_the_last
 run_autograd.rule("specialised to the strides", visible.a_result_with_transposed_strides)
 
 build_local_map.rule("with your five rules", visible.compiled_with_an_integer_and_an_alias)
+build_local_map.rule("compiled with dynamic shapes", dynamic_shapes_through_views)
 build_local_map.rule("run the forward half once", visible.saved_runs_once_and_recomputed_twice)
 build_local_map.rule("stay whole in both passes", visible.one_node_in_each_graph)

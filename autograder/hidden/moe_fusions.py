@@ -186,7 +186,7 @@ fuse_grouped_swiglu.rule(
 fuse_grouped_swiglu.rule("may count from either end", visible.halves_counted_from_the_end)
 
 fuse_experts.rule(
-    "each `combine` in this arrangement",
+    "one and the same `dispatch`",
     visible.another_order,
     visible.other_counts_for_one_product,
 )

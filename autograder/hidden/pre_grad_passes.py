@@ -205,9 +205,9 @@ sink_cat.rule(
 sink_cat.rule(
     "neither the cat nor the op",
     visible.a_cat_with_out,
-    visible.a_piece_is_written_after_the_cat,
     visible.grad_mode_changes_before_the_op,
 )
+sink_cat.rule("written to after the cat", visible.a_piece_is_written_after_the_cat)
 
 swapped_source.rule("leaves the others where they are", visible.other_orders)
 swapped_source.rule("counted from either end", visible.negative_dimensions)

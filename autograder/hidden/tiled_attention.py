@@ -131,7 +131,9 @@ def a_window_over_padded_sequences(decoding_mask):
 merge_softmax.rule("two sets of keys together", visible.two_ordinary_halves)
 merge_softmax.rule("or both, may be empty", visible.rows_with_no_keys)
 merge_softmax.rule(
-    "Scores of any size", visible.scores_far_from_zero, visible.every_score_very_negative
+    "far from zero in either direction",
+    visible.scores_far_from_zero,
+    visible.every_score_very_negative,
 )
 
 numel_recorder.rule("may return several things", visible.several_results_and_a_number)

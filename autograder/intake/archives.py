@@ -57,10 +57,10 @@ def _place_of(entry: zipfile.ZipInfo) -> PurePosixPath:
     place = PurePosixPath(name.replace("\\", "/"))
     if place.is_absolute() or ".." in place.parts or PureWindowsPath(name).drive:
         raise CourseError(f"is refused: the path {printable(name)} leads out of it")
-    return PurePosixPath(*map(_short_enough, place.parts))
+    return PurePosixPath(*map(short_enough, place.parts))
 
 
-def _short_enough(name: str) -> str:
+def short_enough(name: str) -> str:
     """Windows counts a name's characters, and Linux its bytes. An LMS's ids come first."""
-    start = name.encode()[:200].decode(errors="ignore")
+    start = name.encode(errors="replace")[:200].decode(errors="ignore")
     return start if start == name else start + PurePosixPath(name).suffix[:10]

@@ -1,155 +1,200 @@
-"""Turn whatever was handed to `grade` into a folder for each student.
+"""Turn whatever was handed to `grade` into hand-ins: what one student sent at one time."""
 
-Canvas and Moodle say whose work a file is in its name.
-"""
-
-import re
 import shutil
 from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from nbgrader.utils import parse_utc
+
 from autograder.intake.archives import unpack, unused
-from autograder.intake.submissions import of_another_lab, student_id
-from autograder.results import Intake, Origin, not_graded
+from autograder.intake.lms_names import has_lms_name, read_names
+from autograder.intake.submissions import HandIn, for_another_lab, student_id, submissions_in
+from autograder.results import Origin, Submission, System
 from course_utils.errors import CourseError
+from course_utils.files import decode
 from course_utils.harness.labs import all_labs
-from course_utils.notebook.reading import HIDDEN_PREFIXES, find_notebooks
+from course_utils.notebook.reading import HIDDEN_PREFIXES, find_notebooks, holds_notebooks
+from course_utils.notes import as_sentences
 
-_NUMBER = r"[1-9]\d*"
-_PATTERNS = [
-    # Anonymous grading hides the user's id. This comes first, as its own id may be all digits.
-    ("canvas", rf"(?P<late>LATE_)?(?P<name>anon_[^\W_]+)_(?P<upload>{_NUMBER})_(?P<file>.+)"),
-    (
-        "moodle",
-        rf"(?P<name>[^_]*)_(?P<id>{_NUMBER})_assignsubmission_[a-z]+(?:_(?P<file>.*))?",
-    ),
-    (
-        "canvas",
-        rf"(?P<name>[^\s.,]*?)(?P<late>_LATE|_late)?_(?P<id>{_NUMBER})_"
-        rf"(?:(?P<upload>{_NUMBER})_|(?=(?:text|link)\.html$))(?P<file>.+)",
-    ),
-]
+# nbgrader's exchange leaves these beside what it collects, and needs them beside the feedback.
+TIMESTAMP, SECRET = "timestamp.txt", "submission_secret.txt"
 
-Known = dict[tuple[str, str], str]  # the course's students, by an LMS and their id in it
-
-
-def origin_of(name: str, is_folder: bool = False) -> Origin | None:
-    """None for a name of neither kind. Only Moodle makes folders."""
-    for system, pattern in _PATTERNS:
-        if (match := re.fullmatch(pattern, name)) and (system == "moodle" or not is_folder):
-            parts = match.groupdict(default="")
-            return Origin(system, late=bool(parts.pop("late", "")), **parts)
-    return None
+Known = Mapping[tuple[System, str], str]  # the course's students, by the keys of `identities`
 
 
 @dataclass
 class Staged:
-    """`origins` has, for each student from an LMS, where each of their files came from."""
-
-    folder: Path
-    origins: dict[str, dict[Path, Origin]] = field(default_factory=lambda: defaultdict(dict))
+    hand_ins: list[HandIn]
+    is_download: bool = False  # and so of one assignment
     warnings: list[str] = field(default_factory=list)
 
-    def origin(self, student: str, file: Path | None = None) -> Origin | None:
-        own = self.origins.get(student, {})
-        return own[file] if file in own else next(iter(own.values()), None)
+
+@dataclass(frozen=True)
+class Context:
+    """What reading a download needs to know of the course."""
+
+    root: Path | None = None  # it may lie among the students' folders, and is no student
+    known: Known = field(default_factory=dict)
+    listed: Collection[str] = ()  # the ids on the roster
+
+    @property
+    def ids(self) -> set[str]:
+        return {*self.listed, *(user for _, user in self.known)}
 
 
-def stage(given: Path, scratch: Path, known: Known, student: str | None) -> Staged:
-    """A folder in the plain layout is used where it lies. Anything else is copied to `scratch`.
+def stage(given: Path, scratch: Path, course: Context, student: str | None = None) -> Staged:
+    """Students' folders are used where they lie. Anything else is copied to `scratch`.
 
     `student` says whose a single notebook is.
     """
     if not given.exists():
         raise CourseError(f"{given} does not exist.")
+    if course.root and given.resolve() == course.root.resolve():
+        raise CourseError(f"{given} cannot be both the submissions and the course.")
     is_zip = given.is_file() and given.suffix.lower() == ".zip"
     if given.is_file() and not is_zip:
-        return _one_notebook(given, Staged(scratch / "class"), known, student)
+        return _one_notebook(given, scratch, course, student)
     if student is not None:
         raise CourseError("--student is for a single notebook.")
     if is_zip:
-        unpack(given, scratch / given.stem)
-    folder = _without_wrappers(scratch / given.stem if is_zip else given, is_zip)
-    named = {path: origin_of(path.name, path.is_dir()) for path in _entries(folder)}
+        unpack(given, scratch / "unpacked" / given.stem)
+    folder = _without_wrappers(scratch / "unpacked" / given.stem if is_zip else given, is_zip)
+    around_course = [course.root.resolve(), *course.root.resolve().parents] if course.root else []
+    entries = [path for path in _entries(folder) if path.resolve() not in around_course]
+    named = list(filter(has_lms_name, entries))
     # Beside students' folders, a name such as notes_2026_10_15.txt only looks like one of Canvas's.
-    plain = [path for path, origin in named.items() if not origin and find_notebooks(path)]
-    if len(plain) >= sum(map(bool, named.values())):
-        return Staged(folder)
-    staged = Staged(scratch / f"{given.stem}, by student")
-    for path, origin in named.items():
-        if origin is not None:
-            _add(staged, path, origin, known)
-        else:
-            staged.warnings.append(f"{path.name} has no Canvas or Moodle name, and was left out.")
-    if not find_notebooks(staged.folder):
+    if sum(bool(find_notebooks(path)) for path in entries if path not in named) >= len(named):
+        return _students_folders(entries, given)
+    origins = read_names(entries, course.ids)
+    if not any(map(holds_notebooks, origins)):
         raise CourseError(f"{given} is a download in which nobody handed in a notebook.")
-    return staged
+    # Brightspace adds an index.html of its own.
+    others = [path.name for path in entries if path not in origins and path.name != "index.html"]
+    warnings = [f"{name} has no name of the LMS's making, and was left out." for name in others]
+    return Staged(_by_student(origins, scratch, course.known), is_download=True, warnings=warnings)
 
 
-def keep_to_the_assignment(intake: Intake, chosen: list[str]) -> list[str]:
+def identities(origin: Origin) -> list[tuple[System, str]]:
+    """By these a student is known again: after a change of name, or once anonymity is lifted."""
+    user = [(origin.system, origin.id or origin.name)]
+    return user + [(origin.system, f"upload {origin.upload}")] * bool(origin.upload)
+
+
+def collected(student: str, folder: Path) -> dict[Path, Origin]:
+    """The origin of a lab's folder, if nbgrader collected it. A time that is junk is left empty."""
+    time, secret = (_text_of(folder / name) for name in (TIMESTAMP, SECRET))
+    if not time.strip():
+        return {}
+    try:
+        time = parse_utc(time.strip()).isoformat()
+    except (ValueError, OverflowError):
+        time = ""
+    return {folder: Origin(System.NBGRADER, student, time=time, receipt=secret)}
+
+
+def submissions_of(staged: Staged, chosen: list[str]) -> list[Submission]:
+    """Those of the chosen labs, or of any. This may add to `staged.warnings`."""
+    groups = list(map(submissions_in, staged.hand_ins))
+    if staged.is_download:
+        return _of_the_assignment(groups, chosen, staged.warnings)
+    return [each for group in groups for each in group if not chosen or each.lab in (*chosen, None)]
+
+
+def _of_the_assignment(
+    groups: list[list[Submission]], chosen: list[str], warnings: list[str]
+) -> list[Submission]:
     """A download is of one assignment, so a stray notebook in it must change no other lab's mark.
 
-    Its labs are those chosen, or else those that most students handed in. Return warnings.
+    Its labs are those chosen, or else those that most students handed in.
     """
-    counts = Counter(each.lab.name for each in intake.accepted)
-    if not counts:
-        return []
-    usual = [lab for lab, count in counts.items() if 2 * count > max(counts.values())]
-    labs = chosen or usual
-    others = [each for each in intake.accepted if each.lab.name not in labs]
-    misplaced = [result for result in intake.refused if result.lab not in labs]
-    intake.accepted = [each for each in intake.accepted if each.lab.name in labs]
-    intake.refused = [result for result in intake.refused if result.lab in labs]
+    counts = Counter(each.lab for group in groups for each in group if each.copies)
+    usual = [lab for lab, count in counts.items() if lab and 2 * count > max(counts.values())]
+    if not (labs := chosen or usual):
+        return [each for group in groups for each in group]
+    kept = [each for group in groups for each in group if each.lab in labs]
     # Nobody is marked as lacking a lab that few handed in: their mark for it came from elsewhere.
-    if not (expected := [lab for lab in labs if lab in usual]):
-        return [f"Most of the download is {' and '.join(usual)}, which --lab leaves out."]
+    if not (expected := [lab for lab in labs if lab in usual or not usual]):
+        warnings.append(f"Most of the download is {' and '.join(usual)}, which --lab leaves out.")
+        return kept
+    for group in groups:
+        others = [each for each in group if each.lab not in labs]
+        if len(others) == len(group):
+            kept += [for_another_lab(others, lab) for lab in expected]
+        elif others:
+            cause = as_sentences(for_another_lab(others, labs[0]).notes)
+            warnings.append(f"{group[0].student} also handed in a file that was left out. {cause}")
+    return kept
 
-    placed = {each.student for each in intake.accepted} | {r.student for r in intake.refused}
-    causes = [(each.student, of_another_lab(each)) for each in others]
-    causes += [(result.student, note) for result in misplaced for note in result.notes]
-    for student in dict.fromkeys(student for student, _ in causes if student not in placed):
-        own = [cause for who, cause in causes if who == student]
-        intake.refused += [not_graded(student, lab, own) for lab in expected]
-    warning = "{} also handed in a file that was left out. {}"
-    return [warning.format(student, cause) for student, cause in causes if student in placed]
 
-
-def _one_notebook(path: Path, staged: Staged, known: Known, student: str | None) -> Staged:
-    if ".ipynb" not in path.name.lower():
-        raise CourseError(f"{path} is not a folder, a .zip file or a notebook.")
-    if student is None and (origin := origin_of(path.name)):
-        _add(staged, path.resolve(), origin, known)
-        whose = f"{origin.system.title()}'s {origin.label}"
-        staged.warnings.append(f"By its name, the file is {whose}. --student names another.")
-        return staged
-    if student is None:
-        student = path.name.partition(".")[0]
-        staged.warnings.append(f"The student is recorded as {student}. --student names another.")
-    if not student.strip() or student.startswith(HIDDEN_PREFIXES) or Path(student).name != student:
-        raise CourseError(f"{student!r} cannot be a student's id, which is also a folder's name.")
-    (staged.folder / student).mkdir(parents=True)
-    shutil.copyfile(path, staged.folder / student / path.name)
+def _students_folders(entries: list[Path], given: Path) -> Staged:
+    students: dict[str, list[Path]] = defaultdict(list)
+    for path in filter(Path.is_dir, entries):
+        students[student_id(path.name)].append(path)
+    if not any(find_notebooks(path) for paths in students.values() for path in paths):
+        layouts = "Its names are no LMS's, and it has no <student>/<name>.ipynb."
+        raise CourseError(f"{given} has no submissions. {layouts}")
+    only, *others = (paths[0] for paths in students.values())
+    if not others and _holds_a_class(only):
+        inner = given / only.name
+        raise CourseError(f"{inner} seems to hold a class, not one student. Grade that folder.")
+    staged = Staged([])
+    for student, folders in students.items():
+        staged.hand_ins.append(hand_in := HandIn(student, folders))
+        # Anywhere but in a lab's own folder, a student wrote the timestamp.
+        for folder in (inner for top in folders for inner in top.iterdir()):
+            if folder.name in all_labs():
+                hand_in.origins |= collected(student, folder)
+    strays = [path.name for path in entries if path.suffix == ".ipynb"]
+    staged.warnings += [f"{name} is in no student's folder, and was left out." for name in strays]
     return staged
 
 
-def _add(staged: Staged, path: Path, origin: Origin, known: Known) -> None:
-    # A student who changes their name stays the same student here.
-    student = known.setdefault((origin.system, origin.id or origin.name), student_id(origin.label))
-    (folder := staged.folder / student).mkdir(parents=True, exist_ok=True)
-    target = unused(folder / (origin.file.lstrip(".") or "files"))
-    if path.is_dir() and not path.is_symlink():
-        shutil.copytree(path, target, symlinks=True)
-    else:
-        shutil.copyfile(path, target, follow_symlinks=False)
-    staged.origins[student][target] = origin
+def _one_notebook(path: Path, scratch: Path, course: Context, student: str | None) -> Staged:
+    if ".ipynb" not in path.name.lower():
+        raise CourseError(f"{path} is not a folder, a .zip file or a notebook.")
+    warnings = []
+    if student is None and has_lms_name(path):
+        origin = read_names([path], course.ids)[path]
+        whose = f"{origin.system.title()}'s {origin.label}"
+        warnings.append(f"By its name, the file is {whose}. --student names another.")
+        return Staged(_by_student({path.resolve(): origin}, scratch, course.known), True, warnings)
+    if student is None:
+        student = path.name.partition(".")[0]
+        warnings.append(f"The student is recorded as {student}. --student names another.")
+    if not student.strip() or student.startswith(HIDDEN_PREFIXES) or Path(student).name != student:
+        raise CourseError(f"{student!r} cannot be a student's id, which is also a folder's name.")
+    (folder := scratch / "one").mkdir(parents=True)
+    shutil.copyfile(path, folder / path.name)
+    return Staged([HandIn(student_id(student), [folder])], warnings=warnings)
+
+
+def _by_student(origins: dict[Path, Origin], scratch: Path, known: Known) -> list[HandIn]:
+    """Copy each hand-in to a folder, with its files under the names that the student gave them."""
+    students = dict(known)
+    hand_ins: dict[tuple[str, str], HandIn] = {}
+    for path, origin in sorted(origins.items(), key=lambda pair: pair[1].time):
+        keys = identities(origin)
+        student = next((students[k] for k in keys if k in students), student_id(origin.label))
+        students[keys[0]] = student
+        new = HandIn(student, [scratch / f"hand-in {len(hand_ins)}"])
+        hand_in = hand_ins.setdefault((student, origin.time), new)
+        hand_in.folders[0].mkdir(parents=True, exist_ok=True)
+        target = unused(hand_in.folders[0] / (origin.file.lstrip(".") or "files"))
+        if path.is_dir() and not path.is_symlink():
+            shutil.copytree(path, target, symlinks=True)
+        else:
+            shutil.copyfile(path, target, follow_symlinks=False)
+        hand_in.origins[target] = origin
+    return list(hand_ins.values())
 
 
 def _without_wrappers(folder: Path, is_zip: bool) -> Path:
     """Zipping or unpacking a download often puts it inside one more folder."""
     match _entries(folder):
-        case [only] if only.is_dir() and not origin_of(only.name, is_folder=True):
-            is_a_download = any(origin_of(path.name, path.is_dir()) for path in _entries(only))
+        case [only] if only.is_dir() and not has_lms_name(only):
+            is_a_download = any(map(has_lms_name, _entries(only)))
             is_a_class = is_zip and only.name in (folder.name, "submitted", "submissions")
             if is_a_download or is_a_class:
                 return only
@@ -160,6 +205,19 @@ def _without_wrappers(folder: Path, is_zip: bool) -> Path:
     return folder
 
 
+def _holds_a_class(folder: Path) -> bool:
+    """Unpacking a download often leaves all the students one folder further down."""
+    inside = {path.relative_to(folder).parts[0] for path in find_notebooks(folder)}
+    people = [name for name in inside if (folder / name).is_dir() and name not in all_labs()]
+    if len(people) < 3:
+        return False
+    return sum(bool(each.copies) for each in submissions_in(HandIn("", [folder]))) < len(people)
+
+
 def _entries(folder: Path) -> list[Path]:
     found = folder.iterdir() if folder.is_dir() else []
     return sorted(path for path in found if not path.name.startswith(HIDDEN_PREFIXES))
+
+
+def _text_of(path: Path) -> str:
+    return decode(path.read_bytes()) if path.is_file() and not path.is_symlink() else ""

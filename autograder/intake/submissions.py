@@ -1,4 +1,4 @@
-"""Sort a folder of submissions into one notebook for each student and lab."""
+"""Sort the files of one hand-in by lab, and choose the copies to grade."""
 
 import contextlib
 import hashlib
@@ -6,11 +6,11 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import quote
 
-from autograder.results import Intake, Submission, not_graded
-from course_utils.errors import CourseError
+from autograder.results import File, Origin, Submission, System
 from course_utils.files import decode
 from course_utils.harness.labs import all_labs
 from course_utils.notebook.cells import MAX_MEGABYTES
@@ -24,90 +24,90 @@ from course_utils.notebook.reading import (
 from course_utils.notes import Note, NoteKind, Refused
 
 MAX_COPIES = 5
+MAX_OTHER_FILES = 3  # that are named and kept, of a hand-in with no notebook
 
 
-def take_in(folder: Path, course: Path, given: Path | None = None) -> Intake:
-    """Read `folder/<student>/**/*.ipynb`. The course may lie in the folder, and is no student.
+@dataclass
+class HandIn:
+    """What one student sent at one time. `origins` is by each file, or by a folder around it.
 
-    If the folder is a scratch copy, errors name the path that the instructor has `given`.
+    In a folder's place there may be a single notebook.
     """
-    given = given or folder
-    if not folder.is_dir():
-        raise CourseError(f"{given} {'is not a folder' if folder.exists() else 'does not exist'}.")
-    if folder.resolve() == course.resolve():
-        raise CourseError(f"{folder} cannot be both the submissions and the course.")
-    students = defaultdict(list)
-    for path in sorted(folder.iterdir()):
-        holds_course = course.resolve().is_relative_to(path.resolve())
-        if path.is_dir() and not path.name.startswith(HIDDEN_PREFIXES) and not holds_course:
-            students[student_id(path.name)].append(path)
-    if not any(find_notebooks(path) for paths in students.values() for path in paths):
-        raise CourseError(f"{given} has no submissions. The layout is <student>/<name>.ipynb.")
-    only, *others = (paths[0] for paths in students.values())
-    if not others and _holds_a_class(only):
-        inner = given / only.name
-        raise CourseError(f"{inner} seems to hold a class, not one student. Grade that folder.")
-    intake = Intake(strays=sorted(folder.glob("*.ipynb")))
-    for student, folders in students.items():
-        own = take_student(student, folders)
-        intake.accepted += own.accepted
-        intake.refused += own.refused
-    intake.accepted.sort(key=lambda submission: submission.lab.name)
-    return intake
+
+    student: str
+    folders: list[Path]
+    origins: dict[Path, Origin] = field(default_factory=dict)
+
+    def file(self, folder: Path, path: Path) -> File:
+        origin = next((self.origins[p] for p in (path, *path.parents) if p in self.origins), None)
+        return File(path, digest_of(path) if _is_inside(folder, path) else "", origin)
 
 
-def take_student(student: str, folders: list[Path], expected: str | None = None) -> Intake:
-    """Choose among one student's files. `expected` is the lab they were handed in for, if known."""
-    readable: dict[str, list[Notebook]] = defaultdict(list)
-    problems: dict[str | None, list[Note]] = defaultdict(list)
-    unrelated: list[tuple[str | None, Note]] = []
-    files = [(folder, path) for folder in folders for path in find_notebooks(folder)]
-    for folder, path in files:
-        named = _lab_in_name(str(path.relative_to(folder))) or expected
-        try:
-            notebook = _read_inside(folder, path)
-            readable[notebook.lab.name].append(notebook)
-        except NoLab as error:
-            unrelated.append((named, _about_files(error.notes[0], path)))
-        except Refused as error:
-            lab = _lab_in_damaged(path) if _is_inside(folder, path) else None
-            problems[lab or named].append(_about_files(error.notes[0], path))
-    for named, cause in unrelated:
-        if named is not None or not readable:
-            problems[named].append(cause)
-    if not files:
-        found = {path: path.relative_to(top) for top in folders for path in top.rglob("*.*")}
-        named = _lab_in_name(" ".join(map(str, found.values()))) or expected
-        problems[named].append(_no_notebook(list(found)))
-
-    intake = Intake()
-    for lab, notebooks in readable.items():
-        submission = Submission(student, _candidates(notebooks), problems.pop(lab, []))
-        # Beside an untouched copy, the work may well be in the file that cannot be read.
-        if submission.is_untouched and (causes := submission.notes + problems.get(None, [])):
-            problems[lab] = causes
-            continue
-        if others := [n.path.name for n in notebooks if n not in submission.copies]:
-            submission.notes.append(Note(NoteKind.COPIES_PASSED_OVER, files=", ".join(others)))
-        intake.accepted.append(submission)
-    intake.refused += [not_graded(student, lab, causes) for lab, causes in problems.items()]
-    return intake
+def submissions_in(hand_in: HandIn, expected: str | None = None) -> list[Submission]:
+    """One for each lab. `expected` is the lab that the files were handed in for, if known."""
+    by_lab: dict[str | None, list[File]] = defaultdict(list)
+    unrelated: list[File] = []
+    for folder in hand_in.folders:
+        for path in find_notebooks(folder) if folder.is_dir() else [folder]:
+            file = hand_in.file(folder, path)
+            named = _lab_in_name(str(path.relative_to(folder))) or expected
+            try:
+                notebook = _read(folder, file)
+                by_lab[notebook.lab.name].append(replace(file, notebook=notebook))
+            except NoLab as error:
+                (by_lab[named] if named else unrelated).append(
+                    replace(file, problem=error.notes[0])
+                )
+            except Refused as error:
+                lab = _lab_in_damaged(path) if _is_inside(folder, path) else None
+                by_lab[lab or named].append(replace(file, problem=error.notes[0]))
+    if unrelated and not any(file.notebook for files in by_lab.values() for file in files):
+        by_lab[None] += unrelated
+    if not by_lab:
+        return [_without_notebooks(hand_in, expected)]
+    for files in by_lab.values():
+        notebooks = [file.notebook for file in files if file.notebook]
+        # Beside an untouched copy, the work may well be in a file whose lab cannot be told.
+        if notebooks and not any(notebook.exercises_attempted() for notebook in notebooks):
+            files += by_lab.get(None, [])
+    return [submission_of(hand_in.student, lab, files) for lab, files in by_lab.items()]
 
 
-def take_for_lab(student: str, folder: Path, lab: str) -> Submission:
-    """The student's work on the lab that the folder was handed in for."""
-    intake = take_student(student, [folder], expected=lab)
-    for submission in intake.accepted:
-        if submission.lab.name == lab:
-            return submission
-    causes = [note for result in intake.refused for note in result.notes]
-    causes += map(of_another_lab, intake.accepted)
-    raise Refused(*causes)
+def submission_of(student: str, lab: str | None, files: list[File]) -> Submission:
+    notebooks = [file.notebook for file in files if file.notebook]
+    notes = [file.problem for file in files if file.problem]
+    notes = [note for index, note in enumerate(notes) if note not in notes[:index]]
+    copies = _candidates(notebooks) if notebooks else []
+    if notes and not any(copy.exercises_attempted() for copy in copies):
+        return Submission(student, lab, [], notes, files)
+    if others := [notebook.path.name for notebook in notebooks if notebook not in copies]:
+        notes.append(Note(NoteKind.COPIES_PASSED_OVER, files=", ".join(others)))
+    return Submission(student, lab, copies, notes, files)
 
 
-def of_another_lab(submission: Submission) -> Note:
-    note = Note(NoteKind.OTHER_LAB, lab=submission.lab.name)
-    return _about_files(note, *(copy.path for copy in submission.copies))
+def submission_for(hand_in: HandIn, lab: str) -> Submission:
+    """The student's work on the lab that it was handed in for."""
+    found = submissions_in(hand_in, expected=lab)
+    return next((each for each in found if each.lab == lab), None) or for_another_lab(found, lab)
+
+
+def for_another_lab(misplaced: list[Submission], lab: str) -> Submission:
+    """What one student's submissions amount to, if they should have been of this lab."""
+    files = [
+        replace(file, notebook=None, problem=file.problem or Note(NoteKind.OTHER_LAB, lab=each.lab))
+        for each in misplaced
+        for file in each.files
+    ]
+    return submission_of(misplaced[0].student, lab, files)
+
+
+def digest_of(path: Path) -> str:
+    """Only a regular file that can be read, and is within the limit, has one."""
+    with contextlib.suppress(OSError):
+        if path.is_file() and path.stat().st_size <= MAX_MEGABYTES * 10**6:
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    return ""
 
 
 def student_id(folder_name: str) -> str:
@@ -117,28 +117,17 @@ def student_id(folder_name: str) -> str:
     return re.sub(r'[<>"\\\x00-\x1f]', lambda m: quote(m[0]), unicodedata.normalize("NFC", name))
 
 
-def _about_files(note: Note, *paths: Path) -> Note:
-    """The note with a digest of these files, by which the same upload is known again."""
-    digest = hashlib.sha256()
-    for path in paths:
-        digest.update(b"" if path.is_symlink() else _head(path, MAX_MEGABYTES * 10**6))
-    return Note(note.kind, **note.fields, digest=digest.hexdigest()[:16])
-
-
-def _holds_a_class(folder: Path) -> bool:
-    """Unpacking a download often leaves all the students one folder further down."""
-    inside = {path.relative_to(folder).parts[0] for path in find_notebooks(folder)}
-    people = [name for name in inside if (folder / name).is_dir() and name not in all_labs()]
-    return len(people) >= 3 and len(take_student("", [folder]).accepted) < len(people)
-
-
-def _no_notebook(files: list[Path]) -> Note:
-    shown = sorted(path for path in files if not path.name.startswith(HIDDEN_PREFIXES))
-    if not shown:
-        return Note(NoteKind.EMPTY_FOLDER)
-    has_zip = any(path.suffix.lower() == ".zip" for path in shown)
+def _without_notebooks(hand_in: HandIn, expected: str | None) -> Submission:
+    found = {path: folder for folder in hand_in.folders for path in folder.rglob("*.*")}
+    names = " ".join(str(path.relative_to(folder)) for path, folder in found.items())
+    paths = sorted(path for path in found if not path.name.startswith(HIDDEN_PREFIXES))
+    has_zip = any(path.suffix.lower() == ".zip" for path in paths)
     kind = NoteKind.ONLY_A_ZIP if has_zip else NoteKind.ONLY_OTHER_FILES
-    return _about_files(Note(kind, files=", ".join(path.name for path in shown[:3])), *shown)
+    note = Note(kind, files=", ".join(path.name for path in paths[:MAX_OTHER_FILES]))
+    files = [replace(hand_in.file(found[p], p), problem=note) for p in paths[:MAX_OTHER_FILES]]
+    origin = next(iter(hand_in.origins.values()), None)
+    nothing = File(hand_in.folders[0], "", origin, problem=Note(NoteKind.EMPTY_FOLDER))
+    return submission_of(hand_in.student, _lab_in_name(names) or expected, files or [nothing])
 
 
 def _lab_in_name(path: str) -> str | None:
@@ -162,10 +151,12 @@ def _head(path: Path, size: int) -> bytes:
     return b""
 
 
-def _read_inside(folder: Path, path: Path) -> Notebook:
-    if not _is_inside(folder, path):
-        raise Refused(Note(NoteKind.LINK_OUTSIDE, file=path.name))
-    return read_notebook(path)
+def _read(folder: Path, file: File) -> Notebook:
+    if not _is_inside(folder, file.path):
+        raise Refused(Note(NoteKind.LINK_OUTSIDE, file=file.path.name))
+    if file.origin and file.origin.system is System.NBGRADER and not file.origin.time:
+        raise Refused(Note(NoteKind.BAD_TIMESTAMP, file=file.path.name))
+    return read_notebook(file.path)
 
 
 def _is_inside(folder: Path, path: Path) -> bool:

@@ -4,9 +4,11 @@ import contextlib
 import json
 import logging
 import os
+import sqlite3
 import sysconfig
+import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from unittest.mock import patch
@@ -14,14 +16,23 @@ from unittest.mock import patch
 import nbformat
 from filelock import FileLock, Timeout
 from nbformat import NotebookNode
-from nbgrader.api import Gradebook
+from nbgrader.api import Gradebook, InvalidEntry, MissingEntry
 from nbgrader.converters import GenerateAssignment
+from nbgrader.converters.base import NbGraderException
 from nbgrader.coursedir import CourseDirectory
+from nbgrader.preprocessors import AssignLatePenalties
+from sqlalchemy import make_url
+from sqlalchemy.exc import SQLAlchemyError
 from traitlets.config import Config, PyFileConfigLoader
 
 from autograder.build.forms import as_text, source_notebook
 from autograder.build.record import expect_recorded, is_recorded
+from autograder.intake.archives import unused
+from autograder.store.format_1 import migrate
+from autograder.store.history import History
+from autograder.store.marks import LatePolicy, Marks, marks_of
 from autograder.store.settings import SETTINGS, read_settings, write_settings
+from course_utils.commands.app import warn
 from course_utils.errors import CourseError
 from course_utils.files import write_atomically
 from course_utils.harness.labs import Lab, all_labs
@@ -54,6 +65,7 @@ use_course_grader(c)
 class Course:
     root: Path
     trial: Trial
+    warn: Callable[[str], object] = field(default=warn, compare=False)
 
     @cached_property
     def config(self) -> Config:
@@ -70,6 +82,36 @@ class Course:
         path = os.pathsep.join([os.environ["PATH"], sysconfig.get_path("scripts")])
         with patch.dict(os.environ, PATH=path):
             return Gradebook(self.directory.db_url, self.directory.course_id)
+
+    @contextlib.contextmanager
+    def open_gradebook(self) -> Iterator[Gradebook]:
+        """One that is damaged is set aside for a new one. Any other trouble is named."""
+        try:
+            self._set_damaged_gradebook_aside()
+            with self.gradebook() as gradebook:
+                yield gradebook
+        except (SQLAlchemyError, InvalidEntry, sqlite3.Error) as error:
+            cause = str(getattr(error, "orig", error)).splitlines()[0]
+            raise CourseError(f"{self.gradebook_name} cannot be used: {cause}.") from None
+
+    @property
+    def gradebook_name(self) -> str:
+        return self._gradebook_file.name if self._gradebook_file else "The gradebook"
+
+    def marks_of(self, history: History) -> Marks:
+        lab = all_labs().get(history.lab or "")
+        return marks_of(history, lab.questions if lab else {}, self._late_policy)
+
+    @cached_property
+    def collected_folders(self) -> list[Path]:
+        """Those in submitted/ that nbgrader's exchange has filled."""
+        submitted = self.root / self.directory.submitted_directory
+        return [path.parent for path in submitted.glob("*/*/timestamp.txt")]
+
+    @cached_property
+    def writing(self) -> FileLock:
+        """Held briefly, by whoever changes decisions or the exports. Others wait for it."""
+        return FileLock(self.root / ".writing.lock")
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
@@ -114,25 +156,66 @@ class Course:
         self._generate_release(lab)
         return None
 
-    def _generate_release(self, lab: Lab) -> None:
-        self.gradebook().close()  # which makes it, if it is new
-        # Given the notebook's name too, nbgrader leaves any other file of the assignment alone.
-        directory = CourseDirectory(
-            config=self.config, assignment_id=lab.name, notebook_id=lab.name
-        )
-        GenerateAssignment(directory, config=self.config, force=True, log=quiet_log()).start()
+    def register_labs(self, gradebook: Gradebook, needed: set[str]) -> None:
+        """Give the gradebook any lab that it lacks, leaving the released notebooks as they are."""
+        for lab in (lab for lab in all_labs().values() if not _is_registered(gradebook, lab)):
+            if lab.name in needed and not self.notebook("source", lab.name).exists():
+                write_atomically(
+                    self.notebook("source", lab.name),
+                    as_text(source_notebook(lab, self.trial.seed)),
+                )
+            if self.notebook("source", lab.name).exists():
+                with tempfile.TemporaryDirectory() as elsewhere:
+                    self._generate_release(lab, release_directory=elsewhere)
+        gradebook.db.expire_all()
+
+    def _generate_release(self, lab: Lab, **places: str) -> None:
+        with self.open_gradebook():  # which makes it, if it is new
+            # Given the notebook's name too, nbgrader leaves any other file of the assignment alone.
+            directory = CourseDirectory(
+                config=self.config, assignment_id=lab.name, notebook_id=lab.name, **places
+            )
+            try:
+                GenerateAssignment(
+                    directory, config=self.config, force=True, log=quiet_log()
+                ).start()
+            except NbGraderException as error:
+                raise CourseError(f"nbgrader could not make {lab.name}: {error}") from None
+
+    @cached_property
+    def _late_policy(self) -> LatePolicy:
+        step = AssignLatePenalties(config=self.config, log=quiet_log())
+        return step.plugin_class(parent=step, log=quiet_log()).late_submission_penalty
+
+    @cached_property
+    def _gradebook_file(self) -> Path | None:
+        url = make_url(self.directory.db_url)
+        return Path(url.database) if url.get_backend_name() == "sqlite" and url.database else None
+
+    def _set_damaged_gradebook_aside(self) -> None:
+        if (path := self._gradebook_file) and path.is_file() and _is_damaged(path):
+            aside = path.rename(unused(path.with_stem(f"{path.stem}-damaged")))
+            self.warn(f"{path.name} is damaged. It is kept as {aside.name}, and made again.")
 
 
-def open_course(root: Path) -> Course:
+def open_course(root: Path, warn: Callable[[str], object] = warn) -> Course:
+    """One of an earlier format is brought up to today's."""
     for needed in (SETTINGS, CONFIG):
         if not (root / needed).is_file():
             raise CourseError(f"{root} is not a course: it has no {needed}.")
-    return Course(root.resolve(), read_settings(root))
+    course = Course(root.resolve(), read_settings(root), warn)
+    if (root / "results").is_dir():
+        with course.writing:
+            migrate(course.root, course.notebook)
+    return course
+
+
+def is_course(root: Path) -> bool:
+    return (root / SETTINGS).exists() and (root / CONFIG).exists()
 
 
 def open_or_init_course(root: Path) -> Course:
-    is_whole = (root / SETTINGS).exists() and (root / CONFIG).exists()
-    return open_course(root) if is_whole else init_course(root)
+    return open_course(root) if is_course(root) else init_course(root)
 
 
 def init_course(
@@ -162,6 +245,26 @@ def quiet_log() -> logging.Logger:
     log = logging.getLogger("autograder.nbgrader")
     log.setLevel(logging.ERROR)
     return log
+
+
+def _is_registered(gradebook: Gradebook, lab: Lab) -> bool:
+    """nbgrader saves a lab cell by cell, so a failed write may have left half of one."""
+    try:
+        notebook = gradebook.find_notebook(lab.name, lab.name)
+    except MissingEntry:
+        return False
+    cells = min(len(notebook.grade_cells), len(notebook.solution_cells))
+    return notebook.num_submissions > 0 or cells >= len(lab.exercises) + len(lab.questions)
+
+
+def _is_damaged(database: Path) -> bool:
+    try:
+        with contextlib.closing(sqlite3.connect(database)) as connection:
+            return connection.execute("pragma quick_check(1)").fetchall() != [("ok",)]
+    except sqlite3.OperationalError:  # locked, say, which is no damage
+        raise
+    except sqlite3.DatabaseError:
+        return True
 
 
 def _read(path: Path) -> NotebookNode:

@@ -1,116 +1,120 @@
-"""nbgrader's gradebook: automatic marks go in, and come out with what a person has changed."""
+"""Read and write the rows of nbgrader's gradebook, a whole course at a time.
+
+nbgrader's own objects take several queries for each mark, which is minutes for a large class.
+"""
 
 import warnings
 from dataclasses import dataclass, field
-from datetime import datetime
+from typing import Any
 
-from nbformat.v4 import new_notebook
-from nbgrader.api import Gradebook, MissingEntry, SubmittedNotebook
-from nbgrader.preprocessors import AssignLatePenalties
+from nbgrader.api import Base, Gradebook
+from sqlalchemy import Row, select
 from sqlalchemy.exc import SAWarning
 
 from autograder.build.forms import check_cell_id
-from autograder.results import Result
-from autograder.store.course import Course, quiet_log
-from course_utils.errors import CourseError
+from autograder.store.history import ByHand, Dates, History
+from autograder.store.marks import Marks, automatic_scores, handed_in
 
 # nbgrader builds a submission in an order that SQLAlchemy warns about. It is saved whole.
 warnings.filterwarnings("ignore", "Object of type .* not in session", SAWarning)
 
-
-@dataclass(frozen=True)
-class Mark:
-    score: float | None  # None until a person has marked a written answer
-    max_score: float
-    by_hand: bool
-    comment: str
+_TABLES = Base.metadata.tables
+_ASSIGNMENTS, _LESSONS, _CELLS = _TABLES["assignment"], _TABLES["notebook"], _TABLES["base_cell"]
+_SUBMISSIONS, _NOTEBOOKS = _TABLES["submitted_assignment"], _TABLES["submitted_notebook"]
+_GRADES, _COMMENTS = _TABLES["grade"], _TABLES["comment"]
 
 
-@dataclass(frozen=True)
-class Marks:
-    exercises: dict[str, Mark] = field(default_factory=dict)
-    questions: dict[str, Mark] = field(default_factory=dict)
-    late_penalty: float = 0
-    is_late: bool = False
+@dataclass
+class Submitted:
+    """One student's rows for one lab. Grades and comments are by exercise or question."""
+
+    row: Row[Any]
+    grades: dict[str, Row[Any]] = field(default_factory=dict)
+    comments: dict[str, Row[Any]] = field(default_factory=dict)
+
+    @property
+    def id(self) -> str:
+        return str(self.row.id)
+
+    @property
+    def by_hand(self) -> dict[str, ByHand]:
+        comments = {name: row.manual_comment for name, row in self.comments.items()}
+        given = {
+            name: ByHand(row.manual_score, row.extra_credit, comments.get(name) or None)
+            for name, row in self.grades.items()
+        }
+        return {name: each for name, each in given.items() if each != ByHand()}
+
+    @property
+    def dates(self) -> Dates:
+        return Dates(self.row.duedate, self.row.extension, self.row.timestamp)
+
+    def awaits_a_look(self, name: str) -> bool:
+        """Formgrader clears this when a person saves or resolves the mark."""
+        return bool(self.grades[name].needs_manual_grade)
 
 
-def sum_of(marks: dict[str, Mark]) -> float | None:
-    """The sum, or None if there are no marks or one is still to be given."""
-    scores = [mark.score for mark in marks.values() if mark.score is not None]
-    return round(sum(scores), 2) if marks and len(scores) == len(marks) else None
-
-
-def read_marks(gradebook: Gradebook, result: Result) -> Marks:
-    if not result.graded:
-        return Marks()
-    if (submission := find_submission(gradebook, result)) is None:
-        missing = f"The gradebook has no {result.lab} for {result.student}"
-        raise CourseError(f"{missing}. Grade it again, or delete its file in results/.")
-    grades = {grade.name: grade for grade in submission.grades}
-    comments = {comment.name: comment.manual_comment or "" for comment in submission.comments}
-
-    def mark(name: str, grade_id: str) -> Mark:
-        grade = grades[grade_id]
-        by_hand = grade.manual_score is not None
-        score = round(grade.score, 2) if by_hand or grade.auto_score is not None else None
-        return Mark(score, grade.max_score, by_hand, comments[name])
-
-    return Marks(
-        exercises={name: mark(name, check_cell_id(name)) for name in result.exercises},
-        questions={name: mark(name, name) for name in result.written},
-        late_penalty=submission.late_submission_penalty or 0,
-        is_late=submission.assignment.total_seconds_late > 0,
+def read_submitted(gradebook: Gradebook, student: str | None) -> dict[tuple[str, str], Submitted]:
+    """By student and lab: of one student, or of all."""
+    # An assignment may have further notebooks of the instructor's, which are not ours to mark.
+    is_a_lab = (_LESSONS.c.id == _NOTEBOOKS.c.notebook_id) & (
+        _LESSONS.c.name == _ASSIGNMENTS.c.name
     )
+    notebooks = _NOTEBOOKS.join(_SUBMISSIONS).join(_ASSIGNMENTS).join(_LESSONS, is_a_lab)
+    chosen = [] if student is None else [_SUBMISSIONS.c.student_id == student]
+    query = select(
+        _NOTEBOOKS,
+        *_SUBMISSIONS.c["student_id", "timestamp", "extension"],
+        *_ASSIGNMENTS.c["name", "duedate"],
+        _ASSIGNMENTS.c.id.label("lab_id"),
+    )
+    rows = gradebook.db.execute(query.select_from(notebooks).where(*chosen))
+    found = {row.id: Submitted(row) for row in rows}
+    for table in (_GRADES, _COMMENTS):
+        cells = notebooks.join(table).join(_CELLS, _CELLS.c.id == table.c.cell_id)
+        query = select(table, _CELLS.c.name).select_from(cells)
+        for row in gradebook.db.execute(query.where(*chosen)):
+            own = found[row.notebook_id]
+            name = row.name.removeprefix(check_cell_id(""))
+            (own.grades if table is _GRADES else own.comments)[name] = row
+    return {(each.row.student_id, each.row.name): each for each in found.values()}
 
 
-def find_submission(gradebook: Gradebook, result: Result) -> SubmittedNotebook | None:
-    try:
-        return gradebook.find_submission_notebook(result.lab, result.lab, result.student)
-    except MissingEntry:
-        return None
+def write_marks(gradebook: Gradebook, submitted: Submitted, history: History, marks: Marks) -> None:
+    """Make the rows say what the history does. The caller commits."""
+    result, row = history.result, submitted.row
+    automatic = automatic_scores(result)
+    for name, grade in submitted.grades.items():
+        mark = marks.all.get(name)
+        to_mark = mark is None or mark.score is None or mark.is_outdated
+        _update(
+            gradebook, _GRADES, grade, auto_score=automatic.get(name), needs_manual_grade=to_mark
+        )
+    for name, comment in submitted.comments.items():
+        remark = "No response." if result.is_untouched(name) else None
+        _update(gradebook, _COMMENTS, comment, auto_comment=remark)
+    _update(gradebook, _NOTEBOOKS, row, late_submission_penalty=marks.late_penalty or None)
+    _update(gradebook, _SUBMISSIONS, row, row.assignment_id, timestamp=handed_in(history))
 
 
-def save_marks(
-    course: Course, gradebook: Gradebook, result: Result, timestamp: datetime | None
+def restore_decisions(gradebook: Gradebook, submitted: Submitted, history: History) -> None:
+    """Put the store's copy of what people decided into new rows. The caller commits."""
+    row, dates = submitted.row, history.decisions.dates
+    for name, given in history.decisions.by_hand.items():
+        if grade := submitted.grades.get(name):
+            scores: dict[str, Any] = {
+                "manual_score": given.score,
+                "extra_credit": given.extra_credit,
+            }
+            _update(gradebook, _GRADES, grade, **scores)
+        if comment := submitted.comments.get(name):
+            _update(gradebook, _COMMENTS, comment, manual_comment=given.comment)
+    _update(gradebook, _SUBMISSIONS, row, row.assignment_id, extension=dates.extension)
+    _update(gradebook, _ASSIGNMENTS, row, row.lab_id, duedate=dates.due)
+
+
+def _update(
+    gradebook: Gradebook, table: Any, row: Row[Any], key: str | None = None, **values: Any
 ) -> None:
-    """Replace the automatic marks, all in one transaction. Manual marks and comments stay."""
-    when = {"timestamp": timestamp} if timestamp else {}
-    gradebook.update_or_create_student(result.student)
-    assignment = gradebook.update_or_create_submission(result.lab, result.student, **when)
-    submission = gradebook.find_submission_notebook(result.lab, result.lab, result.student)
-    scores, is_late = _automatic_marks(result), assignment.total_seconds_late > 0
-    grades = [(grade, scores.get(grade.name)) for grade in submission.grades]
-    comments = [(comment, comment.name) for comment in submission.comments]
-    for grade, score in grades:
-        grade.auto_score = score
-        # As in nbgrader, a person's mark is flagged for another look once the work is regraded.
-        grade.needs_manual_grade = score is None or grade.manual_score is not None
-    for comment, name in comments:
-        comment.auto_comment = "No response." if result.is_untouched(name) else None
-    submission.late_submission_penalty = None
-    gradebook.db.commit()
-    if is_late:
-        place = {"student": result.student, "assignment": result.lab, "notebook": result.lab}
-        resources = {"nbgrader": {**place, "db_url": course.directory.db_url}}
-        step = AssignLatePenalties(config=course.config, log=quiet_log())
-        step.preprocess(new_notebook(), resources)
-
-
-def holds_marks(gradebook: Gradebook, result: Result) -> bool:
-    """Whether the gradebook's automatic marks are this result's."""
-    submission = find_submission(gradebook, result)
-    saved = {grade.name: grade.auto_score for grade in submission.grades} if submission else {}
-    return saved == _automatic_marks(result)
-
-
-def clear_marks(gradebook: Gradebook, result: Result) -> None:
-    """Withdraw the automatic marks of an earlier run, and flag the submission for a person."""
-    if submission := find_submission(gradebook, result):
-        for grade in submission.grades:
-            grade.auto_score, grade.needs_manual_grade = None, True
-        gradebook.db.commit()
-
-
-def _automatic_marks(result: Result) -> dict[str, float | None]:
-    exercises = {check_cell_id(name): mark.score for name, mark in result.exercises.items()}
-    return exercises | {name: 0 if result.is_untouched(name) else None for name in result.written}
+    if any(getattr(row, name) != value for name, value in values.items()):
+        gradebook.db.execute(table.update().where(table.c.id == (key or row.id)), values)

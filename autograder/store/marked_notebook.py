@@ -19,11 +19,9 @@ _NOT_FOUND = (
 )
 
 
-def marked_notebook(course: Course, submitted: Notebook, result: Result) -> str:
+def marked_notebook(course: Course, lab: Lab, submitted: Notebook | None, result: Result) -> str:
     """The notebook's text. It is plain JSON throughout: nbformat would validate every cell."""
-    marked = json.loads(course.notebook("release", submitted.lab.name).read_bytes())
-    cells = {cell["metadata"].get("nbgrader", {}).get("grade_id"): cell for cell in marked["cells"]}
-    _expect_same_points(cells, submitted.lab)
+    marked, cells = released_notebook(course, lab)
     for name, exercise in result.exercises.items():
         cells[name]["source"] = exercise.code or f"# No cell defines {name}."
         cells[check_cell_id(name)]["outputs"] = _verdict(name, exercise)
@@ -34,7 +32,7 @@ def marked_notebook(course: Course, submitted: Notebook, result: Result) -> str:
     if result.notes:
         notes = _as_text("\n".join(map(str, result.notes)))
         marked["cells"].insert(0, _cell("grader-notes", f"**Notes from the grader**\n\n{notes}"))
-    if others := _other_cells(submitted, result):
+    if submitted and (others := _other_cells(submitted, result)):
         heading = "## Other cells that the student added or edited"
         marked["cells"].append(_cell("student-cells", heading))
         for cell in others:
@@ -43,11 +41,17 @@ def marked_notebook(course: Course, submitted: Notebook, result: Result) -> str:
     return json.dumps(marked)
 
 
-def _expect_same_points(cells: dict[str | None, Json], lab: Lab) -> None:
+def released_notebook(course: Course, lab: Lab) -> tuple[Json, dict[str | None, Json]]:
+    """With its cells by `grade_id`. It is refused unless its points are those of the cases."""
+    if not (path := course.notebook("release", lab.name)).exists():
+        course.add_lab(lab)
+    notebook = json.loads(path.read_bytes())
+    cells = {c["metadata"].get("nbgrader", {}).get("grade_id"): c for c in notebook["cells"]}
     roles = {name: cell["metadata"]["nbgrader"] for name, cell in cells.items() if name}
     released = {name: role["points"] for name, role in roles.items() if role["grade"]}
     if released != {check_cell_id(n): e.points for n, e in lab.exercises.items()} | lab.questions:
         raise CourseError(f"The course's {lab.name} has other exercises or points than the cases.")
+    return notebook, cells
 
 
 def _cell(cell_id: str, source: str, is_code: bool = False) -> Json:

@@ -1,59 +1,206 @@
-"""Who the students are: roster.csv, and in origins.json the name that an LMS gave each upload."""
+"""Who is who: a student has a folder's name, a row on the roster and an id in each LMS."""
 
-import json
-from dataclasses import asdict
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from autograder.intake.roster import read_roster
-from autograder.results import Origin, Person
-from autograder.store.course import Course
+from autograder.intake.downloads import Context, identities
+from autograder.intake.roster import Roster, read_roster
+from autograder.results import Origin, Person, System
+from autograder.store.history import History
 from course_utils.errors import CourseError
 from course_utils.files import write_atomically
-
-ORIGINS = "origins.json"
-
-Origins = dict[tuple[str, str | None], Origin]
 
 ROSTER = "roster.csv"
 
 
-def read_origins(root: Path) -> Origins:
-    path = root / ORIGINS
-    if not path.exists():
-        return {}
-    try:
-        content = json.loads(path.read_bytes())
-        if content["format"] != 1:
-            raise CourseError(f"{path} was written by a newer grader.")
-        return {(e.pop("student"), e.pop("lab")): Origin(**e) for e in content["origins"]}
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        remedy = "Delete it, and grade the downloads again."
-        raise CourseError(f"{path} is damaged ({error!r}). {remedy}") from None
+@dataclass(frozen=True)
+class Match:
+    """A mark goes back to each LMS in `ids`."""
 
-
-def add_origins(root: Path, new: Origins) -> None:
-    """Canvas numbers its files in order, so an older download does not undo a newer one."""
-    origins = read_origins(root)
-    for key, origin in new.items():
-        old = origins.get(key, origin)
-        if not (origin.upload and old.upload and int(origin.upload) < int(old.upload)):
-            origins[key] = origin
-    if origins:
-        entries = [{"student": who, "lab": lab, **asdict(o)} for (who, lab), o in origins.items()]
-        write_atomically(root / ORIGINS, json.dumps({"format": 1, "origins": entries}, indent=1))
-
-
-def known_students(origins: Origins) -> dict[tuple[str, str], str]:
-    """The course's students, by an LMS and their id in it."""
-    return {(o.system, o.id): student for (student, _), o in origins.items() if o.id}
+    name: str = ""
+    person: Person | None = None  # on the roster
+    ids: dict[System, str] = field(default_factory=dict)
+    problem: str = ""
 
 
 def keep_roster(path: Path, root: Path) -> None:
     """Make it the course's roster, if it can be read."""
     read_roster(path)
-    write_atomically(root / ROSTER, path.read_bytes())
+    write_atomically(root / ROSTER, path)
 
 
-def course_roster(course: Course) -> list[Person]:
-    path = course.root / ROSTER
-    return read_roster(path) if path.exists() else []
+def course_roster(root: Path) -> Roster:
+    return read_roster(root / ROSTER) if (root / ROSTER).exists() else Roster()
+
+
+class Students:
+    """The course's students, from all that they have handed in. Ids are tried before names."""
+
+    def __init__(self, histories: Sequence[History], roster: Roster) -> None:
+        self._roster = roster
+        self._origins: dict[str, list[tuple[str | None, Origin]]] = {
+            h.student: [] for h in histories
+        }
+        for history in histories:
+            for attempt in history.received:
+                if attempt.origin and attempt.origin.system is not System.NBGRADER:
+                    self._origins[history.student].append((history.lab, attempt.origin))
+        self._systems = {origin.system for own in self._origins.values() for _, origin in own}
+        self._lists_canvas_ids = any(person.canvas_id for person in roster.people)
+        self._people: dict[object, list[Person]] = defaultdict(list)
+        for person in roster.people:
+            for key in _keys(person):
+                self._people[key].append(person)
+
+    def context(self, root: Path) -> Context:
+        known: dict[tuple[System, str], str] = {}
+        for student, own in self._origins.items():
+            if not own and len(found := self._find(("login", student.casefold()))) == 1:
+                known |= dict.fromkeys(self._ids_of(found[0]).items(), student)
+        for student, own in self._origins.items():
+            known |= {key: student for _, origin in own for key in identities(origin)}
+        listed = {each for p in self._roster.people for each in (p.canvas_id, p.username) if each}
+        return Context(root, known, listed)
+
+    def named(self, given: str) -> str | None:
+        """The student with this id in the course, in an LMS or on the roster."""
+        if given in self._origins:
+            return given
+        people = self._find(("login", given.casefold()))
+        found = [
+            student
+            for student, own in self._origins.items()
+            if any(origin.id == given for _, origin in own)
+            or (len(people) == 1 and self._candidates(student, [o for _, o in own]) == people)
+        ]
+        if len(found) > 1:
+            raise CourseError(f"{given} could be {' or '.join(found)}. Name one of those.")
+        return found[0] if found else None
+
+    def match(self, lab: str | None, students: Sequence[str]) -> dict[str, Match]:
+        """For those who handed in one lab."""
+        matches = {student: self._match(student, lab) for student in students}
+        claims = Counter(claim for match in matches.values() for claim in match.ids.items())
+        is_by_teams = self._is_by_teams(lab, students)
+        for student, match in matches.items():
+            if is_by_teams and (
+                listed := self._find((System.MOODLE, match.ids.get(System.MOODLE)))
+            ):
+                match = Match(problem=f"The roster gives this number to {listed[0]}.")
+            elif any(claims[claim] > 1 for claim in match.ids.items()):
+                problem = f"Another submission also seems to be by {match.person or match.name}."
+                match = replace(
+                    match, ids={}, problem=f"{problem} `compile-grader forget` withdraws one."
+                )
+            elif claims and not match.ids and not match.problem:
+                match = replace(match, problem="No id in the LMS is known, so it is in no upload.")
+            matches[student] = match
+        return matches
+
+    def _match(self, student: str, lab: str | None) -> Match:
+        own = self._origins[student]
+        origins = [origin for _, origin in own]
+        ids: dict[System, str] = {
+            origin.system: origin.id
+            for of_lab, origin in own
+            # Moodle's number holds for one assignment, and Brightspace takes no mark by its own.
+            if origin.id and origin.system is not System.BRIGHTSPACE
+            if origin.system is not System.MOODLE or of_lab == lab
+        }
+        found = self._candidates(student, origins)
+        person = found[0] if len(found) == 1 else None
+        names = [person.name if person else "", *(origin.name for origin in reversed(origins))]
+        name = next(filter(None, names), "")
+        if person and not ids:
+            ids = self._ids_of(person)
+            if (System.MOODLE, person.moodle_id) in [(o.system, o.id) for o in origins]:
+                del ids[System.MOODLE]
+                return Match(name, person, ids, "The roster is another assignment's worksheet.")
+        return Match(name, person, ids, self._problem(origins, found, ids))
+
+    def _problem(self, origins: list[Origin], found: list[Person], ids: dict[System, str]) -> str:
+        if origins and not any(origin.id for origin in origins):
+            return "The download is anonymous, and has no id for a mark."
+        if len(found) > 1:
+            return f"This could be {' or '.join(map(str, found))}."
+        if self._roster.people and not found:
+            return "Not on the roster."
+        if not ids and any(origin.system is System.BRIGHTSPACE for origin in origins):
+            return "Brightspace takes marks by username. Pass its export of grades as --roster."
+        return ""
+
+    def _candidates(self, student: str, origins: list[Origin]) -> list[Person]:
+        by_id = [(origin.system, origin.id) for origin in origins if origin.id]
+        keys: list[object] = [*by_id, ("login", student.casefold())]
+        # Someone whose Canvas id is not in Canvas's own list is not another who has their name.
+        has_canvas_id = any(system is System.CANVAS for system, _ in by_id)
+        if not (has_canvas_id and self._lists_canvas_ids):
+            names = [origin.name for origin in origins] or [student]
+            keys += [("words", _words(name)) for name in names]
+            keys += [("letters", _letters(name)) for name in names if has_canvas_id]
+        return next(filter(None, map(self._find, keys)), [])
+
+    def _ids_of(self, person: Person) -> dict[System, str]:
+        ids = {System.CANVAS: person.canvas_id, System.MOODLE: person.moodle_id}
+        by_login = {
+            System.BLACKBOARD: person.username,
+            System.BRIGHTSPACE: person.username or person.org_defined_id,
+        }
+        ids |= {
+            s: login for s, login in by_login.items() if s in (*self._systems, self._roster.system)
+        }
+        return {system: found for system, found in ids.items() if found}
+
+    def _is_by_teams(self, lab: str | None, students: Sequence[str]) -> bool:
+        """For a team Moodle gives the group's number, which may happen to be a participant's too.
+
+        Then no name is like the roster's for that number. Blind marking has one name for all.
+        """
+        origins = [o for s in students for of_lab, o in self._origins[s] if of_lab == lab]
+        pairs = [
+            (origin.name, person.name)
+            for origin in origins
+            if origin.system is System.MOODLE
+            for person in self._find((System.MOODLE, origin.id))
+        ]
+        given = {name for name, _ in pairs}
+        is_blind = given == {"Participant"} or (len(given) == 1 and len(set(pairs)) > 1)
+        return bool(pairs) and not is_blind and not any(_are_alike(*pair) for pair in pairs)
+
+    def _find(self, key: object) -> list[Person]:
+        return self._people.get(key, [])
+
+
+def _keys(person: Person) -> set[tuple[str, object]]:
+    logins = {login.casefold() for login in (*person.logins, person.canvas_id)}
+    logins |= {login.partition("@")[0] for login in logins}
+    keys: set[tuple[str, object]] = {
+        (System.CANVAS, person.canvas_id),
+        (System.MOODLE, person.moodle_id),
+        (System.BLACKBOARD, person.username),
+        ("words", _words(person.name)),
+        ("letters", _letters(person.name)),
+        *(("login", login) for login in logins),
+        # Some sites of Brightspace put a login beside the name.
+        *(("words", _words(f"{login} {person.name}")) for login in person.logins),
+    }
+    return {key for key in keys if key[1]}
+
+
+def _are_alike(given: str, listed: str) -> bool:
+    """A name may have been changed in part, or saved in a code page that garbled its accents."""
+    plain = [[letter for letter in _letters(name) if letter.isascii()] for name in (given, listed)]
+    return not listed or plain[0] == plain[1] or not set(_words(given)).isdisjoint(_words(listed))
+
+
+def _words(name: str) -> tuple[str, ...]:
+    """The same for "O'Neil, Jane", "Jane ONeil" and "jane_oneil"."""
+    return tuple(sorted(re.findall(r"[^\W_]+", re.sub("['’]", "", name.casefold()))))
+
+
+def _letters(name: str) -> tuple[str, ...]:
+    """Canvas drops the spaces from a name."""
+    return tuple(sorted("".join(_words(name))))

@@ -9,7 +9,13 @@ from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
 from course_utils.graphs import arguments, calls, capture, op_name, spelling, written_by
-from course_utils.harness.expect import expect, expect_equal, expect_error, expect_same_behaviour
+from course_utils.harness.expect import (
+    expect,
+    expect_equal,
+    expect_error,
+    expect_rewrites,
+    expect_same_behaviour,
+)
 from course_utils.harness.inputs import learnable, matrix
 from course_utils.harness.labs import Judge, Lab, Numbers, Program
 from course_utils.judges.passes import (
@@ -85,7 +91,7 @@ def replaces(count: int, table, spared=(), **switch: bool) -> Judge:
                 return program.function(*inputs)
 
         made = answer(gm, dict(table), **switch)
-        expect_equal(made, count, "the number of calls changed")
+        expect_rewrites(made, count, "the number of calls changed")
         expect_same_behaviour(
             expected, gm.forward, inputs, "Beside the program under that table, yours"
         )
@@ -150,7 +156,7 @@ def drops(count: int) -> Judge:
     def try_on(answer, program: Program) -> Numbers:
         gm, inputs = program.prepared
         before = len(calls(gm))
-        expect_equal(apply_pass(answer, gm, inputs), count, "the number of rewrites")
+        expect_rewrites(apply_pass(answer, gm, inputs), count)
         left = ", ".join(node.name for node in calls(gm)) or "nothing"
         expect(
             len(calls(gm)) == before - count, f"{count} call(s) should go. Remaining in gm: {left}."
@@ -358,7 +364,7 @@ def leaves(count: int, *names: str, trace=with_dynamo) -> Judge:
 
     def try_on(answer, program: Program) -> Numbers:
         gm, inputs = program.prepared
-        expect_equal(apply_pass(answer, gm, inputs), count, "the number of rewrites")
+        expect_rewrites(apply_pass(answer, gm, inputs), count)
         left = [node for node in calls(gm) if op_name(node) != "contiguous"]
         found = ", ".join(map(spelling, left))
         right = sorted(map(op_name, left)) == sorted(names)

@@ -12,6 +12,7 @@ from course_utils.graphs import calls, example_value, op_name
 from course_utils.harness.expect import expect, expect_equal
 from course_utils.harness.inputs import images, integers, learnable, matrix
 from course_utils.harness.labs import Judge, Lab, Numbers, Program
+from course_utils.harness.outcomes import Fault
 from course_utils.judges.passes import (
     apply_pass,
     expect_miscompile,
@@ -68,9 +69,9 @@ def removes(count: int) -> Judge:
         reported = apply_pass(answer, gm, inputs)
         left = ", ".join(node.name for node in calls(gm))
         erased = before - len(gm.graph.nodes)
-        expect(
-            erased == count, f"Expected {count} node(s) to go, but {erased} did. Remaining: {left}."
-        )
+        miscounted = f"Expected {count} node(s) to go, but {erased} did. Remaining: {left}."
+        fault = Fault.NOT_REWRITTEN if erased < count else Fault.REWRITTEN_TOO_OFTEN
+        expect(erased == count, miscounted, fault)
         expect_equal(reported, count, "the count returned")
         return {"removed": reported}
 

@@ -26,9 +26,21 @@ class Behaviour:
     grad_mode: bool
 
 
+class Difference(str):
+    """How two behaviours differ, as a phrase that continues "It ...". In general, in an effect."""
+
+
+class InValues(Difference):
+    """In what they return."""
+
+
+class InGradients(Difference):
+    """In the backward pass."""
+
+
 def compare(
     original: Callable[..., Any], rewritten: Callable[..., Any], inputs: Sequence[Any]
-) -> str | None:
+) -> Difference | None:
     """Say how two functions differ on copies of these inputs, or None if only by rounding.
 
     Compared: outputs with their shapes and dtypes, gradients, writes to inputs and to the
@@ -59,27 +71,27 @@ def observe(function: Callable[..., Any], inputs: Sequence[Any]) -> Behaviour:
     )
 
 
-def difference(before: Behaviour, after: Behaviour) -> str | None:
-    """The first way in which `after` differs, as a phrase that continues "It ..."."""
+def difference(before: Behaviour, after: Behaviour) -> Difference | None:
+    """The first way in which `after` differs."""
     # Gradients in float32 are no finer than the half-precision values that they passed through.
     tolerance = max((TOLERANCE.get(t.dtype, 0) for t in _tensors_in(before.outputs)), default=0)
     if found := mismatch(before.outputs, after.outputs):
-        return f"returns {found}"
+        return InValues(f"returns {found}")
     if found := mismatch(before.inputs_afterwards, after.inputs_afterwards):
-        return f"leaves an input or a buffer with {found}"
+        return Difference(f"leaves an input or a buffer with {found}")
     if not torch.equal(before.random_state, after.random_state):
-        return "draws other random numbers"
+        return Difference("draws other random numbers")
     if before.grad_mode != after.grad_mode:
-        return "leaves grad mode changed"
+        return Difference("leaves grad mode changed")
     if isinstance(before.gradients, list):
         if not isinstance(after.gradients, list):
-            return f"fails in the backward pass ({after.gradients})"
+            return InGradients(f"fails in the backward pass ({after.gradients})")
         if found := mismatch(before.gradients, after.gradients, tolerance):
-            return f"gives gradients with {found}"
+            return InGradients(f"gives gradients with {found}")
     if _tracked(before.outputs) != _tracked(after.outputs):
-        return "changes which outputs require a gradient"
+        return InGradients("changes which outputs require a gradient")
     if before.shared_memory != after.shared_memory:
-        return "changes which inputs and outputs share memory"
+        return Difference("changes which inputs and outputs share memory")
     return None
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from course_utils.graphs.behaviour import compare, mismatch
+from course_utils.graphs.behaviour import Difference, InGradients, InValues, compare, mismatch
 from course_utils.harness.outcomes import Fault
 
 
@@ -13,6 +13,10 @@ class Failure(Exception):
     """The answer ran, and did not do what its contract says."""
 
     fault = Fault.CONTRACT
+
+    def __init__(self, message: str, fault: Fault | None = None) -> None:
+        super().__init__(message)
+        self.fault = fault or self.fault
 
 
 class BasicFailure(Failure):
@@ -27,9 +31,10 @@ class Miscompile(Failure):
     fault = Fault.MISCOMPILE
 
 
-def expect(condition: object, otherwise: str) -> None:
+def expect(condition: object, otherwise: str, fault: Fault = Fault.CONTRACT) -> None:
+    """Feedback on a hidden case gives only the `fault`, since the words may quote its inputs."""
     if not condition:
-        raise Failure(otherwise)
+        raise Failure(otherwise, fault)
 
 
 def require(condition: object, otherwise: str) -> None:
@@ -38,28 +43,40 @@ def require(condition: object, otherwise: str) -> None:
         raise BasicFailure(otherwise)
 
 
-def expect_equal(actual: Any, expected: Any, what: str) -> None:
-    expect(actual == expected, f"Expected {what} to be {expected!r}, got {actual!r}.")
+def expect_equal(actual: Any, expected: Any, what: str, fault: Fault = Fault.WRONG_RESULT) -> None:
+    expect(actual == expected, f"Expected {what} to be {expected!r}, got {actual!r}.", fault)
+
+
+def expect_rewrites(made: int, expected: int, what: str = "the number of rewrites") -> None:
+    fault = Fault.NOT_REWRITTEN if made < expected else Fault.REWRITTEN_TOO_OFTEN
+    expect_equal(made, expected, what, fault)
+
+
+def expect_no_miscompile(found: Difference | None, graph: str = "The rewritten graph") -> None:
+    if found:
+        faults = {InValues: Fault.GRAPH_VALUES, InGradients: Fault.GRAPH_GRADIENTS}
+        raise Miscompile(f"{graph} {found}.", faults.get(type(found), Fault.GRAPH_EFFECTS))
 
 
 def expect_close(actual: Any, expected: Any, what: str) -> None:
     """Tensors, or nests of them, agree in shape and dtype, and in value up to rounding."""
     found = mismatch(expected, actual)
-    expect(found is None, f"{what} has {found}.")
+    expect(found is None, f"{what} has {found}.", Fault.OTHER_VALUES)
 
 
 def expect_same_behaviour(
     original: Callable[..., Any], answer: Callable[..., Any], inputs: Sequence[Any], what: str
 ) -> None:
     found = compare(original, answer, inputs)
-    expect(found is None, f"{what} {found}.")
+    expect(found is None, f"{what} {found}.", Fault.OTHER_VALUES)
 
 
 def expect_rounded_once(actual: Tensor, exact: Tensor, what: str) -> None:
     """A half-precision result is, on average, about as near to `exact` as its dtype can be."""
     best = (exact.to(actual.dtype) - exact).abs().mean().item()
     error = (actual - exact).abs().mean().item()
-    expect(error <= 1.1 * best, f"{what} is off by {error:.2g} on average; {best:.2g} is possible.")
+    too_far = f"{what} is off by {error:.2g} on average; {best:.2g} is possible."
+    expect(error <= 1.1 * best, too_far, Fault.OTHER_VALUES)
 
 
 def expect_error(kind: type[Exception], function: Callable[..., Any], *args: Any) -> None:
@@ -67,4 +84,4 @@ def expect_error(kind: type[Exception], function: Callable[..., Any], *args: Any
         function(*args)
     except kind:
         return
-    raise Failure(f"Expected a {kind.__name__}, and the call went through.")
+    raise Failure(f"Expected a {kind.__name__}, and the call went through.", Fault.ERROR_NOT_RAISED)

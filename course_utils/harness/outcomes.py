@@ -25,12 +25,24 @@ STOPPED = (Status.CRASHED, Status.TIMEOUT)
 class Fault(StrEnum):
     """In which way an answer failed a case."""
 
-    CONTRACT = auto()  # it did not do what this case is about
-    MISCOMPILE = auto()  # the graph that it left is malformed, or behaves differently
+    CONTRACT = auto()  # it did not do what this case is about, in a way that has no name below
+    WRONG_RESULT = auto()
+    OTHER_VALUES = auto()  # in the tensors that it returned
+    ERROR_NOT_RAISED = auto()
+    NOT_REWRITTEN = auto()
+    REWRITTEN_TOO_OFTEN = auto()
+    WRONG_OPS = auto()  # the graph that it left behaves as before, but has other operations
+    GRAPH_VALUES = auto()  # that graph returns other values
+    GRAPH_GRADIENTS = auto()
+    GRAPH_EFFECTS = auto()  # it writes, draws or shares memory differently
+    MISCOMPILE = auto()  # it is malformed, or raises
     RAISED = auto()
     UNDEFINED_NAME = auto()
     SYNTAX = auto()
     GENERAL = auto()  # any case would have shown it, as with a hang or a missing return value
+
+
+MISCOMPILES = (Fault.GRAPH_VALUES, Fault.GRAPH_GRADIENTS, Fault.GRAPH_EFFECTS, Fault.MISCOMPILE)
 
 
 @dataclass(frozen=True)
@@ -49,8 +61,8 @@ class Outcome:
 
     @property
     def hint_applies(self) -> bool:
-        """For any other fault, the case's hint would mislead."""
-        return self.fault in (Fault.CONTRACT, Fault.MISCOMPILE, Fault.RAISED)
+        """For these faults, the case's hint would mislead."""
+        return self.fault not in (Fault.UNDEFINED_NAME, Fault.SYNTAX, Fault.GENERAL)
 
 
 OUT_OF_MEMORY = Outcome(Status.CRASHED, "It used more memory than is allowed.", fault=Fault.GENERAL)

@@ -12,9 +12,16 @@ from torch.fx import GraphModule
 
 from course_utils.graphs import Pass, calls, op_name, propagate, shape_of, storage_id, until_quiet
 from course_utils.graphs.behaviour import Behaviour, difference, observe
-from course_utils.harness.expect import Miscompile, expect, expect_equal
+from course_utils.harness.expect import (
+    Miscompile,
+    expect,
+    expect_equal,
+    expect_no_miscompile,
+    expect_rewrites,
+)
 from course_utils.harness.inputs import describe_inputs
 from course_utils.harness.labs import Judge, Numbers, Program
+from course_utils.harness.outcomes import Fault
 from course_utils.judges.passes import Tracer, apply_pass, run_pass
 from course_utils.serving.decoder import Decoder, Design, shard
 from course_utils.serving.lowering import lower
@@ -77,7 +84,7 @@ def rewrites(
 
     def try_on(a_pass: Pass, program: Program) -> Numbers:
         made = _apply(a_pass, program, repeat)
-        expect_equal(made, count, "the number that the pass returns")
+        expect_rewrites(made, count, "the number that the pass returns")
         expect_remaining(program.prepared[0], remaining_ops)
         return {"rewrites": made}
 
@@ -100,7 +107,8 @@ def declines(trace: Tracer = lowered) -> Judge:
         before = program.prepared[0].code
         made = _apply(a_pass, program, repeat=False)
         unchanged = made == 0 and program.prepared[0].code == before
-        expect(unchanged, "The results are right, but the contract says to leave this one alone.")
+        needless = "The results are right, but the contract says to leave this one alone."
+        expect(unchanged, needless, Fault.REWRITTEN_TOO_OFTEN)
 
     return Judge(try_on, pays_after="rewrite", caption=_caption(trace), prepare=trace)
 
@@ -112,9 +120,10 @@ def expect_remaining(gm: GraphModule, remaining_ops: dict[str, Remaining]) -> No
         nodes = [node for node in calls(gm) if name in ("calls", op_name(node))]
         if isinstance(wanted, int):
             what = "calls" if name == "calls" else f"calls of {name}"
-            expect_equal(len(nodes), wanted, f"the number of {what} afterwards")
+            expect_equal(len(nodes), wanted, f"the number of {what} afterwards", Fault.WRONG_OPS)
         else:
-            expect_equal(set(map(shape_of, nodes)), {wanted}, f"the shapes that {name} gives")
+            shapes = set(map(shape_of, nodes))
+            expect_equal(shapes, {wanted}, f"the shapes that {name} gives", Fault.WRONG_OPS)
 
 
 def with_ranks(answer: Any, gm: GraphModule, ranks: int) -> int:
@@ -142,11 +151,10 @@ def on_ranks(
                 f"The rewritten graph raises {type(error).__name__}: {error}"
             ) from error
         for rank, found in enumerate(map(difference, before, after)):
-            if found:
-                raise Miscompile(f"On rank {rank}, the rewritten graph {found}.")
+            expect_no_miscompile(found, f"On rank {rank}, the rewritten graph")
         if count is None:
             return None
-        expect_equal(counts[0], count, "the number that the pass returns")
+        expect_rewrites(counts[0], count, "the number that the pass returns")
         expect_remaining(graphs[0][0], remaining_ops)
         return {"rewrites": counts[0], "bytes sent": sent[0]}
 

@@ -12,8 +12,16 @@ from torch.fx import GraphModule, Node, symbolic_trace
 from course_utils.graphs import Pass, capture, example_value
 from course_utils.graphs.behaviour import difference, observe
 from course_utils.graphs.meters import ops_run_on
-from course_utils.harness.expect import Failure, Miscompile, expect, expect_equal, require
+from course_utils.harness.expect import (
+    Failure,
+    Miscompile,
+    expect,
+    expect_no_miscompile,
+    expect_rewrites,
+    require,
+)
 from course_utils.harness.labs import Judge, Numbers, Program
+from course_utils.harness.outcomes import Fault
 
 Tracer = Callable[[Program], tuple[GraphModule, list[Any]]]
 
@@ -59,8 +67,7 @@ def apply_pass(a_pass: Pass, gm: GraphModule, inputs: list[Any]) -> int:
         after = observe(gm.forward, inputs)
     except Exception as error:
         raise Miscompile(f"The rewritten graph raises {type(error).__name__}: {error}") from error
-    if found := difference(before, after):
-        raise Miscompile(f"The rewritten graph {found}.")
+    expect_no_miscompile(difference(before, after))
     return count
 
 
@@ -76,11 +83,10 @@ def must_rewrite(count: int, change: Mapping[str, int], trace: Tracer = with_dyn
         expected = ops_run_on(program.args[0], gm.forward, inputs)
         expected.update(change)
         made = apply_pass(a_pass, gm, inputs)
-        expect_equal(made, count, "the number of rewrites")
+        expect_rewrites(made, count)
         ran = ops_run_on(program.args[0], gm.forward, inputs)
-        expect(
-            ran == expected, f"The graph should run {_listed(expected)}; it runs {_listed(ran)}."
-        )
+        other_ops = f"The graph should run {_listed(expected)}; it runs {_listed(ran)}."
+        expect(ran == expected, other_ops, Fault.WRONG_OPS)
         return {"rewrites": made}
 
     return Judge(try_on, kind="rewrite", prepare=trace)
@@ -100,7 +106,7 @@ def must_keep_meta() -> Judge:
 
     def try_on(a_pass: Pass, program: Program) -> None:
         gm, inputs = program.prepared
-        expect(apply_pass(a_pass, gm, inputs) > 0, "The pass made no rewrite.")
+        expect(apply_pass(a_pass, gm, inputs) > 0, "The pass made no rewrite.", Fault.NOT_REWRITTEN)
         for node in gm.graph.output_node().all_input_nodes:
             described = isinstance(example_value(node), Tensor)
             expect(described, f'The node {node.name} has no meta["example_value"].')
@@ -115,9 +121,11 @@ def must_match(count: int, is_right: Callable[[Node, Any], bool]) -> Judge:
         gm, _ = program.prepared
         found = {node: match for node in gm.graph.nodes if (match := matcher(node)) is not None}
         where = f"at {', '.join(node.name for node in found)}" if found else "nowhere"
-        expect(len(found) == count, f"Matches to find: {count}. Yours matched {where}.")
+        miscounted = f"Matches to find: {count}. Yours matched {where}."
+        expect(len(found) == count, miscounted, Fault.WRONG_RESULT)
         for node, match in found.items():
-            expect(is_right(node, match), f"For the node {node.name} you returned {match!r}.")
+            returned = f"For the node {node.name} you returned {match!r}."
+            expect(is_right(node, match), returned, Fault.WRONG_RESULT)
         return {"matches": len(found)}
 
     return Judge(try_on, prepare=with_dynamo).gated("match", opens=count > 0)

@@ -8,7 +8,7 @@ import textwrap
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +77,7 @@ def read_cells(path: Path) -> list[Cell]:
 
 def read_attachments(path: Path) -> list[Any]:
     """For a file that `read_cells` accepts, the images that were pasted into each cell, if any."""
-    return [cell.get("attachments") for cell in _raw_cells(path)]
+    return [cell.get("attachments") for cell in json.loads(decode(path.read_bytes()))["cells"]]
 
 
 def _raw_cells(path: Path) -> list[dict[str, Any]]:
@@ -94,24 +94,35 @@ def _json(path: Path) -> Any:
         _expect_at_most(MAX_MEGABYTES, math.ceil(path.stat().st_size / 1e6), "MB", path)
         if not path.is_file():
             raise _refusal(NoteKind.NOT_A_FILE, path)
-        content = json.loads(decode(path.read_bytes()))
+        content = json.loads(decode(path.read_bytes()), object_hook=_without_outputs)
+        depth = _depth(content)
     except OSError as error:
         raise _refusal(NoteKind.UNREADABLE, path, reason=error.strerror) from None
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
         raise _refusal(NoteKind.NOT_JSON, path, reason=str(error)) from None
-    level = [content]
-    for _ in range(MAX_NESTING):
-        level = [part for value in level for part in _containers_in(value)]
-    if level:
+    if depth > MAX_NESTING:
         raise too_deep
     return content
 
 
-def _containers_in(value: Any) -> list[Any]:
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
-    return [part for part in parts if isinstance(part, dict | list)]
+def _without_outputs(parsed: dict[str, Any]) -> dict[str, Any]:
+    """As objects, outputs take many times their size in the file. Keep only how deep they were."""
+    hollow = _hollow(_depth(parsed))
+    needed = {key: parsed[key] for key in ("cells", "cell_type", "source") if key in parsed}
+    return hollow | needed if needed else hollow
+
+
+@cache
+def _hollow(depth: int) -> dict[str, Any]:
+    return {"": _hollow(depth - 1)} if depth > 1 else {}
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
 def _text(source: Any, number: int, path: Path) -> str:

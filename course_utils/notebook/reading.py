@@ -76,6 +76,11 @@ def find_notebooks(folder: Path) -> list[Path]:
     )
 
 
+def holds_notebooks(path: Path) -> bool:
+    """Whether it is a notebook file, or a folder with one."""
+    return bool(find_notebooks(path)) if path.is_dir() else path.name.lower().endswith(_ENDINGS)
+
+
 def read_notebook(path: Path) -> Notebook:
     """Read the file and recognise its lab, whatever its name and metadata."""
     cells = read_cells(path)

@@ -101,6 +101,8 @@ assert errors[0] < 1e-4 and errors[1] > 0.1
 # - Both results have the dtype of `weight`, even if the statistics are more precise.
 # - The arguments stay unchanged, and gradients flow back to `weight`, `bias`, `gamma` and `beta`.
 #
+# Each batch norm has its own `eps`, which may be large.
+#
 # Hint: a shape error, or right only for some layers
 # Broadcasting lines up the *last* dimensions, and the channel is the *first* of `weight`. Give the
 # scale trailing dimensions of size 1, as many as this weight needs.
@@ -159,6 +161,8 @@ print(f"BatchNorm1d takes that for (batch, channels, length), and returns {tuple
 # - no node between the two writes to anything, or switches a mode.
 #
 # Transposed convolutions are left alone: their weights are laid out differently.
+#
+# Arguments may be passed by position or by keyword, or be left at their defaults.
 #
 # Hint: how do I tell that there is a batch dimension?
 # With one, a convolution's output has as many dimensions as its weight. `example_value` gives
@@ -312,6 +316,8 @@ assert called_module(calls(traced)[0]) is original.conv
 # no longer matter. The model that was traced must stay unchanged, and a convolution that is called
 # twice is folded separately for each call. Recompile, and return the number of folds. This pass is
 # for inference, so gradients are not checked.
+#
+# The folded module keeps every other setting of the old one, such as its dilation and padding mode.
 #
 # Hint: the original model changes, or a shared convolution goes wrong
 # Never assign to the layer that you found. `copy.deepcopy` it, which also keeps all its settings,

@@ -233,6 +233,8 @@ assert used.grad is None
 # buffers and its `.grad`s as you found them. Begin with `torch.compiler.reset()`: each call brings
 # a new backend, and after eight Dynamo would stop compiling.
 #
+# The two steps must draw the same random numbers, or dropout alone would make them differ.
+#
 # Hint: the outputs never match when there is dropout
 # Each step must see the same random state. Run each forward pass inside its own `fork_rng`.
 #
@@ -308,7 +310,7 @@ assert len(set(ids)) == len(ids) - 1
 # - `name` is that of a saved node which holds the storage, and `bytes` is the whole storage's size.
 # - `kind` is `"parameter"` if it is the storage of one of the graph's `state` inputs, and otherwise
 #   `"activation"`.
-# - With dynamic shapes, sizes are saved too. They are not tensors, and are left out. A symbolic
+# - With dynamic shapes, sizes are saved too: they are not tensors, and are left out. A symbolic
 #   number of bytes becomes the number for this call with `int(...)`.
 #
 # Treat each partition on its own: fake tensors cannot tell us what two graphs share.

@@ -98,6 +98,8 @@ assert torch.isclose(weights @ values / weights.sum(), scores.softmax(0) @ value
 # For some queries either set, or both, may be empty. The summary of an empty set is
 # $(-\infty, 0, 0)$.
 #
+# The maxima may be far from zero in either direction, and the result must stay finite.
+#
 # Hint: which reference do I use?
 # The larger of the two maxima. Then both factors are at most 1, and nothing can overflow.
 #

@@ -247,6 +247,8 @@ show_table(["op_name", "arguments"], [(op_name(node), arguments(node)) for node 
 # example values. In a symbolic trace the list of pieces can itself be a node: leave such a cat
 # alone.
 #
+# A piece may be written to after the cat: the op must still see the values that the cat read.
+#
 # Hint: how do I find the chain?
 # Start a list with the cat. While its last node has exactly one user, add that user, and stop
 # when you have added something that is not a view.

@@ -408,6 +408,8 @@ with needs(*RULES):
 # `defer_inlining()`, a step must run the forward half once if the policy for the operator is
 # `MUST_SAVE`, and twice if it is `MUST_RECOMPUTE`.
 #
+# The operator must also work when compiled with dynamic shapes.
+#
 # Hint: it runs twice under `MUST_SAVE`
 # If your rule calls the operator, the mode never hears of the call. Let the mode do the calling.
 #

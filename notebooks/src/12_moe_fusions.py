@@ -336,6 +336,8 @@ show_source(kernel_of(fused_experts))
 # Leave it alone if `rows`, `hidden` or `results` has any other user. `order` and `counts` may have
 # others. You may take `shares` to have the shape of `chosen`.
 #
+# `rows`, `order` and both uses of `counts` must come from one and the same `dispatch`.
+#
 # Hint: how do I get from `rows` to the dispatch?
 # It is a `getitem`, so its source is the call. Check each node's op before you read its arguments.
 #

@@ -1,0 +1,67 @@
+"""What `compile-grader explain` shows staff: how one mark came about, with nothing left out."""
+
+import textwrap
+from collections.abc import Iterator
+
+from autograder.export.entries import Entry
+from autograder.results import FailedCase
+from autograder.store.history import Attempt, History
+from autograder.store.marks import Mark
+from course_utils.notes import as_sentences, printable
+
+
+def explanation(entry: Entry) -> str:
+    return printable("\n".join(_lines(entry)))
+
+
+def standing(history: History, attempt: Attempt) -> str:
+    """Why an attempt counts or does not."""
+    if attempt is history.counted and attempt.is_graded:
+        return "counts, since you picked it" if history.decisions.picked else "counts"
+    return as_sentences(attempt.why_unusable) or "does not count"
+
+
+def provenance(attempt: Attempt) -> str:
+    seen, origin = f"first seen {attempt.seen:%Y-%m-%d %H:%M} UTC", attempt.origin
+    if origin is None:
+        return seen
+    when = f"upload {origin.upload}" if origin.upload else origin.time[:19].replace("T", " ")
+    handed_in = f"{origin.system.title()} {when}".strip()
+    return f"{handed_in}{', late' * origin.late}; {seen}"
+
+
+def _lines(entry: Entry) -> Iterator[str]:
+    history, result, marks = entry.history, entry.result, entry.marks
+    total = "not graded" if marks.total is None else f"{marks.total:g} of {entry.max_total}"
+    yield f"{history.student}  {history.lab}  {total}\n"
+    for attempt in history.attempts:
+        score = "no mark" if attempt.score is None else f"{attempt.score:g} autograded"
+        yield f"Attempt {attempt.number}: {score}; {standing(history, attempt)}"
+        yield f"  {', '.join(file.name for file in attempt.files)} ({provenance(attempt)})"
+    if marks.late_penalty:
+        yield f"\nLate penalty: {marks.late_penalty:g}"
+    yield from (f"\nNote: {note}" for note in result.notes)
+    for name, mark in marks.exercises.items():
+        yield f"\n{name}: {_earned(mark)}; {result.exercises[name].tally}"
+        for case in result.exercises[name].failures:
+            yield f"\nFAILED  {case.name}{' (hidden)' * case.hidden}"
+            yield textwrap.indent("\n".join(filter(None, _in_full(case))), "    ")
+    for name, mark in marks.questions.items():
+        yield f"\n{name}: {_earned(mark)}"
+        yield textwrap.indent(result.written.get(name) or "No answer was found.", "    ")
+
+
+def _earned(mark: Mark) -> str:
+    if mark.score is None:
+        return "not marked yet"
+    comment = mark.comment and f' ("{mark.comment}")'
+    return f"{mark.score:g} of {mark.max_score:g}{', set by a person' * mark.by_hand}{comment}"
+
+
+def _in_full(case: FailedCase) -> Iterator[str]:
+    if not case.hidden:
+        yield f"{case.program}\n\n{case.detail}"
+    else:
+        yield case.in_full or "An earlier grader kept no details. `regrade` gives them."
+    yield case.rule and f"The lesson says: {case.rule}"
+    yield case.hint and f"About this case: {case.hint}"

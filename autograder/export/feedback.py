@@ -1,0 +1,40 @@
+"""The page that a student gets back. Like the report, it needs no other file and runs no script."""
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from autograder.export.entries import Entry
+from autograder.results import FailedCase
+from course_utils.harness.report import with_code_spans
+from course_utils.notes import NoteKind, printable
+
+PAGES = Environment(
+    loader=PackageLoader("autograder.export"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+PAGES.filters |= {
+    "points": lambda value: f"{value:g}",
+    "prose": with_code_spans,
+    "printable": printable,
+}
+
+_FOR_STAFF = (NoteKind.UNSURE_ORDER, NoteKind.OVER_MAXIMUM)
+
+
+def feedback_page(entry: Entry) -> str:
+    notes = [note for note in entry.result.notes if note.kind not in _FOR_STAFF]
+    page = PAGES.get_template("feedback.html")
+    return page.render(
+        entry=entry, result=entry.result, marks=entry.marks, notes=notes, grouped=_grouped
+    )
+
+
+def _grouped(failures: list[FailedCase]) -> list[list[FailedCase]]:
+    """A case has no hint if the fault is a general one. Cases with the same one go together."""
+    groups: dict[object, list[FailedCase]] = {}
+    for case in failures:
+        groups.setdefault(case if case.hint else case.detail, []).append(case)
+    return list(groups.values())

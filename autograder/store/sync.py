@@ -1,0 +1,170 @@
+"""Keep nbgrader's side of a course in step with the store.
+
+What people have entered in the gradebook is copied into each history. Then the attempt that counts
+goes out: its automatic marks to the gradebook, and its notebook to formgrader. So a gradebook that
+is lost can be made again, as it was at the last copy.
+"""
+
+import hashlib
+from dataclasses import replace
+
+from nbgrader.api import Gradebook
+
+from autograder.intake.downloads import SECRET, TIMESTAMP
+from autograder.intake.submissions import digest_of
+from autograder.results import Result, System
+from autograder.store.course import Course
+from autograder.store.format_1 import KEPT_IN
+from autograder.store.gradebook import Submitted, read_submitted, restore_decisions, write_marks
+from autograder.store.history import ByHand, Dates, History
+from autograder.store.history_files import all_histories, graded_copy, save_decisions
+from autograder.store.marked_notebook import marked_notebook
+from autograder.store.marks import answer_digest, with_all_notes
+from course_utils.errors import CourseError
+from course_utils.files import write_atomically, write_if_changed
+from course_utils.harness.labs import all_labs
+
+
+def synchronise(course: Course, student: str | None = None) -> list[History]:
+    """Return the histories, of one student or of all, with today's decisions."""
+    with course.writing, course.open_gradebook() as gradebook:
+        histories = all_histories(course.root, student)
+        rows = _rows_for(course, gradebook, histories, student)
+        updated = []
+        for history in histories:
+            if submitted := rows.get((history.student, history.lab or "")):
+                history = _in_step(course, gradebook, history, submitted)
+            updated.append(history)
+        gradebook.db.commit()
+        # Only now is it true that the gradebook and formgrader have what these say.
+        return [
+            save_decisions(course.root, old, **vars(new.decisions))
+            for old, new in zip(histories, updated, strict=True)
+        ]
+
+
+def write_receipts(course: Course, history: History, step: str) -> None:
+    """By these nbgrader returns feedback, for the last hand-in that the grader has dealt with."""
+    dealt_with = [attempt for attempt in history.attempts if not attempt.awaits_grading]
+    origin = replace(history, received=dealt_with).latest_origin(System.NBGRADER)
+    folder = course.notebook(step, history.lab or "", history.student).parent
+    if origin is not None and origin.time:
+        write_if_changed(folder / TIMESTAMP, f"{origin.time.replace('T', ' ')} UTC")
+        write_if_changed(folder / SECRET, origin.receipt)
+    elif step == "feedback" and course.collected_folders:
+        # Without them `release_feedback` would stop at this student. Nobody has this secret.
+        write_if_changed(folder / TIMESTAMP, "")
+        write_if_changed(folder / SECRET, _digest((course.trial.seed, history.received[0].seen)))
+
+
+def _rows_for(
+    course: Course, gradebook: Gradebook, histories: list[History], student: str | None
+) -> dict[tuple[str, str], Submitted]:
+    """The gradebook's rows, with new ones for any graded work that has none."""
+    rows = read_submitted(gradebook, student)
+    graded = {(h.student, h.lab): h for h in histories if h.lab and h.result.graded}
+    if lost := [place for place, history in graded.items() if _is_lost(history, rows.get(place))]:
+        if all(graded[place].decisions.row for place in lost):
+            rest = (
+                "So are manual marks, comments and dates, but only as they were at the last export."
+            )
+        else:
+            rest = f"Manual marks and dates are lost. {KEPT_IN}/grades.csv has the last exported."
+        some = f"{len(lost)} submission(s), such as {lost[0][0]}'s"
+        course.warn(
+            f"{course.gradebook_name} has lost {some}. Automatic marks are restored. {rest}"
+        )
+    if not (missing := [place for place in graded if place not in rows]):
+        return rows
+    course.register_labs(gradebook, {lab for _, lab in missing})
+    for who, lab in missing:
+        gradebook.update_or_create_student(who)
+        gradebook.update_or_create_submission(lab, who)
+    return read_submitted(gradebook, student)
+
+
+def _is_lost(history: History, submitted: Submitted | None) -> bool:
+    if submitted is None:
+        return history.decisions.shown is not None
+    return history.decisions.row not in ("", submitted.id)
+
+
+def _in_step(
+    course: Course, gradebook: Gradebook, history: History, submitted: Submitted
+) -> History:
+    is_new_row = history.decisions.row != submitted.id
+    by_hand = _by_hand(history, submitted, is_new_row)
+    for name, old in history.decisions.by_hand.items():
+        if old.score is not None and by_hand.get(name, ByHand()).score is None:
+            gone = f"the manual mark of {old.score:g} for {name}"
+            course.warn(f"{history.student}: {gone} is no longer in {course.gradebook_name}.")
+    dates = _dates(history, submitted, is_new_row)
+    history = _with(history, by_hand=by_hand, dates=dates, row=submitted.id)
+    if is_new_row:
+        restore_decisions(gradebook, submitted, history)
+    marks = course.marks_of(history)
+    write_marks(gradebook, submitted, history, marks)
+    return _shown(course, history, with_all_notes(history, marks)) if marks.exercises else history
+
+
+def _by_hand(history: History, submitted: Submitted, is_new_row: bool) -> dict[str, ByHand]:
+    """Each with the answer that the person saw. From a new row, a missing mark is not a removal."""
+    stored = history.decisions.by_hand
+    shown = (a.verdicts for a in history.received if a.number == history.decisions.shown)
+    seen = next(shown, None) or history.result
+    found = dict(stored) if is_new_row else {}
+    for name, given in submitted.by_hand.items():
+        old = stored.get(name, ByHand())
+        is_as_before = given.score == old.score and submitted.awaits_a_look(name)
+        keeps_answer = old.answer and (is_new_row or is_as_before)
+        found[name] = replace(
+            given, answer=old.answer if keeps_answer else answer_digest(seen, name)
+        )
+    return found
+
+
+def _dates(history: History, submitted: Submitted, is_new_row: bool) -> Dates:
+    dates, stored = submitted.dates, history.decisions.dates
+    origins = [attempt.origin for attempt in history.received if attempt.origin]
+    if dates.handed_in in [origin.timestamp for origin in origins]:
+        dates = replace(dates, handed_in=None)  # an attempt's own time, and no person's
+    if not is_new_row:
+        return dates
+    return Dates(**{name: value or getattr(stored, name) for name, value in vars(dates).items()})
+
+
+def _shown(course: Course, history: History, result: Result) -> History:
+    """Put the attempt that counts before formgrader, unless it is there already."""
+    assert history.counted and history.lab
+    write_receipts(course, history, "autograded")
+    tallies = [exercise.tally for exercise in result.exercises.values()]
+    digest = _digest((history.counted.number, result.fingerprint, tallies, result.notes))
+    path = course.notebook("autograded", history.lab, history.student)
+    if digest == history.decisions.shown_digest and path.exists():
+        return history
+    copy = graded_copy(course.root, history, history.counted)
+    try:
+        write_atomically(path, marked_notebook(course, all_labs()[history.lab], copy, result))
+    except CourseError as error:
+        course.warn(f"Formgrader cannot show {history.student}'s work. {error}")
+        return history
+    if copy and _may_fill_submitted(course, history):
+        write_atomically(course.notebook("submitted", history.lab, history.student), copy.path)
+    return _with(history, shown=history.counted.number, shown_digest=digest)
+
+
+def _may_fill_submitted(course: Course, history: History) -> bool:
+    """Formgrader lists submissions by that folder. What others have put there is left alone."""
+    path = course.notebook("submitted", history.lab or "", history.student)
+    if path.with_name(TIMESTAMP).exists() or any(a.in_submitted for a in history.received):
+        return False
+    kept = {file.digest for attempt in history.received for file in attempt.files}
+    return not path.exists() or digest_of(path) in kept - {""}
+
+
+def _with(history: History, **changes: object) -> History:
+    return replace(history, decisions=replace(history.decisions, **changes))  # type: ignore[arg-type]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]

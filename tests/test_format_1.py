@@ -1,0 +1,107 @@
+"""A course that release acd82bd stored goes into the store with every mark and comment."""
+
+import json
+import shutil
+
+import pytest
+
+from autograder.store.course import open_course
+from autograder.store.history_files import load_history
+from course_utils.notes import NoteKind
+from tests.commands import disk_that_fills, run
+from tests.courses import entries, grade, page
+from tests.downloads import collected, table, zipped
+from tests.hard_submissions import FILE, LAB, QUESTION
+from tests.stored import STORED
+from tests.stub_engine import TRUNCATED, stub_engine, worth
+
+MARKS = {"1": "21.5", "2": "17.05", "3": ""}
+
+
+@pytest.fixture
+def root(tmp_path):
+    shutil.unpack_archive(STORED / "course-format-1.zip", tmp_path / "course")
+    with stub_engine():
+        yield tmp_path / "course"
+
+
+def export(root, **settings):
+    return run("compile-grader", "export", "--course", root, **settings)
+
+
+def uploaded(root):
+    return {row[1]: row[-1] for row in table(root / "upload" / LAB.name / "canvas.csv")[2:]}
+
+
+def edit_result(root, student, **changes):
+    path = root / "results" / student / f"{LAB.name}.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_notes_get_their_kinds_and_keep_their_text(root):
+    notes = {
+        "Cell 3 raised ValueError: {x}": NoteKind.CELL_ERROR,
+        "Cell 4 was killed, so only its definitions were run.": NoteKind.CELL_CUT_DOWN,
+        "Cell 4 did not finish in 4 seconds, so it was left out.": NoteKind.CELL_LEFT_OUT,
+        "Cell 5 imports solutions, which a submission cannot use.": NoteKind.STORED_AS_TEXT,
+    }
+    texts = [*notes, f"{QUESTION} was changed after a person had marked it."]
+    edit_result(root, "right_1", notes=texts)
+    export(root)
+    result = load_history(root, "right_1", LAB.name).result
+    assert {str(note): note.kind for note in result.notes} == notes
+    entry = entries(open_course(root))["right_1", LAB.name]
+    assert (entry["notes"], entry["flags"]) == (texts, ["changed_after_marking"])
+
+
+@pytest.mark.parametrize("writes", range(0, 22, 3))
+def test_a_migration_that_is_cut_short_can_be_run_again(root, writes):
+    with disk_that_fills(writes):
+        export(root, status=2)
+    assert uploaded(root) == MARKS
+    assert "has lost" not in export(root).stderr
+    assert uploaded(root) == MARKS and "Say why, too." in page(open_course(root), "right_1")
+    assert len(list(root.glob("attempts/*/*/*/attempt.json"))) == 3
+
+
+def test_an_old_download_still_undoes_nothing_and_a_new_one_counts(root):
+    """careless_2's upload 12 was a poor one, which an emailed notebook then replaced."""
+    (folder := root / "superseded" / "careless_2").mkdir(parents=True)
+    (folder / f"{LAB.name}-0123456789ab.ipynb").write_text(worth(5))
+    old = {f"careless_2_12_{FILE}": worth(5), "careless_2_11_copy.ipynb": worth(1)}
+    grade(
+        zipped(root.with_name("old.zip"), old | {f"cut_3_13_{FILE}": TRUNCATED}), open_course(root)
+    )
+    assert uploaded(root) == MARKS
+    grade(zipped(root.with_name("new.zip"), {f"careless_2_99_{FILE}": worth(5)}), open_course(root))
+    assert uploaded(root) == MARKS | {"2": "5"}
+
+
+def test_regrade_gives_back_a_mark_that_an_unusable_upload_had_erased(root):
+    (folder := root / "submitted" / "cut_3" / LAB.name).mkdir(parents=True)
+    (folder / FILE).write_text(worth(20))
+    for student in ("right_1", "careless_2"):
+        (root / "submitted" / student / LAB.name / FILE).write_text(worth(10))
+    export(root)
+    assert uploaded(root) == MARKS
+    run("compile-grader", "regrade", "--course", root)
+    assert uploaded(root)["3"] == "20"
+
+
+def test_a_result_is_not_tied_to_a_file_that_was_collected_over_its_own(root):
+    marked = root / "autograded" / "right_1" / LAB.name
+    (marked / "timestamp.txt").write_text("2026-01-01 09:00:00 UTC")
+    collected(root / "submitted", "right_1", worth(5), day=2)
+    assert "collected are not graded yet" in export(root).stderr
+    assert uploaded(root) == MARKS
+    shutil.rmtree(root / "submitted" / "careless_2")
+    grade(root / "submitted", open_course(root))
+    assert uploaded(root) == MARKS | {"1": "6.5"}
+
+
+def test_a_gradebook_that_was_lost_before_the_migration_is_named(root):
+    before = (root / "grades.csv").read_bytes()
+    (root / "gradebook.db").unlink()
+    assert "Manual marks and dates are lost. format-1/grades.csv" in export(root).stderr
+    assert uploaded(root) == MARKS | {"1": "20"}
+    assert (root / "format-1" / "grades.csv").read_bytes() == before

@@ -1,0 +1,295 @@
+"""The mark in the upload is right, whatever came before. The engine is a stub here."""
+
+import errno
+import json
+import resource
+import signal
+import sys
+from unittest.mock import patch
+
+import pytest
+
+from autograder.engine.grader import Grader
+from course_utils.harness.labs import all_labs
+from tests.commands import refusal, run
+from tests.courses import SEED, entries, grade, new_course, page, rows, text_of, with_late_penalty
+from tests.downloads import canvas_gradebook, collected, table, unzipped, zipped
+from tests.hard_submissions import FILE, LAB, QUESTION
+from tests.stub_engine import TRUNCATED, mark_by_hand, stub_engine, worth
+
+
+class Term:
+    """A course, and Canvas's user 1."""
+
+    def __init__(self, root):
+        self.root, self.course = root, new_course(root / "course")
+
+    def download(self, upload, text, *options):
+        path = zipped(self.root / f"{upload}.zip", {f"a_1_{upload}_{FILE}": text})
+        return grade(path, self.course, *options)
+
+    def email(self, text, student="a_1"):
+        (path := self.root / "emailed.ipynb").write_text(text)
+        return grade(path, self.course, "--student", student)
+
+    def do(self, *args, **settings):
+        return run("compile-grader", *args, "--course", self.course.root, **settings)
+
+    def set_seed(self, seed):
+        (self.course.root / "course.json").write_text(json.dumps({"format": 1, "seed": seed}))
+
+    def uploaded(self, lab=LAB):
+        found = table(self.course.root / "upload" / lab.name / "canvas.csv")[2:]
+        return {row[1]: row[-1] for row in found}
+
+    @property
+    def entry(self):
+        return entries(self.course)["a_1", LAB.name]
+
+    @property
+    def report(self):
+        return text_of(self.course.root / "report.html")
+
+
+@pytest.fixture
+def term(tmp_path):
+    made = Term(tmp_path)
+    with stub_engine():
+        yield made
+
+
+def test_an_upload_with_the_bytes_of_an_earlier_one_is_the_latest(term):
+    for upload, points in [(500, 20), (600, 5), (700, 20)]:
+        term.download(upload, worth(points))
+        assert term.uploaded() == {"1": str(points)}
+    assert "kept, since this copy is an earlier one" in term.download(600, worth(5)).stdout
+    assert (term.uploaded(), term.entry["flags"]) == ({"1": "20"}, [])
+
+
+def test_an_older_upload_that_is_seen_last_does_not_count(term):
+    term.download(600, worth(5))
+    term.download(500, worth(20))
+    assert (term.uploaded(), term.entry["flags"]) == ({"1": "5"}, [])
+
+
+@pytest.mark.parametrize("truncated", [False, True])
+def test_an_old_download_never_undoes_an_emailed_notebook(term, truncated):
+    term.download(500, worth(5))
+    term.email(worth(20))
+    if truncated:
+        assert "kept, since attempt 3 cannot be used" in term.email(TRUNCATED).stdout
+    term.download(500, worth(5), "--force")
+    assert term.uploaded() == {"1": "20"}
+    term.set_seed(SEED + 2)
+    term.download(500, worth(5))
+    assert term.uploaded() == {"1": "20"}
+    assert term.entry["flags"] == ["later_attempt"] * truncated + ["unsure_order"]
+
+
+def test_a_download_unpacked_over_an_older_one_counts_for_its_new_file(term):
+    (folder := term.root / "in").mkdir()
+    for upload, points in [(500, 20), (600, 5)]:
+        (folder / f"a_1_{upload}_{FILE}").write_text(worth(points))
+        grade(folder, term.course)
+    assert term.uploaded() == {"1": "5"}
+    assert "1 unchanged." in grade(folder, term.course).stdout
+
+
+@pytest.mark.parametrize(("text", "cause"), [(TRUNCATED, "not whole JSON"), (None, "no exercise")])
+def test_a_later_attempt_that_is_of_no_use_is_shown_and_erases_nothing(term, text, cause):
+    term.download(500, worth(20))
+    assert "need a look" in term.download(600, text or worth(None)).stderr
+    assert (term.uploaded(), term.entry["flags"]) == ({"1": "20"}, ["later_attempt"])
+    assert cause in term.report and cause in page(term.course, "a_1")
+    feedback = unzipped(term.course.root / "upload" / LAB.name / "canvas-feedback.zip")
+    assert list(feedback) == ["a_1_600_feedback.ipynb"]
+
+
+def test_an_order_that_rests_on_seeing_asks_for_a_look_until_one_is_picked(term):
+    term.email(worth(20))
+    term.email(worth(20, written="Other words."))
+    assert term.entry["flags"] == []
+    term.download(500, worth(5))
+    assert "counts only because the course saw it after attempt 1 (20 points)" in term.report
+    assert "saw it" not in page(term.course, "a_1")
+    assert "20 of 20  was 5" in term.do("pick", "a_1", "--lab", 2, "--attempt", 1).stdout
+    assert (term.uploaded(), term.entry["flags"]) == ({"1": "20"}, [])
+    assert "you picked attempt 1" in term.download(600, worth(10)).stdout
+    assert (term.uploaded(), term.entry["flags"]) == ({"1": "20"}, ["later_attempt"])
+    term.do("pick", "1", "--lab", 2, "--attempt", "latest")
+    assert term.uploaded() == {"1": "10"}
+
+
+def test_a_bad_pick_is_explained(term):
+    term.download(500, TRUNCATED)
+    for student, attempt, cause in [
+        ("a_1", "1", "Attempt 1 has no mark. 02_silu_pass.ipynb is not a notebook"),
+        ("a_1", "2", "has no attempt 2 at 02_silu_pass, only 1"),
+        ("a_1", "best", "takes a number or the word latest"),
+        ("b", "1", "has no 02_silu_pass by 'b'"),
+    ]:
+        options = "--course", term.course.root, "--lab", 2, "--attempt", attempt
+        assert cause in refusal("compile-grader", "pick", student, *options)
+
+
+@pytest.mark.parametrize("student", ["a_1", "1", "u1"])
+def test_a_known_student_who_only_emails_a_lab_gets_a_row(term, student):
+    other = all_labs()["03_conv_bn"]
+    term.download(500, worth(20))
+    if student == "u1":
+        (term.course.root / "roster.csv").write_text(canvas_gradebook([("A, A", 1)]))
+    term.email(worth(10, lab=other), student)
+    assert term.uploaded(other) == {"1": "10"}
+    assert {who for who, _ in entries(term.course)} == {"a_1"}
+
+
+def test_an_email_under_a_login_and_a_later_upload_are_one_students(term):
+    (term.course.root / "roster.csv").write_text(canvas_gradebook([("A, A", 1)]))
+    term.email(worth(5), "u1")
+    term.download(500, worth(20))
+    assert (term.uploaded(), list(entries(term.course))) == ({"1": "20"}, [("u1", LAB.name)])
+
+
+def test_a_late_penalty_follows_extensions_and_marks_with_no_grading(term):
+    with_late_penalty(term.course, due_day=1)
+    (term.course.root / "roster.csv").write_text("Username,Canvas ID\na_1,1")
+    grade(collected(term.course.root / "submitted", "a_1", worth(20), day=2), term.course)
+    mark_by_hand(term.course, "a_1", 2)
+    term.do("export")
+    assert (term.uploaded(), rows(term.course)["a_1", LAB.name]["late_penalty"]) == (
+        {"1": "0"},
+        "22",
+    )
+    with term.course.gradebook() as gradebook:
+        gradebook.grant_extension(LAB.name, "a_1", days=1)
+    term.do("export")
+    assert term.uploaded() == {"1": "22"}
+    with term.course.gradebook() as gradebook:
+        assert not gradebook.find_submission(LAB.name, "a_1").late_submission_penalty
+
+
+@pytest.mark.parametrize("content", [None, b"", b"junk" * 99, "half"])
+def test_a_lost_gradebook_is_named_and_made_again(term, content):
+    term.download(500, worth(20))
+    mark_by_hand(term.course, "a_1", 1.5, "Say why.")
+    term.do("export")
+    path, release = term.course.root / "gradebook.db", term.course.notebook("release", LAB.name)
+    release.write_text(mine := release.read_text().replace("Exercise 1", "Task 1"))
+    content = path.read_bytes()[:70_000] if content == "half" else content
+    path.unlink() if content is None else path.write_bytes(content)
+    assert "gradebook.db has lost 1 submission(s)" in term.do("export").stderr
+    assert term.uploaded() == {"1": "21.5"} and "Say why." in page(term.course, "a_1")
+    with term.course.gradebook() as gradebook:
+        assert gradebook.find_submission(LAB.name, "a_1").score == 21.5
+    assert release.read_text() == mine
+    assert not content or path.with_name("gradebook-damaged.db").read_bytes() == content
+    assert term.do("export").stderr == ""
+
+
+def test_a_manual_mark_that_an_older_gradebook_lacks_is_named(term):
+    term.download(500, worth(20))
+    backup = (path := term.course.root / "gradebook.db").read_bytes()
+    mark_by_hand(term.course, "a_1", 1.5)
+    term.do("export")
+    path.write_bytes(backup)
+    assert f"a_1: the manual mark of 1.5 for {QUESTION} is no longer" in term.do("export").stderr
+
+
+def test_a_mark_on_an_answer_that_has_changed_is_flagged_until_it_is_given_again(term):
+    term.download(500, worth(20))
+    mark_by_hand(term.course, "a_1", 1)
+    term.download(600, worth(10))
+    assert (term.uploaded(), term.entry["flags"]) == ({"1": "11"}, [])
+    term.download(700, worth(10, written="Better."))
+    term.do("export")
+    assert (term.uploaded(), term.entry["flags"]) == ({"1": "11"}, ["changed_after_marking"])
+    mark_by_hand(term.course, "a_1", 1)
+    term.do("export")
+    assert term.entry["flags"] == []
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it limits the size of files")
+def test_a_disk_that_fills_gives_an_error_and_the_earlier_marks(term):
+    def no_room():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (600, 600))
+
+    term.download(500, worth(20))
+    done = term.do("grade", term.root / "500.zip", "--force", status=2, preexec_fn=no_room)
+    assert "error: " in done.stderr and "Traceback" not in done.stderr
+    assert term.uploaded() == {"1": "20"}
+    term.do("export")
+    assert term.uploaded() == {"1": "20"}
+    assert not list(term.course.root.glob("*/**/.*"))
+
+
+def test_a_failure_of_the_grader_keeps_the_earlier_mark_and_is_an_error(term):
+    term.download(500, worth(20))
+    with patch.object(Grader, "_grade", side_effect=OSError(errno.ENOSPC, "No space left")):
+        assert "keep their earlier marks" in term.do("regrade", status=2).stderr
+        later = zipped(term.root / "later.zip", {f"a_1_600_{FILE}": worth(5)})
+        assert "No space left" in term.do("grade", later, status=2).stderr
+    assert (term.uploaded(), term.entry["flags"]) == ({"1": "20"}, ["later_attempt"])
+    term.do("regrade")
+    assert (term.uploaded(), term.entry["flags"]) == ({"1": "5"}, [])
+
+
+def test_regrade_needs_no_download_and_names_only_those_whose_marks_change(term):
+    term.download(500, worth(20))
+    term.email(worth(None), "b")
+    (term.root / "500.zip").unlink()
+    term.set_seed(SEED + 1)
+    lines = term.do("regrade", "--lab", 2).stdout.splitlines()
+    assert lines[:2] == [f"a_1  {LAB.name}  10 of 20  was 20", "2 regraded, and 1 mark(s) changed."]
+    assert term.uploaded() == {"1": "10"}
+    assert "holds no notebook of 03_conv_bn" in term.do("regrade", "--lab", 3, status=2).stderr
+
+
+def test_every_export_shows_one_total(term):
+    term.download(500, worth(10))
+    mark_by_hand(term.course, "a_1", 1.5)
+    term.do("export")
+    row = rows(term.course)["a_1", LAB.name]
+    assert (term.entry["total"], term.entry["max_total"], term.entry["score"]) == (11.5, 22, 10)
+    assert (row["total"], row["max_total"], term.uploaded()) == ("11.5", "22", {"1": "11.5"})
+    assert "11.5 of 22" in page(term.course, "a_1") and "a_1 11.5 " in term.report
+    assert "11.5 of 22" in term.do("explain", "a_1", "--lab", 2).stdout
+
+
+def test_the_report_flags_an_untouched_notebook_and_lists_what_is_to_mark(term):
+    term.download(500, worth(None))
+    term.email(worth(20), "b")
+    attention, to_mark = term.report.split("Students by")[0].split("Written answers still to mark")
+    assert "a_1" in attention and "handed in untouched" in attention
+    assert f"{QUESTION} : 1 b " in to_mark and "a_1" not in to_mark
+    assert term.entry["flags"] == ["untouched"]
+
+
+def test_forget_removes_the_pages_and_a_file_graded_again_comes_back_alone(term):
+    term.download(500, worth(10))
+    term.email(worth(20))
+    assert "canvas.csv is removed: the lab has no submissions" in term.do("forget", "a_1").stderr
+    assert not list(term.course.root.glob("*/a_1/**/*.html"))
+    assert "a_1" not in term.report and entries(term.course) == {}
+    term.download(500, worth(10))
+    assert (term.uploaded(), term.entry["flags"]) == ({"1": "10"}, [])
+
+
+@pytest.mark.parametrize("name", ["1/attempt.json", "1/verdicts.json", "decisions.json"])
+def test_a_damaged_file_of_the_store_is_named_and_no_export_changes(term, name):
+    term.download(500, worth(20))
+    (term.course.root / "attempts" / "a_1" / LAB.name / name).write_text("{")
+    assert f"{name} is damaged" in term.do("export", status=2).stderr
+    assert term.uploaded() == {"1": "20"}
+
+
+@pytest.mark.parametrize("name", [FILE, f"{LAB.name}.pdf"])
+def test_an_unusable_file_is_known_again_by_its_bytes(term, name):
+    (folder := term.root / "in" / "a_1").mkdir(parents=True)
+    (folder.with_name("b") / FILE).parent.mkdir()
+    (folder.with_name("b") / FILE).write_text(worth(20))
+    for content in ("%PDF one", "%PDF two", "%PDF one"):
+        (folder / name).write_text(content)
+        grade(folder.parent, term.course)
+    assert len(list(term.course.root.glob("attempts/a_1/*/*/attempt.json"))) == 2
