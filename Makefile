@@ -46,6 +46,7 @@ benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks.real_models
 	$(BIN)/python -m benchmarks.finder
 	$(BIN)/python -m benchmarks.grading
+	$(BIN)/python -m benchmarks.export
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

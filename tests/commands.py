@@ -2,7 +2,6 @@
 
 import atexit
 import errno
-import gc
 import io
 import os
 import sqlite3
@@ -97,21 +96,21 @@ def _run_here(app, args, cwd):
 @contextmanager
 def disk_that_fills(writes):
     """After so many writes, to files or to the gradebook, each further one fails."""
-    made = count()
+    made, replace, commit = count(), Path.replace, Session.commit
 
-    def failing(write, error):
-        def attempt(*args):
-            if next(made) >= writes:
-                raise error
-            return write(*args)
+    def replace_or_fail(path, target):
+        if next(made) >= writes:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return replace(path, target)
 
-        return attempt
+    def commit_or_fail(session):
+        if next(made) >= writes:
+            session.rollback()
+            raise OperationalError("", None, sqlite3.OperationalError("database or disk is full"))
+        commit(session)
 
-    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    no_room = OperationalError("", None, sqlite3.OperationalError("database or disk is full"))
     with (
-        patch.object(Path, "replace", failing(Path.replace, full)),
-        patch.object(Session, "commit", failing(Session.commit, no_room)),
+        patch.object(Path, "replace", replace_or_fail),
+        patch.object(Session, "commit", commit_or_fail),
     ):
         yield
-    gc.collect()  # a command's process would have ended, and its connections with it

@@ -1,3 +1,6 @@
+from functools import cache
+
+import nbgrader.api
 import pytest
 
 from autograder.engine.grader import Grader
@@ -5,6 +8,9 @@ from course_utils.sandbox.protocol import Trial
 from tests.commands import shared_workers
 from tests.courses import SEED
 from tests.stored import stored_notebooks
+
+# For each new gradebook, nbgrader spends seconds asking a new process for the same version.
+nbgrader.api.get_alembic_version = cache(nbgrader.api.get_alembic_version)
 
 
 @pytest.fixture(scope="session")

@@ -3,16 +3,17 @@
 import re
 
 import pytest
-from playwright.sync_api import expect
+from playwright.sync_api import expect, sync_playwright
 
 from autograder.build.references import code_reference
 from course_utils.notebook.reading import answer_marker
 from course_utils.notebook.work_folder import copy_notebooks
-from tests.browser import SECONDS, cell_with, jupyterlab, open_notebook, run_all
+from tests.browser import SECONDS, cell_with, find_chromium, jupyterlab, open_notebook, run_all
 from tests.commands import run
 from tests.courses import grade, new_course, page, rows
 from tests.hard_submissions import FILE, LAB, QUESTION
 from tests.notebooks import answers_only, save
+from tests.stub_engine import stub_engine, worth
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +42,23 @@ def test_a_typed_answer_passes_its_check_and_a_graph_appears(tmp_path):
         picture = drawing.locator(".jp-OutputArea :is(img, svg)").first
         expect(picture).to_be_visible()
         assert picture.bounding_box()["height"] > 100
+
+
+def test_the_report_fits_a_phone_and_leads_to_a_students_notebook(tmp_path):
+    with stub_engine():
+        (path := tmp_path / FILE).write_text(worth(10))
+        grade(path, course := new_course(tmp_path / "course"), "--student", "Doe, Jane #1")
+    overflow = (
+        "[...document.querySelectorAll('html, .wide')].some(e => e.scrollWidth > e.clientWidth)"
+    )
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=find_chromium())
+        tab = browser.new_page(viewport={"width": 390, "height": 800})
+        tab.goto((course.root / "report.html").as_uri())
+        for link in ("Doe, Jane #1", "Read the notebook"):
+            assert not tab.evaluate(overflow)
+            tab.get_by_role("link", name=link).first.click()
+        expect(tab.get_by_text("match_silu = 10")).to_be_visible()
 
 
 def test_a_mark_given_in_formgrader_reaches_the_export(tmp_path):

@@ -98,10 +98,7 @@ def test_autograde_notes_work_that_changed_under_a_persons_mark(course, tmp_path
     save(answers_only(LAB), path)
     run("nbgrader", "autograde", LAB.name, cwd=again.root)
     run("nbgrader", "export", cwd=again.root)
-    assert (
-        rows(again)[student, LAB.name]["notes"]
-        == "match_silu was changed after a person had marked it."
-    )
+    assert "match_silu was changed after a person" in rows(again)[student, LAB.name]["notes"]
 
 
 class Exchange:

@@ -78,7 +78,7 @@ def latest(attempts):
 
 students = st.sampled_from(list(STUDENTS))
 works = st.sampled_from([20, 10, 5, "untouched", "damaged"])
-failures = st.none() | st.integers(0, 16)
+failures = st.none() | st.integers(0, 16) | st.integers(0, 60)
 
 
 def text_of(work):
@@ -215,7 +215,7 @@ class Term(RuleBasedStateMachine):
 
 TestTerm = Term.TestCase
 TestTerm.settings = settings(
-    max_examples=int(os.getenv("TERMS", "8")),
+    max_examples=int(os.getenv("TERMS", "12")),
     stateful_step_count=20,
     derandomize=True,
     database=None,

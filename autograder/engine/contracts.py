@@ -1,11 +1,13 @@
 """Find the sentence of a lesson that a case tests, so that feedback can quote it."""
 
 import re
+from collections import defaultdict
 from functools import cache
 from itertools import pairwise
 
 from course_utils.notebook.releases import lab_cells
 
+_CONTRACT_OF = re.compile(r"^\*`(\w+)` · ", re.MULTILINE)  # the line under its title
 _ITEM = re.compile(r"^ *(?:[-*]|\d\.) +|^(?=\|)", re.MULTILINE)  # of a list or a table
 # A full stop inside backticks ends no sentence: an even number of them must follow.
 _SENTENCE_BREAK = re.compile(r"(?<=[.?]) (?=[^a-z])(?=[^`]*(?:`[^`]*`[^`]*)*$)")
@@ -14,13 +16,14 @@ _LEANS_ON_THE_LAST = re.compile(r"(It|Its|They|Their|These|Those|That|So|Nor|Oth
 
 def sentences_with(words: str, lab: str, exercise: str) -> list[str]:
     """From the exercise's contract, or else from the rest of the lesson, which it may rest on."""
-    texts = [cell.source for cell in lab_cells(lab) if not cell.is_code]
-    contract = [text for text in texts if f"*`{exercise}` · " in text]
-    for place in (contract, texts):
-        found = [lead + own for text in place for lead, own in _sentences(text) if words in own]
-        if found:
-            return found
-    return []
+    found: dict[str | None, list[str]] = defaultdict(list)
+    for cell in (cell for cell in lab_cells(lab) if not cell.is_code):
+        owner = match[1] if (match := _CONTRACT_OF.search(cell.source)) else None
+        source = "" if owner in (None, exercise) else f" (From the contract of `{owner}`.)"
+        found[owner] += [
+            lead + own + source for lead, own in _sentences(cell.source) if words in own
+        ]
+    return found[exercise] or [sentence for sentences in found.values() for sentence in sentences]
 
 
 @cache

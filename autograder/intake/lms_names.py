@@ -20,8 +20,9 @@ _BLACKBOARD_TIME = r"attempt_(\d{4}-\d\d-\d\d)-(\d\d)-(\d\d)-(\d\d)"
 _NO_DASH = r"(?:(?! - ).)*"
 
 # doejane_LATE_4104_9002_work.ipynb. A text entry has no upload id.
+# Canvas takes a number out of the middle of a name, but not off its end.
 _CANVAS = re.compile(
-    rf"(?P<name>[^\s.,]*?)(?P<late>_LATE|_late)?_(?P<id>{_NUMBER})_"
+    rf"(?P<name>(?:(?!_\d+_)[^\s.,])*?(?:_\d+)??)(?P<late>_LATE|_late)?_(?P<id>{_NUMBER})_"
     rf"(?:(?P<upload>{_NUMBER})_|(?=(?:text|link)\.html$))(?!{_BLACKBOARD_TIME})(?P<file>.+)"
 )
 # anon_aB3xZ_9002_work.ipynb

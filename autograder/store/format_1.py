@@ -73,6 +73,8 @@ def _take_in(root: Path, places: Places, result: Result, origin: Origin | None) 
             submissions = current
         else:  # the file is gone, or nbgrader has collected a later one over it
             submissions = [_not_kept(result, then or origin)]
+        if origin and (now or then):  # the student has an id in an LMS as well
+            submissions[-1].files.extend(_not_kept(result, origin).files)
         replaced = (root / "superseded" / student).glob(f"{lab}-*.ipynb")
         for path in sorted(replaced, key=lambda path: (path.stat().st_mtime, path), reverse=True):
             submissions.insert(0, submission_for(HandIn(student, [path], _at(path, origin)), lab))

@@ -39,9 +39,14 @@ class Attempt:
     verdicts: Result | None = None
 
     @property
+    def origins(self) -> list[Origin]:
+        return [file.origin for file in self.files if file.origin]
+
+    @cached_property
     def origin(self) -> Origin | None:
-        origins = [file.origin for file in self.files if file.origin]
-        return max(origins, key=lambda origin: origin.position, default=None)
+        """That of the last of its files to be handed in."""
+        own = [origin for origin in self.origins if origin.system is self.origins[0].system]
+        return max(own, key=lambda origin: origin.position, default=None)
 
     @property
     def is_graded(self) -> bool:
@@ -141,7 +146,8 @@ class History:
         counted, notes = self.counted, []
         if counted is None or not counted.is_graded:
             return []
-        for other in (a for a in self.attempts if a.number > self.decisions.picked_among):
+        unsettled = [a for a in self.attempts if a.number > self.decisions.picked_among]
+        for other in (attempt for attempt in unsettled if attempt is not counted):
             if other.is_later_than(counted):
                 cause = as_sentences(other.why_unusable or [Note(NoteKind.ANOTHER_WAS_PICKED)])
                 numbers = {"counted": counted.number, "later": other.number}
@@ -163,7 +169,7 @@ class History:
 
     def latest_origin(self, system: System) -> Origin | None:
         """Of the student's last hand-in through that system, whether it counts or not."""
-        origins = [a.origin for a in reversed(self.attempts) if a.origin]
+        origins = [origin for attempt in reversed(self.attempts) for origin in attempt.origins]
         own = [origin for origin in origins if origin.system is system]
         return max(own, key=lambda origin: origin.position, default=None)
 

@@ -45,9 +45,9 @@ class Students:
             h.student: [] for h in histories
         }
         for history in histories:
-            for attempt in history.received:
-                if attempt.origin and attempt.origin.system is not System.NBGRADER:
-                    self._origins[history.student].append((history.lab, attempt.origin))
+            origins = (origin for attempt in history.received for origin in attempt.origins)
+            from_an_lms = (origin for origin in origins if origin.system is not System.NBGRADER)
+            self._origins[history.student] += [(history.lab, origin) for origin in from_an_lms]
         self._systems = {origin.system for own in self._origins.values() for _, origin in own}
         self._lists_canvas_ids = any(person.canvas_id for person in roster.people)
         self._people: dict[object, list[Person]] = defaultdict(list)

@@ -1,0 +1,57 @@
+"""Export a whole term: `python -m benchmarks.export [STUDENTS]`. Making it takes some minutes.
+
+Every student has handed in every lab through Canvas. The verdicts are real ones, on the sample
+class's notebooks, and are graded once and shared out.
+"""
+
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from autograder.engine.grader import Grader
+from autograder.intake.submissions import HandIn, submission_for
+from autograder.results import Origin, System
+from autograder.store.course import Course, init_course
+from autograder.store.history import History
+from autograder.store.history_files import add_attempt, save_verdicts
+from benchmarks.costs import cost_of
+from course_utils.harness.labs import Lab, all_labs
+from course_utils.sandbox.workers import Workers
+from tests.downloads import canvas_gradebook
+from tests.notebooks import save
+from tests.sample_class import sample_notebooks
+
+KINDS = ("right", "partly-right")
+
+
+def hand_in(course: Course, grader: Grader, lab: Lab, size: int, scratch: Path) -> None:
+    notebooks = sample_notebooks(lab)
+    for start, kind in enumerate(KINDS, start=1):
+        path = save(notebooks[kind], scratch / lab.name / kind / "work.ipynb")
+        submission = submission_for(HandIn("", [path.parent]), lab.name)
+        verdicts = grader.grade_best(submission)
+        for user in range(start, size + 1, len(KINDS)):
+            origin = Origin(System.CANVAS, "student", str(user), upload=str(user), file=path.name)
+            files = [replace(file, origin=origin) for file in submission.files]
+            history = History(origin.label, lab.name)
+            history = add_attempt(course.root, history, replace(submission, files=files))
+            save_verdicts(course.root, history, 1, replace(verdicts, student=origin.label))
+
+
+def main(size: int) -> None:
+    with tempfile.TemporaryDirectory() as folder, Workers() as workers:
+        course = init_course(Path(folder) / "course", seed=1)
+        roster = canvas_gradebook([(f"Student, No. {user}", user) for user in range(1, size + 1)])
+        (course.root / "roster.csv").write_text(roster)
+        grader = Grader(course.trial, workers, print)
+        for lab in all_labs().values():
+            hand_in(course, grader, lab, size, Path(folder))
+        print(f"{size} students and {len(all_labs())} labs")
+        for label in ("with no gradebook rows and no pages yet", "again", "again", "again"):
+            cost = cost_of(["compile-grader", "export", "--course", course.root], course.root, True)
+            print(f"  {label}: {cost.wall:.1f} s, peak {cost.peak_bytes / 1e9:.2f} GB", flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 400)
