@@ -54,7 +54,10 @@ def mark_by_hand(course, student, score, comment=None):
 
 
 def _add_only_new_labs(add_lab):
-    return lambda course, lab: None if lab.name == LAB.name else add_lab(course, lab)
+    def add_if_new(course, lab):
+        return None if course.notebook("release", lab.name).exists() else add_lab(course, lab)
+
+    return add_if_new
 
 
 def _grade(grader, student, notebook):
