@@ -14,6 +14,7 @@ from autograder.build.references import code_reference, written_reference
 from autograder.engine.failures import rule_in_full
 from course_utils.files import NOTEBOOKS
 from course_utils.harness.labs import all_labs
+from course_utils.harness.outcomes import Outcome, Status, score
 from course_utils.notebook.reading import read_notebook
 from course_utils.notebook.releases import record_path
 from tests.notebooks import handed_in, save
@@ -92,6 +93,21 @@ def test_each_hidden_case_cites_one_sentence_of_the_lesson(lab):
     for name, exercise in all_labs("autograder.hidden")[lab.name].exercises.items():
         for case in (case for case in exercise.cases if case.hidden):
             assert rule_in_full(exercise, case), f"See {name}.rule(...) for {case.name!r}."
+
+
+@each_lab
+def test_acting_on_one_program_and_declining_the_rest_earns_at_most_a_quarter(lab):
+    for name, exercise in all_labs("autograder.hidden")[lab.name].exercises.items():
+        gates = {case.judge.pays_after for case in exercise.cases} - {""}
+        for known in (c for c in exercise.cases if c.judge.kind in gates and not c.hidden):
+            kind = known.judge.kind
+            passed = [
+                c
+                for c in exercise.cases
+                if c.function is known.function or c.judge.pays_after == kind
+            ]
+            earned = score(exercise, {case.id: Outcome(Status.PASSED) for case in passed})
+            assert earned <= exercise.points / 4, f"{name}: {known.name} earns {earned}"
 
 
 @each_lab

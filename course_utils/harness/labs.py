@@ -36,9 +36,9 @@ class Program:
 class Judge:
     """A way to try an answer on a program.
 
-    A case whose judge has `pays_after` earns marks only once a case of that `kind` has passed,
-    so that declining everything earns nothing. `prepare` does the work that needs no answer,
-    such as a capture. A grader does that once for a whole class.
+    A case whose judge has `pays_after` pays in proportion to the cases of that `kind` that
+    pass, so that declining nearly everything earns nearly nothing. `prepare` does the work that
+    needs no answer, such as a capture. A grader does that once for a whole class.
     """
 
     try_on: Callable[[Any, Program], Numbers | None]

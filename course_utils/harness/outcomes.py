@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
-from course_utils.harness.labs import Exercise, Numbers
+from course_utils.harness.labs import Case, Exercise, Numbers
 
 
 class Status(StrEnum):
@@ -74,10 +74,17 @@ Outcomes = Mapping[str, Outcome]
 def score(exercise: Exercise, outcomes: Outcomes) -> float:
     """The exercise's points, shared out by weight and rounded down to a hundredth."""
     passed = [case for case in exercise.cases if case.id in outcomes and outcomes[case.id].passed]
-    kinds_passed = {case.judge.kind for case in passed}
-    paid = [c for c in passed if not c.judge.pays_after or c.judge.pays_after in kinds_passed]
-    share = sum(case.weight for case in paid) / sum(case.weight for case in exercise.cases)
+
+    def share_passed(kind: str) -> float:
+        return _weight(passed, kind) / _weight(exercise.cases, kind) if kind else 1
+
+    paid = sum(case.weight * share_passed(case.judge.pays_after) for case in passed)
+    share = paid / sum(case.weight for case in exercise.cases)
     return math.floor(round(100 * exercise.points * share, 6)) / 100
+
+
+def _weight(cases: list[Case], kind: str) -> float:
+    return sum(case.weight for case in cases if case.judge.kind == kind)
 
 
 def status(exercise: Exercise, outcomes: Outcomes) -> Status:
