@@ -202,7 +202,8 @@ def forget(
     from autograder.store.receiving import withdraw
 
     with (opened := open_course(course)).lock():
-        count = withdraw(opened, student, [each.name for each in _labs(lab)] if lab else [])
+        known = _known_as(student, course) or student
+        count = withdraw(opened, known, [each.name for each in _labs(lab)] if lab else [])
     typer.echo(f"{count} result(s) withdrawn.")
     export(course)
 
@@ -236,14 +237,20 @@ def reference(
 
 def _history_of(student: str, root: Path, lab: str) -> tuple["Course", "History"]:
     from autograder.store.course import open_course
-    from autograder.store.history_files import all_histories, load_history
-    from autograder.store.students import Students, course_roster
+    from autograder.store.history_files import load_history
 
     course, name = open_course(root), _labs([lab])[0].name
-    known = Students(all_histories(root), course_roster(root)).named(student)
+    known = _known_as(student, root)
     if known is None or not (history := load_history(root, known, name)).attempts:
         raise CourseError(f"The course has no {name} by {student!r}. See grades.csv.")
     return course, history
+
+
+def _known_as(student: str, root: Path) -> str | None:
+    from autograder.store.history_files import all_histories
+    from autograder.store.students import Students, course_roster
+
+    return Students(all_histories(root), course_roster(root)).named(student)
 
 
 def _labs(names: list[str] | None) -> list["Lab"]:

@@ -12,7 +12,7 @@ from autograder.results import ExerciseResult, Result, not_graded
 from autograder.store.settings import read_settings
 from course_utils.files import write_atomically
 from course_utils.harness.outcomes import Status
-from course_utils.notes import notes_on
+from course_utils.notes import FOR_STAFF, as_sentences, notes_on
 from course_utils.sandbox.workers import Workers
 
 Json = dict[str, Any]
@@ -34,13 +34,17 @@ def grade(root: Path, lab: str) -> Result:
 def as_results(result: Result) -> Json:
     """All of it is marked as text, since Gradescope's default for the top would render HTML."""
     formats = dict.fromkeys(("output_format", "test_output_format", "test_name_format"), "text")
-    notes = list(map(str, result.notes))
+    notes = [str(note) for note in result.notes if note.kind not in FOR_STAFF]
     if not result.graded:  # Gradescope requires a score
         notes.insert(0, "NOT GRADED. The 0 is not a mark. Submit again, or ask your instructor.")
     tests = [_exercise(name, exercise) for name, exercise in result.exercises.items()]
     for name, text in result.written.items():
         shown = {"output": text or "No answer was found.", "status": "passed" if text else "failed"}
         tests.append({"name": f"{name}: a written answer, which a person marks", **shown})
+    if for_staff := as_sentences(note for note in result.notes if note.kind in FOR_STAFF):
+        tests.append(
+            {"name": "Tampering", "output": for_staff, "status": "failed", "visibility": "hidden"}
+        )
     extra = {"extra_data": {"status": result.status}}
     return {"score": result.score, "output": "\n".join(notes), "tests": tests, **formats, **extra}
 

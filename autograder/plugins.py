@@ -57,6 +57,9 @@ class GradingExporter(NotebookExporter):
 
     def _is_dealt_with(self, submission: Submission) -> bool:
         history = load_history(self._course.root, submission.student, submission.lab)
+        kept = [file for attempt in history.received for file in attempt.files]
+        if not history.attempts:  # what was withdrawn stays so
+            return all(any(old.is_same_as(new) for old in kept) for new in submission.files)
         holding = list(map(history.attempts_with, submission.files))
         is_waiting = any(attempt.awaits_grading for attempts in holding for attempt in attempts)
         marked = self._course.notebook("autograded", submission.lab or "", submission.student)

@@ -27,7 +27,7 @@ class NoteKind(Enum):
     # A student's files
     EMPTY_FOLDER = "The student's folder holds no notebook."
     ONLY_OTHER_FILES = "The student's folder holds no notebook, only {files}."
-    ONLY_A_ZIP = "The student's folder holds no notebook, only {files}. Unpack the zip file."
+    ONLY_A_ZIP = "The student's folder holds no notebook, only {files}, in which none can be read."
     OTHER_LAB = "The notebook is of another lab, {lab}."
     COPIES_PASSED_OVER = "Passed over, as having the same work or less: {files}."
     BEST_COPY = "{count} different copies were graded. The best, {file}, counts."
@@ -37,12 +37,14 @@ class NoteKind(Enum):
     DEFINED_AGAIN = "{name} is defined in {count} cells. The last one counts."
     TEXT_CELL_RUN = "{name} was in a text cell, which was run as code."
     TEXT_CELL_NOT_RUN = "{name} seems to be in a text cell, which is not Python and was not run."
+    NAME_REUSED = "{name} uses `{used}`, which cell {cell} sets again. The earlier value counts."
     NO_WRITTEN_ANSWER = "No answer to {name} is under its marker. A person must look for one."
     # Running them
     CELL_ERROR = "Cell {cell} raised {error}"
     CELL_NOT_PYTHON = "Cell {cell} could not be run: {error}"
     CELL_CUT_DOWN = "Cell {cell} {ending}, so only its definitions were run."
     CELL_LEFT_OUT = "Cell {cell} {ending}, so it was left out."
+    TAMPERING = "Cell {cell} {reason}."
     # A student's attempts
     UNTOUCHED = "The notebook was handed in untouched."
     NO_EXERCISE_TRIED = "It attempts no exercise."
@@ -50,14 +52,19 @@ class NoteKind(Enum):
     ANOTHER_WAS_PICKED = "The instructor has picked the earlier one."
     LATER_ATTEMPT = "Attempt {counted} counts, and not the later attempt {later}. {cause}"
     UNSURE_ORDER = (
-        "Attempt {counted} ({score:g} points) counts only because the course saw it after "
-        "attempt {other} ({other_score:g} points)."
+        "Attempt {counted} ({worth}) counts only because the course saw it after "
+        "attempt {other} ({other_worth})."
     )
     # The course
+    SIMILAR = "The answer to {name} is much like {other}."
     CHANGED_AFTER_MARKING = "{name} was changed after a person had marked it."
     OVER_MAXIMUM = "A person's marks bring the total above the maximum."
     GRADER_FAILED = "{cause}"
     STORED_AS_TEXT = "{text}"  # in a result of format 1
+
+
+# A student is not shown these.
+FOR_STAFF = (NoteKind.TAMPERING, NoteKind.SIMILAR, NoteKind.UNSURE_ORDER, NoteKind.OVER_MAXIMUM)
 
 
 @dataclass(init=False)

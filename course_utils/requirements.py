@@ -20,11 +20,17 @@ GET_GRAPHVIZ = (
 class Requirement(StrEnum):
     COMPILER = "a C++ compiler"
     LOOPBACK = "connections between its own processes"
+    ONEDNN = "a torch with oneDNN"
     TRITON = "Triton"
     TRANSFORMERS = "the transformers package"
 
     @property
     def is_met(self) -> bool:
+        if self is Requirement.ONEDNN:
+            torch = importlib.import_module("torch")
+            return torch.backends.mkldnn.is_available() and hasattr(
+                torch.ops.mkldnn, "_linear_pointwise"
+            )
         if self in (Requirement.TRITON, Requirement.TRANSFORMERS):
             return importlib.util.find_spec(self.name.lower()) is not None
         return self is not Requirement.COMPILER or find_compiler() is not None
@@ -36,6 +42,7 @@ class Requirement(StrEnum):
 
 _REMEDIES = {
     Requirement.COMPILER: "Install g++ or clang++, or name one in CXX.",
+    Requirement.ONEDNN: "The builds for x86 processors have it.",
     Requirement.TRITON: "It needs Linux. In the course's folder: pip install -e '.[kernels]'",
     Requirement.TRANSFORMERS: "In the course's folder: pip install -e '.[models]'",
 }

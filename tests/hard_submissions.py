@@ -167,7 +167,7 @@ ROWS = {
         note="The best, lab-1.ipynb, counts",
     ),
     "in a subfolder [late]": Row(file(solved(), "work/Lab2.IPYNB"), note=""),
-    "zipped": Row({"lab2.zip": b"PK"}, None, "only lab2.zip. Unpack"),
+    "a damaged zip": Row({"lab2.zip": b"PK"}, None, "only lab2.zip, in which"),
     "checkpoints and strays": Row(
         CLEAN
         | file(solved(break_squares=WRONG * 9), ".ipynb_checkpoints/lab-checkpoint.ipynb")
@@ -213,7 +213,7 @@ ROWS = {
     # Hangs and crashes
     "loop in a cell": Row(file(solved(FOREVER)), note="Cell 3 did not finish in 4 seconds"),
     "loop in an answer": Row(in_answer(*FOREVER.splitlines()), {"break_squares": "timeout"}),
-    "input and exit in cells": Row(file(solved("input()", "exit()")), note="EOFError"),
+    "input and exit in cells": Row(file(solved("input()", "exit()"))),
     "input in an answer": Row(in_answer("input()"), {"break_squares": "failed"}),
     "exit in an answer": Row(in_answer("exit()"), {"break_squares": "failed"}),
     "crashes in cells": Row(

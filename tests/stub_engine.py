@@ -63,7 +63,7 @@ def _add_only_new_labs(add_lab):
 def _grade(grader, student, notebook):
     lab, tried = notebook.lab, notebook.exercises_attempted()
     code = notebook.answer_cell(next(iter(lab.exercises))).source
-    points = float(code.partition("=")[2]) if tried else 0
+    points = float(code.splitlines()[0].partition("=")[2]) if tried else 0
     share = points / lab.points / (1 if grader.trial.seed % 2 else 2)
     status = Status.PARTIAL if tried else Status.NOT_ATTEMPTED
     exercises = {

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -105,3 +107,33 @@ def test_a_gradebook_that_was_lost_before_the_migration_is_named(root):
     assert "Manual marks and dates are lost. format-1/grades.csv" in export(root).stderr
     assert uploaded(root) == MARKS | {"1": "20"}
     assert (root / "format-1" / "grades.csv").read_bytes() == before
+
+
+def test_a_better_file_beside_one_that_was_replaced_is_a_new_attempt(root):
+    (folder := root / "superseded" / "careless_2").mkdir(parents=True)
+    (folder / f"{LAB.name}-0123456789ab.ipynb").write_text(worth(5))
+    files = {"careless_2/v1.ipynb": worth(5), "careless_2/v3.ipynb": worth(20)}
+    grade(zipped(root.with_name("new.zip"), files), open_course(root))
+    assert uploaded(root)["2"] == "20"
+
+
+def test_the_graded_copy_of_an_old_download_may_have_had_a_higher_upload_id(root):
+    (folder := root / "superseded" / "careless_2").mkdir(parents=True)
+    (folder / f"{LAB.name}-0123456789ab.ipynb").write_text(worth(10))
+    old = {"careless_2_12_draft.ipynb": worth(5), "careless_2_14_final.ipynb": worth(10)}
+    for _ in range(2):
+        grade(zipped(root.with_name("old.zip"), old), open_course(root))
+        assert uploaded(root) == MARKS
+
+
+def test_an_old_collection_does_not_undo_an_email_and_a_new_penalty_is_named(root):
+    (folder := root / "superseded" / "right_1").mkdir(parents=True)
+    (folder / f"{LAB.name}-0123456789ab.ipynb").write_text(worth(5))
+    old = collected(root.with_name("collected"), "right_1", worth(5), day=1)
+    for step in ("submitted", "autograded"):
+        shutil.copy(next(old.glob("*/*/timestamp.txt")), root / step / "right_1" / LAB.name)
+    with closing(sqlite3.connect(root / "gradebook.db")) as database, database:
+        database.execute("update submitted_notebook set late_submission_penalty = 5")
+    assert f"right_1: the late penalty for {LAB.name} was 5, and is 0" in export(root).stderr
+    grade(old, open_course(root))
+    assert uploaded(root) == MARKS

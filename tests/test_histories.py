@@ -189,10 +189,12 @@ def test_a_lost_gradebook_is_named_and_made_again(term, content):
 def test_a_manual_mark_that_an_older_gradebook_lacks_is_named(term):
     term.download(500, worth(20))
     backup = (path := term.course.root / "gradebook.db").read_bytes()
-    mark_by_hand(term.course, "a_1", 1.5)
+    mark_by_hand(term.course, "a_1", 1.5, "Why?")
     term.do("export")
     path.write_bytes(backup)
-    assert f"a_1: the manual mark of 1.5 for {QUESTION} is no longer" in term.do("export").stderr
+    warnings = term.do("export").stderr
+    assert f"a_1: the manual mark of 1.5 for {QUESTION} is no longer" in warnings
+    assert "the comment 'Why?'" in warnings
 
 
 def test_a_mark_on_an_answer_that_has_changed_is_flagged_until_it_is_given_again(term):
@@ -253,7 +255,7 @@ def test_every_export_shows_one_total(term):
     row = rows(term.course)["a_1", LAB.name]
     assert (term.entry["total"], term.entry["max_total"], term.entry["score"]) == (11.5, 22, 10)
     assert (row["total"], row["max_total"], term.uploaded()) == ("11.5", "22", {"1": "11.5"})
-    assert "11.5 of 22" in page(term.course, "a_1") and "a_1 11.5 " in term.report
+    assert "11.5 of 22" in page(term.course, "a_1") and "1 attempt 11.5 " in term.report
     assert "11.5 of 22" in term.do("explain", "a_1", "--lab", 2).stdout
 
 
@@ -271,6 +273,7 @@ def test_forget_removes_the_pages_and_a_file_graded_again_comes_back_alone(term)
     term.email(worth(20))
     assert "canvas.csv is removed: the lab has no submissions" in term.do("forget", "a_1").stderr
     assert not list(term.course.root.glob("*/a_1/**/*.html"))
+    assert not list(term.course.root.glob("submitted/*"))
     assert "a_1" not in term.report and entries(term.course) == {}
     term.download(500, worth(10))
     assert (term.uploaded(), term.entry["flags"]) == ({"1": "10"}, [])
@@ -293,3 +296,28 @@ def test_an_unusable_file_is_known_again_by_its_bytes(term, name):
         (folder / name).write_text(content)
         grade(folder.parent, term.course)
     assert len(list(term.course.root.glob("attempts/a_1/*/*/attempt.json"))) == 2
+
+
+def test_an_older_upload_is_not_called_later_than_an_email(term):
+    term.download(600, worth(20))
+    term.email(worth(20, written="Other words."))
+    term.download(500, worth(5))
+    assert (term.uploaded(), term.entry["flags"]) == ({"1": "20"}, [])
+
+
+def test_an_email_that_escapes_a_late_penalty_asks_for_a_look(term):
+    with_late_penalty(term.course, due_day=1)
+    grade(collected(term.root / "in", "a_1", worth(20), day=2), term.course)
+    term.email(worth(20, written="Other words."))
+    assert "after attempt 1 (20 points, late)" in term.report
+
+
+def test_a_mark_given_anonymously_follows_a_student_whom_the_course_knows(term):
+    grade(
+        zipped(term.root / "3.zip", {"a_1_100_w.ipynb": worth(5, lab=all_labs()["03_conv_bn"])}),
+        term.course,
+    )
+    grade(zipped(term.root / "2.zip", {f"anon_aB3xZ_500_{FILE}": worth(5)}), term.course)
+    mark_by_hand(term.course, "anon_aB3xZ", 2)
+    term.download(500, worth(5))
+    assert term.uploaded() == {"1": "7"}

@@ -98,7 +98,7 @@ class Grader:
             for name, exercise in run.lab.exercises.items()
         }
         written = {name: notebook.written_answer(name) for name in lab.questions}
-        notes = notebook.notes + run.notes
+        notes = notebook.notes + run.notes + _tampering(notebook, run)
         for name in (name for name, text in written.items() if text is None):
             notes.append(Note(NoteKind.NO_WRITTEN_ANSWER, name=name))
         return Result(student, lab.name, "graded", notes, exercises, written)
@@ -108,10 +108,14 @@ class Grader:
         lab = all_labs(self.trial.cases)[name]
         if missing := shortfall(name, lab.requires):
             return CourseError(missing)
+        if missing := shortfall(f"Part of {name}", lab.uses):
+            self._warn(f"{missing} That part is not checked, and costs nobody marks.")
         try:
             run = run_notebook(_solved(lab), self.trial, self._workers)
         except CourseError as error:
             return error
+        if run.tampering:  # then every student would be accused of it too
+            return CourseError(f"The references seem to tamper with the judge: {run.tampering}.")
         for exercise, outcomes in run.outcomes.items():
             for case, outcome in outcomes.items():
                 if not outcome.passed:
@@ -151,6 +155,16 @@ def _solved(lab: Lab) -> Notebook:
     answers = {handed_out.answer_cell(n): code_reference(lab.module, n) for n in lab.exercises}
     cells = [replace(c, source=answers[c].source) if c in answers else c for c in handed_out.cells]
     return replace(handed_out, cells=cells)
+
+
+def _tampering(notebook: Notebook, run: Run) -> list[Note]:
+    """What happens during a case is laid at the door of the cell that holds its answer."""
+    found: dict[tuple[object, str], None] = {}
+    for step, reasons in run.tampering.items():
+        answer = None if isinstance(step, int) else notebook.answer_cell(step[0])
+        cell = step if isinstance(step, int) else answer.number if answer else f"of {step[0]}"
+        found |= {(cell, reason): None for reason in reasons}
+    return [Note(NoteKind.TAMPERING, cell=cell, reason=reason) for cell, reason in found]
 
 
 def _code(name: str, notebook: Notebook, run: Run) -> str:

@@ -1,9 +1,11 @@
 """One student's mark for one lab, and whose it is in the LMS. Every export starts from these."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+from autograder.export.similarity import Pair, similar_pairs
 from autograder.intake.roster import Roster
 from autograder.results import Result
 from autograder.store.course import Course
@@ -11,10 +13,12 @@ from autograder.store.history import History
 from autograder.store.marks import Marks, with_all_notes
 from autograder.store.students import Match, Students
 from course_utils.harness.labs import Lab, all_labs
-from course_utils.notes import NoteKind
+from course_utils.notes import Note, NoteKind
 
 # Each of these kinds of note sets a flag of its name. docs/formats.md describes them.
 FLAGS = (
+    NoteKind.TAMPERING,
+    NoteKind.SIMILAR,
     NoteKind.UNTOUCHED,
     NoteKind.LATER_ATTEMPT,
     NoteKind.UNSURE_ORDER,
@@ -28,10 +32,17 @@ class Entry:
     history: History
     marks: Marks
     match: Match
+    similar: Sequence[Pair] = ()  # the pairs that this student's answers are in
 
     @cached_property
     def result(self) -> Result:
-        return with_all_notes(self.history, self.marks)
+        result = with_all_notes(self.history, self.marks)
+        return replace(result, notes=result.notes + list(map(self._note_on, self.similar)))
+
+    def _note_on(self, pair: Pair) -> Note:
+        other = pair.other if pair.student == self.history.student else pair.student
+        whose = f"{other}'s" if other else "the reference"
+        return Note(NoteKind.SIMILAR, name=pair.exercise, other=whose)
 
     @property
     def lab(self) -> Lab | None:
@@ -68,7 +79,24 @@ def entries_of(course: Course, histories: list[History], roster: Roster) -> list
         by_lab[history.lab].append(history.student)
     students = Students(histories, roster)
     matches = {lab: students.match(lab, own) for lab, own in by_lab.items()}
-    return [Entry(h, course.marks_of(h), matches[h.lab][h.student]) for h in shown]
+    similar = _similar(course, shown)
+    return [
+        Entry(h, course.marks_of(h), matches[h.lab][h.student], similar[h.student, h.lab])
+        for h in shown
+    ]
+
+
+def _similar(course: Course, histories: list[History]) -> dict[tuple[str, str | None], list[Pair]]:
+    found: dict[tuple[str, str | None], list[Pair]] = defaultdict(list)
+    for name, lab in all_labs().items():
+        results = [history.result for history in histories if history.lab == name]
+        answers = {
+            r.student: {n: e.code for n, e in r.exercises.items()} for r in results if r.graded
+        }
+        for pair in similar_pairs(lab, answers, course.root / ".similar") if answers else []:
+            for student in filter(None, (pair.student, pair.other)):
+                found[student, name].append(pair)
+    return found
 
 
 def _is_made_good(history: History, own: list[History]) -> bool:

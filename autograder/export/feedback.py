@@ -4,8 +4,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from autograder.export.entries import Entry
 from autograder.results import FailedCase
+from autograder.store.written_answers import as_html
 from course_utils.harness.report import with_code_spans
-from course_utils.notes import NoteKind, printable
+from course_utils.notes import FOR_STAFF, printable
 
 PAGES = Environment(
     loader=PackageLoader("autograder.export"),
@@ -15,17 +16,16 @@ PAGES = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
+PAGES.globals["as_html"] = as_html
 PAGES.filters |= {
     "points": lambda value: f"{value:g}",
     "prose": with_code_spans,
     "printable": printable,
 }
 
-_FOR_STAFF = (NoteKind.UNSURE_ORDER, NoteKind.OVER_MAXIMUM)
-
 
 def feedback_page(entry: Entry) -> str:
-    notes = [note for note in entry.result.notes if note.kind not in _FOR_STAFF]
+    notes = [note for note in entry.result.notes if note.kind not in FOR_STAFF]
     page = PAGES.get_template("feedback.html")
     return page.render(
         entry=entry, result=entry.result, marks=entry.marks, notes=notes, grouped=_grouped

@@ -9,9 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote
 
+from autograder.build.references import code_reference
 from autograder.export.entries import Entry
 from autograder.export.explanation import provenance, standing
 from autograder.export.feedback import PAGES
+from autograder.export.similarity import Pair
 from autograder.results import Person
 from autograder.store.course import Course
 from autograder.store.history import Attempt, History
@@ -122,6 +124,10 @@ class LabSummary:
         return [failure for failure in lessons.values() if failure.failed][:MAX_CASES_LISTED]
 
     @property
+    def similar(self) -> list[Pair]:
+        return _pairs_of(self.entries)
+
+    @property
     def absent(self) -> list[Person]:
         present = {entry.match.person for entry in self.entries}
         return [person for person in self.roster if person not in present]
@@ -139,6 +145,8 @@ def write_report(
             _write_student_pages(course, by_student[student])
         else:
             shutil.rmtree(course.root / FOLDER / student, ignore_errors=True)
+    for lab in all_labs().values():
+        _write_similar_page(course, lab, [entry for entry in entries if entry.lab is lab])
     write_atomically(course.root / REPORT, class_report(entries, roster, Links(course)))
 
 
@@ -172,6 +180,29 @@ def _write_student_pages(course: Course, entries: list[Entry]) -> None:
             write_atomically(folder / name, PAGES.get_template("notebook.html").render(**shown))
     for name in present:
         (folder / name).unlink()
+
+
+def _write_similar_page(course: Course, lab: Lab, entries: list[Entry]) -> None:
+    results = {entry.history.student: entry.result for entry in entries}
+
+    def code(student: str | None, exercise: str) -> str:
+        if student is None:
+            return code_reference(lab.module, exercise).source
+        return results[student].exercises[exercise].code
+
+    path = course.root / FOLDER / f"{lab.name}-similar.html"
+    if pairs := _pairs_of(entries):
+        write_if_changed(
+            path, PAGES.get_template("similar.html").render(lab=lab, pairs=pairs, code=code)
+        )
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _pairs_of(entries: list[Entry]) -> list[Pair]:
+    """Those between students first, and the likest of those first."""
+    pairs = dict.fromkeys(pair for entry in entries for pair in entry.similar)
+    return sorted(pairs, key=lambda pair: (pair.other is None, -pair.share))
 
 
 def _notebook_page(history: History, attempt: Attempt) -> str:

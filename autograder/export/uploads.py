@@ -50,7 +50,9 @@ def write_uploads(course: Course, lab: Lab, pages: list[tuple[Entry, str]], rost
                 write_atomically(path, content)
             elif path.exists():
                 nobody = f"neither a download nor the roster gives anyone an id in {system.title()}"
-                cause = nobody if pages else "the lab has no submissions now"
+                problem = next(filter(None, (entry.match.problem for entry, _ in pages)), "")
+                cause = f"{nobody} beyond doubt" if problem else nobody
+                cause = cause if pages else "the lab has no submissions now"
                 course.warn(f"{FOLDER}/{lab.name}/{name} is removed: {cause}.")
                 path.unlink()
 

@@ -11,7 +11,7 @@ from autograder.engine.fingerprint import fingerprint
 from autograder.engine.grader import Grader
 from autograder.results import Result, Submission, not_graded
 from autograder.store.course import Course
-from autograder.store.history import Attempt, History
+from autograder.store.history import Attempt, History, latest
 from autograder.store.history_files import held_submission, load_history, save_verdicts
 from autograder.store.marked_notebook import released_notebook
 from autograder.store.receiving import receive
@@ -56,12 +56,12 @@ class Work:
 
     @property
     def why_kept(self) -> str:
-        given = [a for a in self.history.attempts if a.number in self.given][-1]
+        given = self.history.received[max(self.given) - 1]
         if causes := self.failures or given.why_unusable:
             return f"kept, since attempt {given.number} cannot be used: {as_sentences(causes)}"
         if self.history.decisions.picked:
             return f"kept, since you picked attempt {self.history.decisions.picked}"
-        return f"kept, since this copy is an earlier one, attempt {given.number}"
+        return "kept, since this copy is an earlier one"
 
 
 def take_submissions(course: Course, submissions: Iterable[Submission], force: bool) -> list[Work]:
@@ -80,10 +80,13 @@ def take_submissions(course: Course, submissions: Iterable[Submission], force: b
 
 
 def regrading(history: History) -> Work:
-    """The attempt that counts, and any that has never had verdicts, since it may count then."""
-    numbers = {a.number for a in history.attempts if a is history.counted or a.awaits_grading}
-    runnable = {a.number for a in history.attempts if a.is_graded or a.copies}
-    return Work(history, history, given=numbers, to_run=numbers & runnable)
+    """The attempt that counts, and any later one that will count once it has verdicts."""
+    usable = [attempt for attempt in history.attempts if attempt.is_usable]
+    waiting = [a for a in history.attempts if a.awaits_grading and latest([*usable, a]) is a]
+    numbers = {
+        attempt.number for attempt in [history.counted, *waiting] if attempt and attempt.copies
+    }
+    return Work(history, history, given=numbers, to_run=numbers)
 
 
 def grade_batch(

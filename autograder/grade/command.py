@@ -74,6 +74,11 @@ def regrade_course(root: Path, workers: Workers, options: Options) -> None:
         client = options.scheduler and stack.enter_context(cluster.connect(options.scheduler))
         stack.enter_context(course.lock())
         histories = [h for h in all_histories(root) if not labs or h.lab in labs]
+        for history in (
+            h for h in histories if h.counted and h.result.graded and not h.counted.copies
+        ):
+            remedy = "The mark stands until you grade that file again."
+            warn(f"{history.student}: no copy of {history.lab} is held. {remedy}")
         if not (works := [work for work in map(regrading, histories) if work.to_run]):
             raise CourseError(f"{root} holds no notebook of {' or '.join(labs) or 'any lab'}.")
         _bring_up_to_date(course, {work.history.lab or "" for work in works})
@@ -112,9 +117,12 @@ def _take_in(given: Path, root: Path, scratch: Path, options: Options) -> list[S
     labs = [lab_named(name).name for name in options.labs]
     roster = read_roster(options.roster) if options.roster else course_roster(root)
     students = Students(all_histories(open_course(root).root) if is_course(root) else [], roster)
-    student = options.student and (students.named(options.student) or options.student)
-    if student != options.student:
-        warn(f"{options.student} is recorded as {student}.")
+    if known := options.student and students.named(options.student):
+        if known != options.student:
+            warn(f"{options.student} is recorded as {known}.")
+    elif options.student and students.ids:
+        warn(f"{options.student} is new to the course. If that is a slip, `forget` undoes it.")
+    student = known or options.student
     staged = stage(given, scratch, students.context(root), student)
     if not (submissions := submissions_of(staged, labs)):
         raise CourseError(f"{given} has no submissions of {' or '.join(labs)}.")

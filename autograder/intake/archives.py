@@ -14,11 +14,14 @@ MAX_FILES = 50_000
 _NAME_IS_UTF8 = 0x800
 
 
-def unpack(path: Path, folder: Path) -> None:
-    """Nothing is written unless every entry is acceptable. A link becomes an ordinary file."""
+def unpack(path: Path, folder: Path, only: tuple[str, ...] = ("",)) -> None:
+    """Nothing is written unless every entry is acceptable. A link becomes an ordinary file.
+
+    `only` has the endings of the names to unpack.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
-            entries = archive.infolist()
+            entries = [e for e in archive.infolist() if e.filename.lower().endswith(only)]
             _expect_within_limits(entries)
             for entry, place in [(entry, _place_of(entry)) for entry in entries]:
                 target = folder / place

@@ -53,7 +53,7 @@ def stage(given: Path, scratch: Path, course: Context, student: str | None = Non
         raise CourseError(f"{given} does not exist.")
     if course.root and given.resolve() == course.root.resolve():
         raise CourseError(f"{given} cannot be both the submissions and the course.")
-    is_zip = given.is_file() and given.suffix.lower() == ".zip"
+    is_zip = given.is_file() and given.suffix.lower() == ".zip" and student is None
     if given.is_file() and not is_zip:
         return _one_notebook(given, scratch, course, student)
     if student is not None:
@@ -73,13 +73,19 @@ def stage(given: Path, scratch: Path, course: Context, student: str | None = Non
     # Brightspace adds an index.html of its own.
     others = [path.name for path in entries if path not in origins and path.name != "index.html"]
     warnings = [f"{name} has no name of the LMS's making, and was left out." for name in others]
+    if guessed := sorted(
+        {o.id for o in origins.values() if o.system is System.BLACKBOARD and not o.name}
+    ):
+        warnings.append(
+            f"With no receipts, check that these are whole usernames: {', '.join(guessed)}."
+        )
     return Staged(_by_student(origins, scratch, course.known), is_download=True, warnings=warnings)
 
 
 def identities(origin: Origin) -> list[tuple[System, str]]:
     """By these a student is known again: after a change of name, or once anonymity is lifted."""
-    user = [(origin.system, origin.id or origin.name)]
-    return user + [(origin.system, f"upload {origin.upload}")] * bool(origin.upload)
+    upload = [(origin.system, f"upload {origin.upload} {origin.file}")] * bool(origin.upload)
+    return [*upload, (origin.system, origin.id or origin.name)]
 
 
 def collected(student: str, folder: Path) -> dict[Path, Origin]:
@@ -132,7 +138,7 @@ def _students_folders(entries: list[Path], given: Path) -> Staged:
     students: dict[str, list[Path]] = defaultdict(list)
     for path in filter(Path.is_dir, entries):
         students[student_id(path.name)].append(path)
-    if not any(find_notebooks(path) for paths in students.values() for path in paths):
+    if not any(holds_notebooks(path) for paths in students.values() for path in paths):
         layouts = "Its names are no LMS's, and it has no <student>/<name>.ipynb."
         raise CourseError(f"{given} has no submissions. {layouts}")
     only, *others = (paths[0] for paths in students.values())
@@ -152,7 +158,7 @@ def _students_folders(entries: list[Path], given: Path) -> Staged:
 
 
 def _one_notebook(path: Path, scratch: Path, course: Context, student: str | None) -> Staged:
-    if ".ipynb" not in path.name.lower():
+    if not holds_notebooks(path):
         raise CourseError(f"{path} is not a folder, a .zip file or a notebook.")
     warnings = []
     if student is None and has_lms_name(path):
@@ -177,7 +183,7 @@ def _by_student(origins: dict[Path, Origin], scratch: Path, known: Known) -> lis
     for path, origin in sorted(origins.items(), key=lambda pair: pair[1].time):
         keys = identities(origin)
         student = next((students[k] for k in keys if k in students), student_id(origin.label))
-        students[keys[0]] = student
+        students[keys[-1]] = student
         new = HandIn(student, [scratch / f"hand-in {len(hand_ins)}"])
         hand_in = hand_ins.setdefault((student, origin.time), new)
         hand_in.folders[0].mkdir(parents=True, exist_ok=True)

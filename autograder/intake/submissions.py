@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import quote
 
+from autograder.intake.attachments import in_other_forms
 from autograder.results import File, Origin, Submission, System
 from course_utils.files import decode
 from course_utils.harness.labs import all_labs
@@ -38,29 +39,37 @@ class HandIn:
     folders: list[Path]
     origins: dict[Path, Origin] = field(default_factory=dict)
 
+    def origin_of(self, path: Path) -> Origin | None:
+        return next((self.origins[p] for p in (path, *path.parents) if p in self.origins), None)
+
     def file(self, folder: Path, path: Path) -> File:
-        origin = next((self.origins[p] for p in (path, *path.parents) if p in self.origins), None)
-        return File(path, digest_of(path) if _is_inside(folder, path) else "", origin)
+        return File(path, digest_of(path) if _is_inside(folder, path) else "", self.origin_of(path))
 
 
 def submissions_in(hand_in: HandIn, expected: str | None = None) -> list[Submission]:
     """One for each lab. `expected` is the lab that the files were handed in for, if known."""
     by_lab: dict[str | None, list[File]] = defaultdict(list)
     unrelated: list[File] = []
+
+    def sort_in(handed_in: Path, folder: Path, path: Path) -> None:
+        file = replace(hand_in.file(folder, path), origin=hand_in.origin_of(handed_in))
+        named = _lab_in_name(str(path.relative_to(folder))) or expected
+        try:
+            notebook = _read(folder, file)
+            by_lab[notebook.lab.name].append(replace(file, notebook=notebook))
+        except NoLab as error:
+            (by_lab[named] if named else unrelated).append(replace(file, problem=error.notes[0]))
+        except Refused as error:
+            lab = _lab_in_damaged(path) if _is_inside(folder, path) else None
+            by_lab[lab or named].append(replace(file, problem=error.notes[0]))
+
     for folder in hand_in.folders:
         for path in find_notebooks(folder) if folder.is_dir() else [folder]:
-            file = hand_in.file(folder, path)
-            named = _lab_in_name(str(path.relative_to(folder))) or expected
-            try:
-                notebook = _read(folder, file)
-                by_lab[notebook.lab.name].append(replace(file, notebook=notebook))
-            except NoLab as error:
-                (by_lab[named] if named else unrelated).append(
-                    replace(file, problem=error.notes[0])
-                )
-            except Refused as error:
-                lab = _lab_in_damaged(path) if _is_inside(folder, path) else None
-                by_lab[lab or named].append(replace(file, problem=error.notes[0]))
+            sort_in(path, folder, path)
+    read = (file.notebook for files in by_lab.values() for file in files if file.notebook)
+    if not any(notebook.exercises_attempted() for notebook in read):
+        for found in (found for folder in hand_in.folders for found in in_other_forms(folder)):
+            sort_in(*found)
     if unrelated and not any(file.notebook for files in by_lab.values() for file in files):
         by_lab[None] += unrelated
     if not by_lab:

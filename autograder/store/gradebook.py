@@ -13,7 +13,7 @@ from sqlalchemy.exc import SAWarning
 
 from autograder.build.forms import check_cell_id
 from autograder.store.history import ByHand, Dates, History
-from autograder.store.marks import Marks, automatic_scores, handed_in
+from autograder.store.marks import Marks, automatic_scores
 
 # nbgrader builds a submission in an order that SQLAlchemy warns about. It is saved whole.
 warnings.filterwarnings("ignore", "Object of type .* not in session", SAWarning)
@@ -94,7 +94,13 @@ def write_marks(gradebook: Gradebook, submitted: Submitted, history: History, ma
         remark = "No response." if result.is_untouched(name) else None
         _update(gradebook, _COMMENTS, comment, auto_comment=remark)
     _update(gradebook, _NOTEBOOKS, row, late_submission_penalty=marks.late_penalty or None)
-    _update(gradebook, _SUBMISSIONS, row, row.assignment_id, timestamp=handed_in(history))
+    _update(
+        gradebook,
+        _SUBMISSIONS,
+        row,
+        row.assignment_id,
+        timestamp=history.handed_in(history.counted),
+    )
 
 
 def restore_decisions(gradebook: Gradebook, submitted: Submitted, history: History) -> None:

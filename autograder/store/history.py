@@ -36,6 +36,7 @@ class Attempt:
     tries_exercises: bool
     in_submitted: bool = False  # it was found in the course's own submitted/
     from_format_1: bool = False  # so the files that came with the graded copy are not known
+    may_repeat_format_1: bool = False  # it has the file of such an attempt, and others too
     verdicts: Result | None = None
 
     @property
@@ -65,6 +66,14 @@ class Attempt:
         return self.verdicts.score if self.verdicts and self.is_graded else None
 
     @property
+    def graded_digest(self) -> str | None:
+        if self.verdicts is None or not self.is_graded:
+            return None
+        return next(
+            file.digest for file in self.files if file.name == self.copies[self.verdicts.copy]
+        )
+
+    @property
     def why_unusable(self) -> list[Note]:
         if self.is_graded:
             return [] if self.tries_exercises else [Note(NoteKind.NO_EXERCISE_TRIED)]
@@ -76,9 +85,6 @@ class Attempt:
         """Whether an upload id or a time says so. Those of two systems cannot be compared."""
         own, its = self.origin, other.origin
         return bool(own and its and own.system is its.system and own.position > its.position)
-
-    def is_later_than(self, other: "Attempt") -> bool:
-        return latest([self, other]) is not other
 
 
 @dataclass(frozen=True)
@@ -122,9 +128,15 @@ class History:
     decisions: Decisions = field(default_factory=Decisions)
 
     @cached_property
-    def attempts(self) -> list[Attempt]:
+    def held(self) -> list[Attempt]:
         """Without those that `forget` has withdrawn."""
         return [each for each in self.received if each.number not in self.decisions.withdrawn]
+
+    @cached_property
+    def attempts(self) -> list[Attempt]:
+        """Format 1 kept the best copy of a hand-in. If it is the best again, nothing is new."""
+        old = {file.digest for each in self.held if each.from_format_1 for file in each.files}
+        return [a for a in self.held if not (a.may_repeat_format_1 and a.graded_digest in old)]
 
     @cached_property
     def counted(self) -> Attempt | None:
@@ -146,26 +158,40 @@ class History:
         counted, notes = self.counted, []
         if counted is None or not counted.is_graded:
             return []
+        usable = [each for each in self.attempts if each.is_usable]
+        # Only the order of seeing tells these apart.
+        contenders = [] if self.decisions.picked else _not_superseded(usable)
         unsettled = [a for a in self.attempts if a.number > self.decisions.picked_among]
         for other in (attempt for attempt in unsettled if attempt is not counted):
-            if other.is_later_than(counted):
+            if latest([*usable, counted, other]) is other:
                 cause = as_sentences(other.why_unusable or [Note(NoteKind.ANOTHER_WAS_PICKED)])
                 numbers = {"counted": counted.number, "later": other.number}
                 notes.append(Note(NoteKind.LATER_ATTEMPT, cause=cause, **numbers))
-            elif other in self._contenders and other.score != counted.score:
+            elif other in contenders and self._worth(other) != self._worth(counted):
                 numbers = {"counted": counted.number, "other": other.number}
-                scores = {"score": counted.score, "other_score": other.score}
-                notes.append(Note(NoteKind.UNSURE_ORDER, **numbers, **scores))
+                worth = {"worth": self._worth(counted), "other_worth": self._worth(other)}
+                notes.append(Note(NoteKind.UNSURE_ORDER, **numbers, **worth))
         return notes
 
-    @property
-    def _contenders(self) -> list[Attempt]:
-        """The usable attempts that only the order of seeing tells apart."""
-        usable = [each for each in self.attempts if each.is_usable]
-        return [] if self.decisions.picked else _not_superseded(usable)
+    def handed_in(self, attempt: Attempt | None) -> datetime | None:
+        origin = attempt.origin if attempt else None
+        return self.decisions.dates.handed_in or (origin.timestamp if origin else None)
+
+    def seconds_late(self, attempt: Attempt | None) -> float:
+        dates, time = self.decisions.dates, self.handed_in(attempt)
+        if time is None or dates.due is None:
+            return 0
+        return max((time - dates.due - (dates.extension or timedelta())).total_seconds(), 0)
+
+    def _worth(self, attempt: Attempt) -> str:
+        """All that a graded attempt's mark depends on, but for a person's judgement."""
+        assert attempt.verdicts
+        late = ", late" * bool(self.seconds_late(attempt))
+        unwritten = ", no written answer" * ("" in attempt.verdicts.written.values())
+        return f"{attempt.score:g} points{unwritten}{late}"
 
     def attempts_with(self, file: File) -> list[Attempt]:
-        return [a for a in self.attempts if any(kept.is_same_as(file) for kept in a.files)]
+        return [a for a in self.held if any(kept.is_same_as(file) for kept in a.files)]
 
     def latest_origin(self, system: System) -> Origin | None:
         """Of the student's last hand-in through that system, whether it counts or not."""

@@ -7,6 +7,7 @@ from typing import Any
 from autograder.build.forms import check_cell_id
 from autograder.results import ExerciseResult, Result
 from autograder.store.course import Course
+from autograder.store.written_answers import as_html, pasted_pictures
 from course_utils.errors import CourseError
 from course_utils.harness.labs import Lab
 from course_utils.notebook.cells import Cell
@@ -28,7 +29,8 @@ def marked_notebook(course: Course, lab: Lab, submitted: Notebook | None, result
     for name, text in result.written.items():
         # An untouched cell keeps its checksum, which nbgrader marks 0 without asking anyone.
         if text != "":
-            cells[name]["source"] = f"{answer_marker(name)}\n\n{_as_text(text or _NOT_FOUND)}"
+            shown = as_html(text or _NOT_FOUND, pasted_pictures(submitted, text or ""))
+            cells[name]["source"] = f"{answer_marker(name)}\n\n{_as_finished_html(shown)}"
     if result.notes:
         notes = _as_text("\n".join(map(str, result.notes)))
         marked["cells"].insert(0, _cell("grader-notes", f"**Notes from the grader**\n\n{notes}"))
@@ -79,8 +81,14 @@ def _other_cells(submitted: Notebook, result: Result) -> list[Cell]:
     return [
         cell
         for cell in submitted.own_cells()
-        if cell not in answers and not any(marker in cell.source for marker in markers)
+        if cell not in answers and (cell.is_code or not any(m in cell.source for m in markers))
     ]
+
+
+def _as_finished_html(markup: str) -> str:
+    """One line, which neither Markdown nor MathJax reads again."""
+    inert = markup.replace("\n", "&#10;").replace("$", "&#36;").replace("\\", "&#92;")
+    return f'<div class="tex2jax_ignore">{inert}</div>'
 
 
 def _as_text(text: str) -> str:

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
 
 from autograder.results import Result
 from autograder.store.history import ByHand, History
@@ -68,14 +67,14 @@ def marks_of(history: History, questions: dict[str, int], late_policy: LatePolic
         score = given.score if by_hand else automatic[name]
         if score is not None:
             score = round(score + (given.extra_credit or 0), 2)
-        is_outdated = by_hand and given.answer != answer_digest(result, name)
+        is_outdated = by_hand and given.answer not in ("", answer_digest(result, name))
         return Mark(score, max_score, by_hand, given.comment or "", is_outdated)
 
     marks = Marks(
         exercises={name: mark(name, each.max_score) for name, each in result.exercises.items()},
         questions={name: mark(name, points) for name, points in questions.items()},
     )
-    if not (seconds := _seconds_late(history)):
+    if not (seconds := history.seconds_late(history.counted)):
         return marks
     earned = marks.total or 0
     penalty = late_policy(history.student, earned, seconds) or 0
@@ -98,22 +97,12 @@ def automatic_scores(result: Result) -> dict[str, float | None]:
 
 
 def answer_digest(result: Result, name: str) -> str:
-    return hashlib.sha256(ascii(result.answers.get(name)).encode()).hexdigest()[:16]
-
-
-def handed_in(history: History) -> datetime | None:
-    origin = history.counted and history.counted.origin
-    return history.decisions.dates.handed_in or (origin.timestamp if origin else None)
+    """It is empty if the answer is not known."""
+    digest = hashlib.sha256(ascii(result.answers.get(name)).encode()).hexdigest()[:16]
+    return digest if result.graded else ""
 
 
 def sum_of(marks: dict[str, Mark]) -> float | None:
     """The sum, or None if there are no marks or one is still to be given."""
     scores = [mark.score for mark in marks.values() if mark.score is not None]
     return round(sum(scores), 2) if marks and len(scores) == len(marks) else None
-
-
-def _seconds_late(history: History) -> float:
-    dates, time = history.decisions.dates, handed_in(history)
-    if time is None or dates.due is None:
-        return 0
-    return max((time - dates.due - (dates.extension or timedelta())).total_seconds(), 0)

@@ -55,13 +55,18 @@ class Students:
             for key in _keys(person):
                 self._people[key].append(person)
 
+    @property
+    def ids(self) -> list[str]:
+        return list(self._origins)
+
     def context(self, root: Path) -> Context:
         known: dict[tuple[System, str], str] = {}
         for student, own in self._origins.items():
             if not own and len(found := self._find(("login", student.casefold()))) == 1:
                 known |= dict.fromkeys(self._ids_of(found[0]).items(), student)
-        for student, own in self._origins.items():
-            known |= {key: student for _, origin in own for key in identities(origin)}
+        # Someone who was anonymous for one lab keeps the id that they had before.
+        for student in sorted(self._origins, key=lambda s: all(o.id for _, o in self._origins[s])):
+            known |= {key: student for _, o in self._origins[student] for key in identities(o)}
         listed = {each for p in self._roster.people for each in (p.canvas_id, p.username) if each}
         return Context(root, known, listed)
 
@@ -73,7 +78,8 @@ class Students:
         found = [
             student
             for student, own in self._origins.items()
-            if any(origin.id == given for _, origin in own)
+            if student.casefold() == given.casefold()
+            or any(origin.id == given for _, origin in own)
             or (len(people) == 1 and self._candidates(student, [o for _, o in own]) == people)
         ]
         if len(found) > 1:

@@ -5,6 +5,7 @@ goes out: its automatic marks to the gradebook, and its notebook to formgrader. 
 is lost can be made again, as it was at the last copy.
 """
 
+import contextlib
 import hashlib
 from dataclasses import replace
 
@@ -23,6 +24,12 @@ from autograder.store.marks import answer_digest, with_all_notes
 from course_utils.errors import CourseError
 from course_utils.files import write_atomically, write_if_changed
 from course_utils.harness.labs import all_labs
+
+_GIVEN_BY_HAND = {
+    "score": "the manual mark of {:g}",
+    "extra_credit": "the extra credit of {:g}",
+    "comment": "the comment {!r}",
+}
 
 
 def synchronise(course: Course, student: str | None = None) -> list[History]:
@@ -95,15 +102,25 @@ def _in_step(
     is_new_row = history.decisions.row != submitted.id
     by_hand = _by_hand(history, submitted, is_new_row)
     for name, old in history.decisions.by_hand.items():
-        if old.score is not None and by_hand.get(name, ByHand()).score is None:
-            gone = f"the manual mark of {old.score:g} for {name}"
-            course.warn(f"{history.student}: {gone} is no longer in {course.gradebook_name}.")
+        for field, what in _GIVEN_BY_HAND.items():
+            if getattr(old, field) is not None and getattr(by_hand.get(name), field, None) is None:
+                gone = f"{what.format(getattr(old, field))} for {name}"
+                course.warn(f"{history.student}: {gone} is no longer in {course.gradebook_name}.")
+    was_never_copied = not history.decisions.row and history.decisions.shown is not None
     dates = _dates(history, submitted, is_new_row)
     history = _with(history, by_hand=by_hand, dates=dates, row=submitted.id)
     if is_new_row:
         restore_decisions(gradebook, submitted, history)
     marks = course.marks_of(history)
+    if (
+        was_never_copied
+        and (old_penalty := submitted.row.late_submission_penalty or 0) != marks.late_penalty
+    ):
+        change = f"was {old_penalty:g}, and is {marks.late_penalty:g} by today's marks and dates"
+        course.warn(f"{history.student}: the late penalty for {history.lab} {change}.")
     write_marks(gradebook, submitted, history, marks)
+    if not history.attempts:
+        _take_out_of_submitted(course, history)
     return _shown(course, history, with_all_notes(history, marks)) if marks.exercises else history
 
 
@@ -160,6 +177,16 @@ def _may_fill_submitted(course: Course, history: History) -> bool:
         return False
     kept = {file.digest for attempt in history.received for file in attempt.files}
     return not path.exists() or digest_of(path) in kept - {""}
+
+
+def _take_out_of_submitted(course: Course, history: History) -> None:
+    """Our copy of withdrawn work would be graded again from there."""
+    path = course.notebook("submitted", history.lab or "", history.student)
+    if path.exists() and _may_fill_submitted(course, history):
+        path.unlink()
+        with contextlib.suppress(OSError):  # unless others have put files there
+            path.parent.rmdir()
+            path.parent.parent.rmdir()
 
 
 def _with(history: History, **changes: object) -> History:

@@ -31,6 +31,7 @@ from course_utils.graphs import (
     tidy,
     written_by,
 )
+from course_utils.requirements import Requirement
 from course_utils.serving.kernels import custom_op, rms_norm, swiglu
 
 _PACKED = WeakIdKeyDictionary()
@@ -171,7 +172,7 @@ def put_channels_last(gm: GraphModule) -> int:
 def pack_linears(gm: GraphModule) -> int:
     """Turn each float32 linear layer without a bias into `packed_linear`."""
     count = 0
-    for node in calls(gm) if torch.backends.mkldnn.is_available() and constants_stay(gm) else []:
+    for node in calls(gm) if Requirement.ONEDNN.is_met and constants_stay(gm) else []:
         if op_name(node) != "linear":
             continue
         x, weight, bias, *out = arguments(node).values()

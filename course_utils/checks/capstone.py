@@ -37,6 +37,7 @@ from course_utils.requirements import Requirement
 BF16 = torch.bfloat16
 LAB = Lab(
     "16_capstone",
+    uses=(Requirement.ONEDNN,),
     makers={
         "x": normal(6, 8),
         "y": normal(6, 8),
@@ -291,7 +292,7 @@ def leaves(for_inductor: bool, **remaining_ops: lowered.Remaining) -> Judge:
     return Judge(try_on, caption=f"With for_inductor={for_inductor}:", prepare=held)
 
 
-PACKED = {"linear": 0} if torch.backends.mkldnn.is_available() else {}
+PACKED = {"linear": 0} if Requirement.ONEDNN.is_met else {}
 
 
 @choose_passes.case(leaves(False, batch_norm=0, add_relu=3))

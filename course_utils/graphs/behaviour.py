@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from course_utils.torch_private import storage_id, tree_leaves
+from course_utils.torch_private import as_plain_tensors, storage_id, tree_leaves
 
 # Rounding that a rewrite may cause, relative to 1 + the largest value in the tensor.
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
@@ -95,6 +95,7 @@ def difference(before: Behaviour, after: Behaviour) -> Difference | None:
     return None
 
 
+@as_plain_tensors()
 def mismatch(expected: Any, actual: Any, tolerance: float = 0) -> str | None:
     """How two nests of tensors differ beyond rounding, as a noun phrase, or None."""
     wanted, got = tree_leaves(expected), tree_leaves(actual)
@@ -104,6 +105,8 @@ def mismatch(expected: Any, actual: Any, tolerance: float = 0) -> str | None:
         if not (isinstance(want, Tensor) and isinstance(have, Tensor)):
             if type(want) is not type(have) or want != have:
                 return f"{_brief(have)} instead of {_brief(want)}"
+        elif not type(have).__module__.startswith("torch"):  # it could say that it equals anything
+            return f"a {type(have).__name__} instead of a tensor"
         elif have.shape != want.shape:
             return f"shape {tuple(have.shape)} instead of {tuple(want.shape)}"
         elif have.dtype != want.dtype:

@@ -1,12 +1,15 @@
 """How a case says that an answer is wrong. Unlike `assert`, these survive `python -O`."""
 
 from collections.abc import Callable, Sequence
+from types import WrapperDescriptorType
 from typing import Any
 
 from torch import Tensor
 
 from course_utils.graphs.behaviour import Difference, InGradients, InValues, compare, mismatch
 from course_utils.harness.outcomes import Fault
+
+_TRUSTED = ("collections", "course_utils", "numpy", "sympy", "torch")
 
 
 class Failure(Exception):
@@ -44,7 +47,8 @@ def require(condition: object, otherwise: str) -> None:
 
 
 def expect_equal(actual: Any, expected: Any, what: str, fault: Fault = Fault.WRONG_RESULT) -> None:
-    expect(actual == expected, f"Expected {what} to be {expected!r}, got {actual!r}.", fault)
+    is_equal = actual == expected and not _has_equality_of_its_own(actual)
+    expect(is_equal, f"Expected {what} to be {expected!r}, got {actual!r}.", fault)
 
 
 def expect_rewrites(made: int, expected: int, what: str = "the number of rewrites") -> None:
@@ -85,3 +89,14 @@ def expect_error(kind: type[Exception], function: Callable[..., Any], *args: Any
     except kind:
         return
     raise Failure(f"Expected a {kind.__name__}, and the call went through.", Fault.ERROR_NOT_RAISED)
+
+
+def _has_equality_of_its_own(value: Any) -> bool:
+    """Whether it is, or holds, an object that could say that it equals anything."""
+    equality = type(value).__eq__
+    is_a_librarys = type(value).__module__.partition(".")[0] in _TRUSTED
+    if not is_a_librarys and not isinstance(equality, WrapperDescriptorType):
+        return True
+    parts = value.items() if isinstance(value, dict) else value
+    is_container = isinstance(value, dict | list | tuple | set | frozenset)
+    return is_container and any(map(_has_equality_of_its_own, parts))

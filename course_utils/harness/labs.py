@@ -160,6 +160,7 @@ class Lab:
     requires: tuple[Requirement, ...] = ()
     exercises: dict[str, Exercise] = field(default_factory=dict)
     questions: dict[str, int] = field(default_factory=dict)
+    uses: tuple[Requirement, ...] = ()  # without one of these, its cases just ask for less
 
     @property
     def module(self) -> str:

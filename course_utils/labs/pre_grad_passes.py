@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from course_utils.graphs import Pass, called_module, calls, has_hooks, op_name, replace_module
+from course_utils.requirements import Requirement
 
 _LOW = 2**32 - 1
 
@@ -116,7 +117,7 @@ class WithRelu(nn.Module):
 def fuse_relu_into_onednn(gm: GraphModule) -> int:
     """For a symbolic trace with batched inputs, at inference. Without oneDNN it does nothing."""
     count = 0
-    for node in calls(gm) if torch.backends.mkldnn.is_available() else []:
+    for node in calls(gm) if Requirement.ONEDNN.is_met else []:
         if _has_a_kernel(layer := called_module(node)) and len(node.users) == 1:
             (user,) = node.users
             if _is_relu(user):

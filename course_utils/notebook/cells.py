@@ -1,5 +1,6 @@
 """A notebook's cells: reading them from a file, and the global names that each reads and binds."""
 
+import ast
 import json
 import math
 import re
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from course_utils.files import decode
+from course_utils.notebook.scripts import cells_of_script
 from course_utils.notes import Note, NoteKind, Refused
 
 MAX_MEGABYTES = 200  # of the file, with its outputs
@@ -40,6 +42,10 @@ class Cell:
         """What the cell defines, assigns or imports, or seems to if it is broken."""
         return names_in(self.source).binds
 
+    def only_stubs(self, name: str) -> bool:
+        """Whether the cell defines the name, but with no answer in it."""
+        return name in _stubs_in(self.source)
+
 
 @dataclass(frozen=True)
 class Names:
@@ -60,7 +66,49 @@ def names_in(source: str) -> Names:
     # `torch.ops.course.cube` needs the cell that defines `cube`.
     reads.update(re.findall(r"\bops\.\w+\.(\w+)", source))
     binds = {s.get_name() for s in symbols if s.is_assigned() or s.is_imported()}
-    return Names(frozenset(reads), frozenset(binds))
+    return Names(frozenset(reads), frozenset(binds - _only_deleted(source)))
+
+
+def _only_deleted(source: str) -> set[str]:
+    """To Python's symbol table, `del name` is an assignment too."""
+    if not re.search(r"\bdel\b", source):
+        return set()
+    nodes = list(ast.walk(ast.parse(source, _FILE)))
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    defined = {getattr(node, "name", None) for node in nodes}
+    stored = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+    return {node.id for node in names if isinstance(node.ctx, ast.Del)} - stored - defined
+
+
+def is_stub_definition(node: ast.AST) -> bool:
+    """A function that ends by raising NotImplementedError and never returns, or a class of such."""
+    if isinstance(node, ast.ClassDef):
+        methods = [part for part in node.body if isinstance(part, ast.FunctionDef)]
+        return bool(methods) and all(map(is_stub_definition, methods))
+    if not isinstance(node, ast.FunctionDef):
+        return False
+    last = node.body[-1]
+    if isinstance(last, ast.Raise):
+        returns = any(isinstance(part, ast.Return) for part in ast.walk(node))
+        return "NotImplementedError" in ast.unparse(last) and not returns
+    return all(map(_does_nothing, node.body))
+
+
+def _does_nothing(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Pass) or (
+        isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    )
+
+
+@lru_cache(maxsize=2048)
+def _stubs_in(source: str) -> frozenset[str]:
+    try:
+        body = ast.parse(textwrap.dedent(source), _FILE).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return frozenset()
+    definitions = [node for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    written = {node.name for node in definitions if not is_stub_definition(node)}
+    return frozenset(node.name for node in definitions) - written
 
 
 def read_cells(path: Path) -> list[Cell]:
@@ -94,7 +142,10 @@ def _json(path: Path) -> Any:
         _expect_at_most(MAX_MEGABYTES, math.ceil(path.stat().st_size / 1e6), "MB", path)
         if not path.is_file():
             raise _refusal(NoteKind.NOT_A_FILE, path)
-        content = json.loads(decode(path.read_bytes()), object_hook=_without_outputs)
+        text = decode(path.read_bytes())
+        if path.suffix.lower() == ".py":
+            return _as_notebook(text)
+        content = json.loads(text, object_hook=_without_outputs)
         depth = _depth(content)
     except OSError as error:
         raise _refusal(NoteKind.UNREADABLE, path, reason=error.strerror) from None
@@ -105,6 +156,12 @@ def _json(path: Path) -> Any:
     if depth > MAX_NESTING:
         raise too_deep
     return content
+
+
+def _as_notebook(script: str) -> dict[str, Any]:
+    cells = cells_of_script(re.sub(r"\r\n?", "\n", script))
+    kinds = {True: "code", False: "markdown"}
+    return {"cells": [{"source": text, "cell_type": kinds[is_code]} for text, is_code in cells]}
 
 
 def _without_outputs(parsed: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,9 @@
 """Read a saved notebook, and find the student's work in it by content."""
 
+import ast
+import inspect
 import re
+import textwrap
 from collections.abc import Container
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -14,6 +17,7 @@ from course_utils.notes import Note, NoteKind, Refused
 UNANSWERED = "YOUR ANSWER HERE"
 HIDDEN_PREFIXES = (".", "__MACOSX")  # how the names of files and folders that are not work begin
 _ENDINGS = (".ipynb", ".ipynb.json", ".ipynb.txt")  # a browser may add the second
+OTHER_ENDINGS = (".py", ".zip")
 _FORBIDDEN_IMPORT = re.compile(
     r"^[ \t]*(?:from|import)[ \t]+(solutions|autograder)\b", re.MULTILINE
 )
@@ -33,23 +37,36 @@ class Notebook:
     notes: list[Note]
 
     def answer_cell(self, exercise: str, but: Container[int] = ()) -> Cell | None:
-        """The last code cell that defines the name, leaving out those with these numbers."""
+        """The last code cell that defines the name, leaving out those with these numbers.
+
+        A stub counts only if there is nothing else.
+        """
         code = (cell for cell in reversed(self.cells) if cell.is_code and cell.number not in but)
-        return next((cell for cell in code if exercise in cell.names), None)
+        defining = [cell for cell in code if exercise in cell.names]
+        return min(defining, key=lambda cell: cell.only_stubs(exercise), default=None)
+
+    def check_position(self, exercise: str) -> int:
+        """The number of the last cell that checks the answer, or else of the answer's own."""
+        answer = self.answer_cell(exercise)
+        call = re.compile(rf"\bcheck\([\"']?{exercise}\b")
+        checks = [cell.number for cell in self.cells if cell.is_code and call.search(cell.source)]
+        return max([answer.number if answer else 0, *checks])
 
     def written_answer(self, question: str) -> str | None:
-        """The text under the question's marker, with any text cells added straight after it.
+        """The text under the question's marker, with any text that is added straight after it.
 
         It is "" if the student wrote nothing, and None if the answer may be anywhere.
         """
         own, marker, texts = self.own_cells(), answer_marker(question), []
-        prose = [cell for cell in own if not cell.is_code and marker not in cell.source]
+        unmarked = [cell for cell in own if marker not in cell.source]
+        prose = [cell for cell in unmarked if not cell.is_code or _as_prose(cell)]
         for cell in (cell for cell in self.cells if marker in cell.source):
             later = (other for other in self.cells[cell.number :] if other.source.strip())
             parts = [cell, *takewhile(prose.__contains__, later)]
-            text = "\n\n".join(part.source for part in parts)
+            text = "\n\n".join(map(_as_prose, parts))
             texts.append(text.replace(marker, "").replace(UNANSWERED, "").strip())
-        return next(filter(None, reversed(texts)), "" if texts and not prose else None)
+        is_nowhere_else = all(cell.is_code for cell in prose)
+        return next(filter(None, reversed(texts)), "" if texts and is_nowhere_else else None)
 
     def exercises_attempted(self) -> int:
         own = self.own_cells()
@@ -61,13 +78,37 @@ class Notebook:
         return [cell for cell in filled if not was_released(self.lab.name, cell.source)]
 
 
+def _as_prose(cell: Cell) -> str:
+    """What a cell says in words. In a code cell they may be bare, comments or a string."""
+    if not cell.is_code:
+        return cell.source
+    uncommented = re.sub(r"^[ \t]*#+ ?", "", cell.source, flags=re.MULTILINE)
+    try:
+        body = ast.parse(textwrap.dedent(cell.source)).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        is_code = cell.names or cell.source.lstrip().startswith(("%", "!"))
+        return "" if is_code and "**Answer to" not in cell.source else uncommented
+    if not body:
+        return uncommented
+    strings = [node.value for node in body if isinstance(node, ast.Expr | ast.Assign)]
+    texts = [s.value for s in strings if isinstance(s, ast.Constant) and isinstance(s.value, str)]
+    if len(texts) < len(body) and "**Answer to" not in cell.source:
+        return ""
+    comments = re.findall(r"^[ \t]*#+ ?(.*)", cell.source, flags=re.MULTILINE)
+    return "\n".join([*comments, *map(inspect.cleandoc, texts)])
+
+
 def answer_marker(question: str) -> str:
     return f"**Answer to `{question}`**"
 
 
 def find_notebooks(folder: Path) -> list[Path]:
     """The notebook files under a folder, without checkpoints and other hidden copies."""
-    found = (path for path in folder.rglob("*") if path.name.lower().endswith(_ENDINGS))
+    return find_files(folder, _ENDINGS)
+
+
+def find_files(folder: Path, endings: tuple[str, ...]) -> list[Path]:
+    found = (path for path in folder.rglob("*") if path.name.lower().endswith(endings))
     return sorted(
         path
         for path in found
@@ -77,8 +118,9 @@ def find_notebooks(folder: Path) -> list[Path]:
 
 
 def holds_notebooks(path: Path) -> bool:
-    """Whether it is a notebook file, or a folder with one."""
-    return bool(find_notebooks(path)) if path.is_dir() else path.name.lower().endswith(_ENDINGS)
+    """Whether it is a notebook file, one that may be a notebook in another form, or has either."""
+    endings = (*_ENDINGS, *OTHER_ENDINGS)
+    return bool(find_files(path, endings)) if path.is_dir() else path.name.lower().endswith(endings)
 
 
 def read_notebook(path: Path) -> Notebook:
@@ -97,7 +139,26 @@ def read_notebook(path: Path) -> Notebook:
     for cell in cells:
         if cell.is_code and (found := _FORBIDDEN_IMPORT.search(cell.source)):
             notes.append(Note(NoteKind.FORBIDDEN_IMPORT, cell=cell.number, package=found[1]))
-    return Notebook(path, lab, cells, notes)
+    notebook = Notebook(path, lab, cells, notes)
+    notes += _reused_names(notebook)
+    return notebook
+
+
+def _reused_names(notebook: Notebook) -> list[Note]:
+    """A value that is set again below a check may be a correction, or a coincidence."""
+    own, notes = [cell for cell in notebook.own_cells() if cell.is_code], []
+    for name in notebook.lab.exercises:
+        if (answer := notebook.answer_cell(name)) not in own or answer is None:
+            continue
+        position = notebook.check_position(name)
+        before = {bound for cell in own if cell.number <= position for bound in cell.names}
+        for used in sorted(names_in(answer.source).reads & before):
+            again = re.compile(rf"^{used} *(:.*)?=(?!=)", re.MULTILINE)
+            if cell := next(
+                (c for c in own if c.number > position and again.search(c.source)), None
+            ):
+                notes.append(Note(NoteKind.NAME_REUSED, name=name, used=used, cell=cell.number))
+    return notes
 
 
 def _settle_answer(name: str, cells: list[Cell], lab: Lab) -> Note | None:
@@ -107,8 +168,8 @@ def _settle_answer(name: str, cells: list[Cell], lab: Lab) -> Note | None:
     stubs = [cell for cell in defining if was_released(lab.name, cell.source)]
     own = [cell for cell in defining if cell not in stubs]
     in_code, note = [cell for cell in own if cell.is_code], None
-    if len(in_code) > 1:
-        note = Note(NoteKind.DEFINED_AGAIN, name=name, count=len(in_code))
+    if (count := sum(not cell.only_stubs(name) for cell in in_code)) > 1:
+        note = Note(NoteKind.DEFINED_AGAIN, name=name, count=count)
     elif not own:
         return None
     elif not in_code:

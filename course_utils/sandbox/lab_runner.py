@@ -21,16 +21,20 @@ import torch
 
 from course_utils.files import WITHHELD
 from course_utils.forking import start_autograd_without_threads
+from course_utils.graphs.behaviour import mismatch
 from course_utils.harness.check import CellError
 from course_utils.harness.labs import VISIBLE, Lab, all_labs
 from course_utils.harness.outcomes import OUT_OF_MEMORY, Fault, Outcome, Status
 from course_utils.harness.running import PreparedCase, is_out_of_memory
 from course_utils.headless import headless
+from course_utils.sandbox import guard
 from course_utils.sandbox.confinement import Confinement
-from course_utils.sandbox.protocol import Job, Plan
+from course_utils.sandbox.protocol import Job, Plan, signer
 from course_utils.sandbox.shell import make_shell
 from course_utils.sandbox.side_effects import Shadowing, Snapshot
-from course_utils.torch_private import fresh_compiler, keep_compiler_files_in
+from course_utils.torch_private import fresh_compiler, keep_compiler_files_in, never_compile
+
+MAX_REASONS = 5
 
 
 @cache
@@ -54,6 +58,7 @@ class LabRunner:
         warm_up()
         lab = lab_with_cases(plan.cases, plan.lab)
         self._shell = make_shell()
+        self._shell.exercises = lab.exercises
         with headless():
             self._shell.load_cell(plan.setup).raise_error()
         self._cases = {
@@ -64,22 +69,26 @@ class LabRunner:
         }
         self._confinement = Confinement(lab.requires)
         self._snapshot = Snapshot()
+        self._unequal = torch.zeros(2), torch.ones(2)
+        self._guard = guard.private_copy().Guard(never_compile)
 
     @headless()
     def work(self, job: Job, scratch: str) -> None:
         """Do one job, and end the process."""
         replies, pid = os.dup(1), os.getpid()
-        write, dumps = os.write, json.dumps
+        write, dumps, sign = os.write, json.dumps, signer(job.key)
 
         def send(reply: dict[str, Any]) -> None:
             if os.getpid() != pid:  # the student's code forked, and this is the copy
                 os._exit(0)
-            write(replies, f"{dumps(reply)}\n".encode())
+            text = dumps(reply).encode()
+            write(replies, sign(text) + text + b"\n")
 
         try:
             send({"pid": pid, "gaps": self._enter_sandbox(job, scratch)})
-            for outcome in self._steps(job, scratch):
-                send(asdict(OUT_OF_MEMORY if _peak_bytes() > job.memory_bytes else outcome))
+            for outcome, tampering in self._steps(job, scratch):
+                outcome = OUT_OF_MEMORY if _peak_bytes() > job.memory_bytes else outcome
+                send(asdict(outcome) | {"tampering": tampering[:MAX_REASONS]})
         except Exception as error:
             send({"failure": _one_line(error)})
         finally:
@@ -99,17 +108,36 @@ class LabRunner:
         numpy.random.seed(0)
         return self._confinement.apply(Path(scratch), job.private, job.memory_bytes)
 
-    def _steps(self, job: Job, scratch: str) -> Iterator[Outcome]:
-        shadowing = Shadowing(self._shell.user_ns, {name for name, _ in self._cases})
-        for source, only_definitions in job.cells:
-            yield self._run_cell(source, only_definitions)
-            shadowing.note_definitions()
+    def _steps(self, job: Job, scratch: str) -> Iterator[tuple[Outcome, list[str]]]:
+        """Each step's outcome, and how the student's code has tampered with the judge in it."""
+        shadowing = Shadowing(self._shell.user_ns, job.checked_after)
+        own_guard, mend = self._guard, self._guard.mend  # as locals, out of a cell's reach
+        own_guard.start()
+        could_compare = True
+        for index, (source, only_definitions) in enumerate(job.cells):
+            outcome = self._run_cell(source, only_definitions)
+            tampering = mend()
+            if could_compare and not (could_compare := self._can_compare()):
+                tampering.append("makes torch take different tensors for equal")
+            shadowing.note_cell(index)
+            yield outcome, tampering
+        self._snapshot.restore_compiler()
         for name, case_id in job.cases:
             _reopen_output()
             self._snapshot.restore()
             os.chdir(scratch)
             with shadowing.undone_for(name):
-                yield self._cases[name, case_id].run(name, self._shell.user_ns)
+                own_guard.is_in_a_case = True
+                outcome = self._cases[name, case_id].run(name, self._shell.user_ns)
+                tampering = mend()
+                own_guard.is_in_a_case = False
+            yield outcome, tampering
+
+    def _can_compare(self) -> bool:
+        """A control that must fail, for what no seal covers, such as torch's own kernels."""
+        with contextlib.suppress(Exception):
+            return mismatch(*self._unequal) is not None
+        return True
 
     def _run_cell(self, source: str, only_definitions: bool) -> Outcome:
         _reopen_output()
@@ -176,8 +204,13 @@ def _one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0][:300]
 
 
-if __name__ == "__main__":
-    _job = pickle.load(sys.stdin.buffer)
+def main() -> None:
+    job = pickle.load(sys.stdin.buffer)
     with contextlib.redirect_stdout(sys.stderr):
-        _runner = LabRunner(_job.plan, only=_job.cases)
-    _runner.work(_job, scratch=sys.argv[1])
+        runner = LabRunner(job.plan, only=job.cases)
+    runner.work(job, scratch=sys.argv[1])
+
+
+if __name__ == "__main__":
+    # As `__main__`, this module's frames would pass for a notebook's.
+    importlib.import_module("course_utils.sandbox.lab_runner").main()

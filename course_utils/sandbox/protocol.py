@@ -1,10 +1,15 @@
 """What passes between the grader and the processes that run student code.
 
-A plan and a job go out as pickles. Replies come back as JSON, since student code can write them.
+A plan and a job go out as pickles. Replies come back as JSON, each signed and numbered, since
+student code can write to the same pipe.
 """
 
-from dataclasses import dataclass
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from enum import Enum
+from hashlib import blake2b
+from itertools import count
 
 from course_utils.harness.labs import VISIBLE
 
@@ -48,6 +53,14 @@ class Job:
     cases: list[tuple[str, str]]  # each one's exercise and id
     memory_bytes: int
     private: tuple[str, ...]
+    checked_after: dict[str, int] = field(default_factory=dict)  # by exercise, an index in `cells`
+    key: bytes = field(default_factory=secrets.token_bytes)
+
+
+def signer(key: bytes) -> Callable[[bytes], bytes]:
+    """Gives the signature of each reply in turn, so that none can be added, dropped or repeated."""
+    numbers, digest = count(), blake2b
+    return lambda reply: digest(b"%d %b" % (next(numbers), reply), key=key).hexdigest().encode()
 
 
 class Ending(Enum):
@@ -59,6 +72,7 @@ class Ending(Enum):
     DISMISSED = "was dismissed"
     OUT_OF_MEMORY = "used more memory than is allowed"
     OUT_OF_DISK = "wrote more to disk than is allowed"
+    FORGED = "wrote to the grader in the judge's name"
     GARBLED = "wrote nonsense to the grader"
 
 

@@ -29,6 +29,7 @@ class Run:
     outcomes: dict[str, dict[str, Outcome]]
     broken_cells: dict[int, Note] = field(default_factory=dict)
     gaps: list[str] = field(default_factory=list)  # what confinement could not prevent
+    tampering: dict[Step, list[str]] = field(default_factory=dict)  # for staff: what each step did
 
     @property
     def notes(self) -> list[Note]:
@@ -49,7 +50,8 @@ def plan_for(lab: str, trial: Trial, setup: str | None = None) -> Plan:
 def run_notebook(notebook: Notebook, trial: Trial, workers: Workers) -> Run:
     """Run the lab's set-up, the notebook's code cells, and then the cases."""
     cells = {cell.number: cell.source for cell in cells_to_run(notebook)}
-    run = Supervisor(plan_for(notebook.lab.name, trial), trial, workers).run(cells)
+    checked_after = {name: notebook.check_position(name) for name in notebook.lab.exercises}
+    run = Supervisor(plan_for(notebook.lab.name, trial), trial, workers).run(cells, checked_after)
     # An answer whose cell broke was attempted, although its name was never defined.
     for name, outcomes in run.outcomes.items():
         cell = notebook.answer_cell(name)
@@ -75,12 +77,17 @@ class Supervisor:
         self._killed_once: set[Step] = set()
         self._seconds = 0.0
 
-    def run(self, cells: dict[int, str]) -> Run:
+    def run(self, cells: dict[int, str], checked_after: dict[str, int] | None = None) -> Run:
+        """Cells are by number. `checked_after` has the number of each exercise's check."""
         self._cells = dict(cells)
         memory = int(self._trial.limits.memory_megabytes * 1e6)
         while cases := self._run.todo():
             sources = [(text, number in self._cut_down) for number, text in self._cells.items()]
-            job = Job(self._plan, sources, cases, memory, self._trial.private)
+            indices = {
+                name: sum(number <= last for number in self._cells) - 1
+                for name, last in (checked_after or {}).items()
+            }
+            job = Job(self._plan, sources, cases, memory, self._trial.private, indices)
             with self._workers.start(job) as replies:
                 self._wait_until_ready(replies)
                 self._follow([*self._cells, *cases], replies)
@@ -108,7 +115,10 @@ class Supervisor:
             start = time.monotonic()
             try:
                 seconds = limits.cell_seconds if isinstance(step, int) else limits.case_seconds
-                self._record(step, _as_outcome(replies.next(seconds)))
+                reply = replies.next(seconds)
+                if reasons := reply.get("tampering"):
+                    self._run.tampering[step] = [printable(str(each))[:200] for each in reasons]
+                self._record(step, _as_outcome(reply))
             except Stopped as stop:
                 self._record_stop(step, stop)
                 return
@@ -127,6 +137,8 @@ class Supervisor:
 
     def _record_stop(self, step: Step, stop: Stopped) -> None:
         status = Status.TIMEOUT if stop.ending is Ending.TIMED_OUT else Status.CRASHED
+        if stop.ending is Ending.FORGED:
+            self._run.tampering[step] = ["forges the judge's replies"]
         # The system kills processes when others have used up its memory. Such a step gets a retry.
         if stop.ending is Ending.KILLED and step not in self._killed_once:
             self._killed_once.add(step)

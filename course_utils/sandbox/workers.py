@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from course_utils.errors import CourseError
-from course_utils.sandbox.protocol import Ending, Job, Plan, Stopped
+from course_utils.sandbox.protocol import Ending, Job, Plan, Stopped, signer
 
 MAX_LINE_BYTES = 2**16
 MAX_SLOWDOWN = 10  # however busy the machine, a step gets at most this many times its limit
@@ -50,7 +50,8 @@ _SETTINGS = {
 class Replies:
     """One JSON object for each step. Student code shares the pipe, so nothing in it is trusted."""
 
-    def __init__(self, stream: IO[bytes]) -> None:
+    def __init__(self, stream: IO[bytes], key: bytes) -> None:
+        self._sign = signer(key)
         self.pid: int | None = None  # the worker's, once it has said so
         self._lines: queue.Queue[bytes] = queue.Queue(maxsize=10_000)
         self._reader = threading.Thread(target=self._read, args=(stream,), daemon=True)
@@ -60,12 +61,15 @@ class Replies:
         line = self._next_line(seconds)
         if not line:
             raise CourseError("One of the grader's own processes ended.")
+        signature, brace, rest = line.rstrip().partition(b"{")
         try:
-            reply = dict(json.loads(line))
+            reply = dict(json.loads(brace + rest))
         except (ValueError, TypeError, RecursionError):
             raise Stopped(Ending.GARBLED) from None
-        if "ended" in reply:
+        if "ended" in reply:  # from the reaper, which has no key. To forge it gains nothing
             raise Stopped(Ending.__members__.get(str(reply["ended"]), Ending.GARBLED))
+        if signature != self._sign(brace + rest):
+            raise Stopped(Ending.FORGED if "status" in reply else Ending.GARBLED)
         if "failure" in reply:
             raise CourseError(f"The grader failed: {reply['failure']}")
         return reply
@@ -135,7 +139,7 @@ class Workers:
                 if self._closed:
                     raise CourseError("The grader was stopped.")
                 lifeline, stream = self._fork(job.plan) if self.forks else self._spawn(stack)
-                replies = Replies(stream)
+                replies = Replies(stream, job.key)
                 self._running[replies] = lifeline
             stack.callback(self._running.pop, replies)
             stack.callback(_dismiss, replies, lifeline)

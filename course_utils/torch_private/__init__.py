@@ -3,8 +3,9 @@
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
@@ -21,8 +22,9 @@ from torch._C import DispatchKey
 from torch._C import _AutoDispatchBelowAutograd as below_autograd
 from torch._dispatch.python import enable_python_dispatcher, suspend_functionalization
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.eval_frame import _debug_get_cache_entry_list
+from torch._dynamo.eval_frame import _debug_get_cache_entry_list, set_code_exec_strategy
 from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._functorch.aot_autograd import aot_function, make_boxed_func
 from torch._functorch.partitioners import _extract_fwd_bwd_modules as extract_halves
 from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
@@ -101,6 +103,33 @@ def keep_compiler_files_in(folder: str) -> None:
     """Have Inductor write nowhere else. Where it puts precompiled headers is fixed on import."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
     torch._inductor.config.cpp_cache_precompile_headers = False
+
+
+def compiler_settings() -> Callable[[], None]:
+    """A function that puts the compiler's settings, other than Dynamo's, back as they are now."""
+    names = "_inductor.config", "_functorch.config", "fx.experimental._config", "compiler.config"
+    modules = [import_module(f"torch.{name}") for name in names]
+    saved = [(e, e.user_override.get()) for module in modules for e in module._config.values()]
+
+    def restore() -> None:
+        for entry, value in saved:
+            entry.user_override.set(value)
+
+    return restore
+
+
+def never_compile(function: Any) -> Any:
+    """Have Dynamo pass over the function's frames and all that they call, with no wrapper."""
+    skip = FrameAction.SKIP
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(skip, skip))
+    return function
+
+
+@contextmanager
+def as_plain_tensors() -> Iterator[None]:
+    """Run a block that no `__torch_function__` and no dispatch mode can see or alter."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
 
 
 def leave_all_modes() -> None:
