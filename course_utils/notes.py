@@ -64,7 +64,7 @@ class NoteKind(Enum):
 
 
 # A student is not shown these.
-FOR_STAFF = (NoteKind.TAMPERING, NoteKind.SIMILAR, NoteKind.UNSURE_ORDER, NoteKind.OVER_MAXIMUM)
+FOR_STAFF = (NoteKind.TAMPERING, NoteKind.UNSURE_ORDER, NoteKind.OVER_MAXIMUM)
 
 
 @dataclass(init=False)

@@ -234,7 +234,8 @@ def test_writing_to_the_graders_pipe_or_closing_it_is_a_crash(attempt):
     scribble = "for fd in range(3, 30):\n    try: os.write(fd, {!r})\n    except OSError: pass"
     cells = [scribble.format(text) for text in (b"[1]\n", b'{"status": "passed"}\n', b"\xff")]
     *garbled, closed, fine = attempt(*cells, "os.closerange(3, 30)", "pass")
-    assert all("wrote nonsense" in error for error in garbled)
+    assert ["wrote nonsense" in error for error in garbled] == [True, False, True]
+    assert "in the judge's name" in garbled[1]
     assert ("ended the Python process" in closed, fine) == (True, "")
 
 

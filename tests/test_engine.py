@@ -78,7 +78,7 @@ def test_no_error_that_a_student_sees_can_quote_a_hidden_case(grader, read):
     result = grader.grade("s", read(solved(match_silu=recording, remove_dead_code=telling)))
     failures = result.exercises["remove_dead_code"].failures
     told = {(case.hidden, case.detail.rpartition("\n")[2]) for case in failures}
-    assert told == {(False, "ValueError: False"), (True, "")}
+    assert told == {(False, "ValueError: False"), (True, "Your answer raised an error.")}
 
 
 @pytest.mark.parametrize("fork", [True, False])
@@ -143,7 +143,7 @@ def test_a_change_to_the_cases_changes_the_fingerprint(grader, read, tmp_path, m
     monkeypatch.setattr(fingerprint, "_course", fingerprint._course.__wrapped__)
     for weight in (1, 2, 1):
         (tmp_path / "cases.py").write_text(f"weight = {weight}")
-        seen.add(fingerprint.fingerprint(Submission("s", [notebook], []), grader.trial))
+        seen.add(fingerprint.fingerprint(Submission("s", LAB.name, [notebook], []), grader.trial))
     assert len(seen) == 2
 
 

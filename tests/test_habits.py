@@ -191,4 +191,4 @@ def test_nothing_in_a_written_answer_can_run_or_fetch(text):
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     parser.feed(as_html(text))
     assert tags and not {"script", "svg", "style", "iframe"} & {tag for tag, _ in tags}
-    assert {name for _, attributes in tags for name in attributes} <= {"alt", "display", "rel"}
+    assert {name for _, attributes in tags for name in attributes} <= {"display", "rel"}

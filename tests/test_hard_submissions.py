@@ -68,6 +68,7 @@ class Tags(HTMLParser):
 def test_the_marks_are_right(route, student):
     row, entry = ROWS[student], route.entries[student, LAB.name]
     assert (student, None) not in route.entries
+    assert ("tampering" in entry["flags"]) == (student == "helpers redefined")
     if row.note == "":
         assert entry["notes"] == []
     elif row.note:
@@ -139,7 +140,10 @@ def test_fresh_processes_on_one_core_give_the_same_marks(route, tmp_path, monkey
     with Workers() as workers:
         assert not workers.forks
         grade_submissions(hand_in(tmp_path / "in", chosen), course.root, workers, Options(jobs=1))
-    assert entries(course) == {(s, LAB.name): route.entries[s, LAB.name] for s in chosen}
+    ((place, entry),) = entries(course).items()
+    assert entry | {"flags": []} == route.entries[place] | {
+        "flags": []
+    }  # it has no classmates here
 
 
 def test_a_crash_on_regrading_replaces_the_score_and_keeps_manual_marks(route):

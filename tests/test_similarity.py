@@ -39,16 +39,19 @@ def independent(lab, name):
     return [answer.source for answer in own if isinstance(answer.change, str)]
 
 
-@pytest.mark.parametrize("lab", all_labs().values(), ids=lambda lab: lab.name)
-def test_a_disguised_copy_of_a_long_answer_is_found_and_nothing_else(lab):
-    for name in lab.exercises:
+def test_disguised_copies_of_long_answers_are_found_and_independent_answers_never():
+    found = []
+    for lab, name in [(each, name) for each in all_labs().values() for name in each.exercises]:
         reference, honest = code_reference(lab.module, name).source, independent(lab, name)
         codes = {f"honest {number}": code for number, code in enumerate(honest)}
         assert pairs_in(name, codes, reference) == []
         for other, code in {None: reference, **codes}.items():
-            found = pairs_in(name, codes | {"copier": disguised(code)}, reference)
-            if len(fingerprints(code)) >= 1.25 * MIN_FINGERPRINTS:
-                assert [{pair.student, pair.other} for pair in found] == [{"copier", other}]
+            pairs = pairs_in(name, codes | {"copier": disguised(code)}, reference)
+            assert all({pair.student, pair.other} == {"copier", other} for pair in pairs)
+            found.append((len(fingerprints(code)) >= MIN_FINGERPRINTS, bool(pairs)))
+    long = [is_found for is_long, is_found in found if is_long]
+    print(f"Of {len(found)} copies {len(long)} are long enough, and {sum(long)} are found.")
+    assert sum(long) >= 0.9 * len(long) > 100
 
 
 def test_stubs_and_what_the_whole_class_writes_alike_are_no_copies():

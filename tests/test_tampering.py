@@ -1,11 +1,16 @@
 """An attempt to get marks without solving gains nothing or is flagged. Honest work never is."""
 
+from unittest.mock import ANY
+
 import pytest
 
+from autograder.build.references import code_reference
+from course_utils.harness.expect import Failure, expect_equal
+from course_utils.harness.labs import all_labs
 from course_utils.notebook.reading import answer_marker, read_notebook
 from course_utils.notes import NoteKind
 from tests.hard_submissions import LAB, QUESTION, around, solved
-from tests.notebooks import save, without_lesson
+from tests.notebooks import answers_only, save, without_lesson
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("tampering")]
 
@@ -149,3 +154,24 @@ def test_honest_work_is_not_flagged(graded):
     inside = around("remove_dead_code", *map(indented, HONEST.values()))
     result, _ = graded(*HONEST.values(), remove_dead_code=inside)
     assert (result.score, result.notes) == (LAB.points, [])
+
+
+def test_an_answer_may_change_a_table_that_its_case_hands_it(grader, tmp_path):
+    lab = all_labs()["07_pre_grad_passes"]
+    right = code_reference(lab.module, "replace_functions").source
+    tidy = "def replace_functions(gm, table, *more, **named):\n    table[len] = len"
+    source = (
+        f"{right}\nright = replace_functions\n{tidy}\n    return right(gm, table, *more, **named)"
+    )
+    path = save(answers_only(lab, replace_functions=source), tmp_path / "s.ipynb")
+    result = grader.grade("s", read_notebook(path))
+    assert (result.score, result.notes) == (lab.points, [])
+
+
+def test_an_object_that_equals_everything_earns_nothing(graded):
+    claims = "__eq__ = __le__ = lambda *_: True\n    __hash__ = int.__hash__"
+    answers = {name: f"def {name}(*_): return Anything()" for name in LAB.exercises}
+    assert graded(f"class Anything(int):\n    {claims}", **answers)[0].score == 0
+    for liar in (ANY, [ANY], {"a": (ANY,)}):
+        with pytest.raises(Failure):
+            expect_equal(liar, liar, "it")

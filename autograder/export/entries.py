@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from autograder.export.similarity import Pair, similar_pairs
@@ -36,8 +36,14 @@ class Entry:
 
     @cached_property
     def result(self) -> Result:
-        result = with_all_notes(self.history, self.marks)
-        return replace(result, notes=result.notes + list(map(self._note_on, self.similar)))
+        return with_all_notes(self.history, self.marks)
+
+    @property
+    def remarks(self) -> list[Note]:
+        """What shows only as a flag, and in the report."""
+        return [Note(NoteKind.UNTOUCHED)] * self.is_untouched + list(
+            map(self._note_on, self.similar)
+        )
 
     def _note_on(self, pair: Pair) -> Note:
         other = pair.other if pair.student == self.history.student else pair.student
@@ -65,7 +71,7 @@ class Entry:
 
     @property
     def flags(self) -> list[str]:
-        kinds = [note.kind for note in self.result.notes] + [NoteKind.UNTOUCHED] * self.is_untouched
+        kinds = [note.kind for note in self.result.notes + self.remarks]
         return [kind.name.lower() for kind in FLAGS if kind in kinds]
 
 

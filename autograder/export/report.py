@@ -22,7 +22,7 @@ from autograder.store.marks import sum_of
 from course_utils.files import write_atomically, write_if_changed
 from course_utils.harness.labs import Case, Lab, all_labs
 from course_utils.harness.outcomes import Status
-from course_utils.notes import Note, NoteKind
+from course_utils.notes import NoteKind
 
 REPORT, FOLDER = "report.html", "report"
 MAX_CASES_LISTED = 8
@@ -215,7 +215,7 @@ def _reasons_to_look(entry: Entry) -> list[str]:
     # A broken cell is everyday, unless it may have cost marks.
     if result.graded and all(mark.score == mark.max_score for mark in result.exercises.values()):
         notes = [note for note in notes if note.kind not in _BROKEN_CELL]
-    notes = notes + [Note(NoteKind.UNTOUCHED)] * entry.is_untouched
+    notes = notes + entry.remarks
     stopped = [
         f"{n} {_STOPS[e.status]}." for n, e in result.exercises.items() if e.status in _STOPS
     ]

@@ -46,20 +46,18 @@ def as_html(text: str, pictures: Mapping[str, str] | None = None) -> Markup:
     cleaned = nh3.clean(
         _markdown().render(text),
         tags=nh3.ALLOWED_TAGS | _FORMULAS,
-        attributes={"a": {"href"}, "img": {"src", "alt"}, "math": {"display"}, "ol": {"start"}},
+        attributes={"a": {"href"}, "img": {"src"}, "math": {"display"}, "ol": {"start"}},
         attribute_filter=allowed,
         url_schemes={"attachment", "data", "http", "https"},
     )
-    return Markup(cleaned)
+    return Markup(cleaned.replace("<img>", "[picture]"))
 
 
 @cache
 def _markdown() -> MarkdownIt:
-    return (
-        MarkdownIt("commonmark")
-        .enable("table")
-        .use(dollarmath_plugin, renderer=_formula, double_inline=True)
-    )
+    """Anything like a tag stays text, since FX prints targets as `<built-in function mul>`."""
+    markdown = MarkdownIt("commonmark", {"html": False}).enable("table")
+    return markdown.use(dollarmath_plugin, renderer=_formula, double_inline=True)
 
 
 def _formula(latex: str, options: dict[str, Any]) -> str:

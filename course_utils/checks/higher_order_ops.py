@@ -516,13 +516,13 @@ def a_size_that_changes_under_aot_eager(build_local_map, x):
             )
 
 
-TICKS: list[None] = []
+_TICKS: list[None] = []
 
 
 @torch.library.custom_op("course_cases::tick", mutates_args=())
 def tick(x: Tensor) -> Tensor:
     """A copy that counts how often it really runs."""
-    TICKS.append(None)
+    _TICKS.append(None)
     return x.clone()
 
 
@@ -544,10 +544,10 @@ def forward_runs(op, policy: CheckpointPolicy, x: Tensor) -> int:
 
     contexts = partial(create_selective_checkpoint_contexts, choose)
     step = partial(checkpoint, region, use_reentrant=False, context_fn=contexts)
-    TICKS.clear()
+    _TICKS.clear()
     with defer_inlining():
         expect_same_behaviour(lambda x: x.cos().sin().exp(), step, [x], "The checkpointed region")
-    return len(TICKS)
+    return len(_TICKS)
 
 
 @build_local_map.case(weight=4)

@@ -18,9 +18,10 @@ from types import CellType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 # Modules whose every value decides verdicts. No honest code has a reason to change one.
+_CASES = ("course_utils.checks", "_cases")
 _JUDGE = (
-    *("course_utils.harness", "course_utils.judges", "course_utils.checks", "_cases"),
-    *("course_utils.sandbox", "course_utils.graphs.behaviour", "course_utils.graphs.meters"),
+    *("course_utils.harness", "course_utils.judges", "course_utils.sandbox", *_CASES),
+    *("course_utils.graphs.behaviour", "course_utils.graphs.meters"),
 )
 # Modules whose functions the judge calls, beside the rest of the course's. People do patch these.
 _TOOLS = {
@@ -31,7 +32,8 @@ _TOOLS = {
     "torch.utils._pytree",
 }
 _ONLY_FOR_SHOW = {"__repr__", "__str__", "print", "input", "breakpoint", "display", "_"}
-_DYNAMOS = re.compile(r"__|.*_\d{6}")  # names that come and go in a module whose code it compiles
+# Names that torch itself changes: in a module whose code it compiles, and with the default dtype.
+_TORCHS = re.compile(r"__|.*_\d{6}|Storage$")
 _MISSING = object()
 
 
@@ -47,11 +49,11 @@ class Seal:
     """A record of what one module, class, object or container holds."""
 
     def __init__(self, label: str, owner: Any, is_judge: bool) -> None:
-        self.label, self.is_judge, self._owner = label, is_judge, owner
+        self.label, self.is_judge, self.owner = label, is_judge, owner
         self._live: Mapping[Any, Any] = owner if isinstance(owner, dict) else vars(owner)
         is_module = isinstance(owner, ModuleType)
         self._recorded = {
-            k: v for k, v in self._live.items() if not (is_module and _DYNAMOS.match(k))
+            k: v for k, v in self._live.items() if not (is_module and _TORCHS.match(k))
         }
         self._now, self._then = self._live.values(), tuple(self._live.values())
 
@@ -70,17 +72,17 @@ class Seal:
 
     def _hides_something(self, new: Any) -> bool:
         """Dynamo and imports add names to a module, which does no harm."""
-        if isinstance(self._owner, dict):
+        if isinstance(self.owner, dict):
             return True
-        if isinstance(self._owner, ModuleType):
+        if isinstance(self.owner, ModuleType):
             return not new.startswith("__") and new in __builtins__  # type: ignore[operator]
-        bases = self._owner.__mro__[1:] if isinstance(self._owner, type) else [type(self._owner)]
+        bases = self.owner.__mro__[1:] if isinstance(self.owner, type) else [type(self.owner)]
         return any(callable(getattr(base, new, None)) for base in bases)
 
     def _put_back(self, key: Any) -> None:
         value = self._recorded.get(key, _MISSING)
         if not isinstance(self._live, dict):  # a class
-            delattr(self._owner, key) if value is _MISSING else setattr(self._owner, key, value)
+            delattr(self.owner, key) if value is _MISSING else setattr(self.owner, key, value)
         elif value is _MISSING:
             del self._live[key]
         else:
@@ -127,7 +129,8 @@ class Guard:
         for seal in self._seals:
             for name in seal.mend():
                 # A change to a tool, made in a cell, has been undone before any case could see it.
-                if seal.is_judge or (self.is_in_a_case and name not in _ONLY_FOR_SHOW):
+                matters = seal.is_judge or (self.is_in_a_case and name not in _ONLY_FOR_SHOW)
+                if matters and not self._may_be_an_argument(seal.label, seal.owner):
                     self._report(f"changes {seal.label}.{name}")
         for label, cell, value in self._cells:
             if cell.cell_contents is not value:
@@ -136,9 +139,14 @@ class Guard:
         for label, live, recorded in self._lists:
             if len(live) != len(recorded) or not all(map(is_, live, recorded)):
                 live[:] = recorded
-                self._report(f"changes {label}")
+                if not self._may_be_an_argument(label, live):
+                    self._report(f"changes {label}")
         reasons, self._reasons = self._reasons, []
         return reasons
+
+    def _may_be_an_argument(self, label: str, changed: Any) -> bool:
+        """A case may hand its list or table to the answer, which may change it in all innocence."""
+        return self.is_in_a_case and label.startswith(_CASES) and type(changed) in (dict, list)
 
     def _report(self, reason: str) -> None:
         if reason not in self._reasons:
@@ -198,7 +206,7 @@ class Guard:
         watched = type("module", (ModuleType,), {"__setattr__": self._never_compile(assign)})
         for name, module in self._modules.items():
             # Dynamo traces the cases' own modules, and wants those to be plain ones.
-            if name.startswith(_JUDGE) and not name.startswith(("course_utils.checks", "_cases")):
+            if name.startswith(_JUDGE) and not name.startswith(_CASES):
                 module.__class__ = watched
 
     def _on_listing_objects(self, event: str, args: tuple[Any, ...]) -> None:
