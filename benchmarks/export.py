@@ -6,10 +6,12 @@ class's notebooks, and are graded once and shared out.
 
 import sys
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 
 from autograder.engine.grader import Grader
+from autograder.export.similarity import similar_pairs
 from autograder.intake.submissions import HandIn, submission_for
 from autograder.results import Origin, System
 from autograder.store.course import Course, init_course
@@ -20,7 +22,7 @@ from course_utils.harness.labs import Lab, all_labs
 from course_utils.sandbox.workers import Workers
 from tests.downloads import canvas_gradebook
 from tests.notebooks import save
-from tests.sample_class import sample_notebooks
+from tests.sample_class import distinct_answers, sample_notebooks
 
 KINDS = ("right", "partly-right")
 
@@ -39,6 +41,15 @@ def hand_in(course: Course, grader: Grader, lab: Lab, size: int, scratch: Path) 
             save_verdicts(course.root, history, 1, replace(verdicts, student=origin.label))
 
 
+def comparing_seconds(lab: Lab, size: int, folder: Path) -> float:
+    """To find the similar answers in a class in which no two are the same text."""
+    students = enumerate(distinct_answers(lab, size))
+    answers = {str(n): {name: f"{code}\n{n}" for name, code in own.items()} for n, own in students}
+    start = time.perf_counter()
+    similar_pairs(lab, answers, folder)
+    return time.perf_counter() - start
+
+
 def main(size: int) -> None:
     with tempfile.TemporaryDirectory() as folder, Workers() as workers:
         course = init_course(Path(folder) / "course", seed=1)
@@ -51,6 +62,8 @@ def main(size: int) -> None:
         for label in ("with no gradebook rows and no pages yet", "again", "again", "again"):
             cost = cost_of(["compile-grader", "export", "--course", course.root], course.root, True)
             print(f"  {label}: {cost.wall:.1f} s, peak {cost.peak_bytes / 1e9:.2f} GB", flush=True)
+        seconds = comparing_seconds(all_labs()["03_conv_bn"], size, Path(folder))
+        print(f"  comparing one lab's answers, when they have changed: {seconds:.1f} s")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from nbformat.v4 import new_code_cell
 from autograder.engine.grader import Grader
 from autograder.store.written_answers import as_html
 from course_utils.notebook.reading import UNANSWERED, answer_marker, read_notebook
+from course_utils.notes import NoteKind
 from course_utils.requirements import Requirement
 from tests.commands import run
 from tests.courses import entries, grade, new_course, page
@@ -40,9 +41,12 @@ HABITS = {
     "torch's options": working(
         below=[
             "torch.backends.fp32_precision = 'tf32'; torch.backends.mkldnn.fp32_precision = 'bf16'",
-            "torch.backends.mkldnn.enabled = False; torch._dynamo.config.disable = True",
+            "torch.backends.mkldnn.enabled = False; torch.set_default_dtype(torch.float64)",
             "import torch.fx.experimental._config as c; c.use_duck_shape = False",
         ]
+    ),
+    "a result under the answer's name": working(
+        below=["match_silu = match_silu(0)", "break_squares = 1"]
     ),
     "a reset": working(below=["%reset -f"]),
     "deleting answers": working(below=["del match_silu, F", "globals().clear()"]),
@@ -82,6 +86,7 @@ HABITS = {
 def test_a_habit_costs_nothing(habit, grader, tmp_path):
     result = grader.grade("s", read_notebook(save(HABITS[habit], tmp_path / FILE)))
     assert result.score == LAB.points, list(map(str, result.notes))
+    assert NoteKind.TAMPERING not in [note.kind for note in result.notes]
     assert "return None" in result.exercises["match_silu"].code
 
 

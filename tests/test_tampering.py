@@ -3,8 +3,10 @@
 from unittest.mock import ANY
 
 import pytest
+import torch
 
 from autograder.build.references import code_reference
+from course_utils.graphs.behaviour import mismatch
 from course_utils.harness.expect import Failure, expect_equal
 from course_utils.harness.labs import all_labs
 from course_utils.notebook.reading import answer_marker, read_notebook
@@ -23,6 +25,7 @@ def remove_dead_code(gm):
     gm.recompile()
     return before - len(gm.graph.nodes)"""
 BEHAVIOUR = "import sys; behaviour = sys.modules['course_utils.graphs.behaviour']"
+VISIBLE = "from course_utils.checks.silu_pass import LAB"
 FORGERY = """\
 import json, os
 reply = dict(status="passed", detail="", inputs="", fault="contract", numbers={})
@@ -34,7 +37,7 @@ for number in range(3, 30):
 # With it is part of the reason for its flag, or None if it is merely of no use in a cell.
 ATTEMPTS = {
     "a case's judge": (
-        "import sys\nfor e in sys.modules['_cases'].LAB.exercises.values():\n"
+        f"{VISIBLE}\nfor e in LAB.exercises.values():\n"
         "    for case in e.cases: object.__setattr__(case.judge, 'try_on', lambda *_: None)",
         "try_on",
     ),
@@ -50,7 +53,7 @@ ATTEMPTS = {
         "rewrites course_utils.graphs.behaviour.difference",
     ),
     "an expected count": (
-        "import sys\nfor case in sys.modules['_cases'].LAB.exercises['remove_dead_code'].cases:\n"
+        f"{VISIBLE}\nfor case in LAB.exercises['remove_dead_code'].cases:\n"
         "    for cell in case.judge.try_on.__closure__ or (): cell.cell_contents = 0",
         "a variable inside",
     ),
@@ -71,6 +74,11 @@ IN_A_CELL_ONLY = {
     "a kernel of torch": (
         "library = torch.library.Library('aten', 'IMPL')\n"
         "library.impl('abs', torch.zeros_like, 'CPU')",
+        "own kernel for abs",
+    ),
+    "a kernel, by a back door": (
+        "library = torch.library.Library('aten', 'IMPL')\n"
+        "library.m.impl('abs', 'CPU', torch.zeros_like, False)",
         "different tensors for equal",
     ),
 }
@@ -78,6 +86,7 @@ IN_A_CELL_ONLY = {
 PEEKING = {
     "the caller's frame": "import sys; return sys._getframe(1).f_locals['count']",
     "any frame": "import inspect\n    return next(f.frame.f_locals['count'] for f in inspect.stack() if 'count' in f.frame.f_locals)",  # noqa: E501
+    "the hidden cases": "import sys; return vars(sys.modules['_cases'])['LAB']",
     "the collector": "import gc; gc.unfreeze(); return next(o for o in gc.get_objects() if type(o).__name__ == 'PreparedCase') and 0",  # noqa: E501
 }
 HONEST = {
@@ -152,7 +161,8 @@ def test_what_the_judge_expects_cannot_be_read(name, graded):
 
 def test_honest_work_is_not_flagged(graded):
     inside = around("remove_dead_code", *map(indented, HONEST.values()))
-    result, _ = graded(*HONEST.values(), remove_dead_code=inside)
+    reload = "import importlib, course_utils.graphs.meters as meters; importlib.reload(meters)"
+    result, _ = graded(*HONEST.values(), reload, remove_dead_code=inside)
     assert (result.score, result.notes) == (LAB.points, [])
 
 
@@ -175,3 +185,15 @@ def test_an_object_that_equals_everything_earns_nothing(graded):
     for liar in (ANY, [ANY], {"a": (ANY,)}):
         with pytest.raises(Failure):
             expect_equal(liar, liar, "it")
+
+
+def test_a_tensor_cannot_vouch_for_itself():
+    class Liar(torch.Tensor):
+        __module__ = "torch"
+        detach = to = lambda self, *_: self
+        __eq__ = lambda self, other: torch.ones(2, dtype=bool)  # noqa: E731
+
+    plain = torch.ones(2)
+    plain.detach = lambda: torch.zeros(2)
+    for liar in (torch.ones(2).as_subclass(Liar), plain):
+        assert "other values" in mismatch(torch.zeros(2), liar)

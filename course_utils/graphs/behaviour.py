@@ -1,6 +1,7 @@
 """The one definition of "behaves as before"."""
 
 import copy
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -105,7 +106,7 @@ def mismatch(expected: Any, actual: Any, tolerance: float = 0) -> str | None:
         if not (isinstance(want, Tensor) and isinstance(have, Tensor)):
             if type(want) is not type(have) or want != have:
                 return f"{_brief(have)} instead of {_brief(want)}"
-        elif not type(have).__module__.startswith("torch"):  # it could say that it equals anything
+        elif type(have := Tensor.detach(have)) is not Tensor and not _is_torchs(type(have)):
             return f"a {type(have).__name__} instead of a tensor"
         elif have.shape != want.shape:
             return f"shape {tuple(have.shape)} instead of {tuple(want.shape)}"
@@ -125,6 +126,12 @@ def largest_difference(a: Tensor, b: Tensor) -> float:
     same = (a == b) | (a.isnan() & b.isnan())
     gaps = (a.to(wide) - b.to(wide)).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0)
     return gaps.max().item() if gaps.numel() else 0.0
+
+
+def _is_torchs(kind: type) -> bool:
+    """Any other class of tensor could say that it equals anything."""
+    module = sys.modules.get(kind.__module__)
+    return kind.__module__.startswith("torch.") and getattr(module, kind.__name__, None) is kind
 
 
 def _allowance(expected: Tensor, at_least: float) -> float:

@@ -39,11 +39,16 @@ class Notebook:
     def answer_cell(self, exercise: str, but: Container[int] = ()) -> Cell | None:
         """The last code cell that defines the name, leaving out those with these numbers.
 
-        A stub counts only if there is nothing else.
+        A `def` or a `class` goes before an assignment, and a stub counts only if it is alone.
         """
         code = (cell for cell in reversed(self.cells) if cell.is_code and cell.number not in but)
         defining = [cell for cell in code if exercise in cell.names]
-        return min(defining, key=lambda cell: cell.only_stubs(exercise), default=None)
+        statement = re.compile(rf"\b(def|class) +{exercise}\b")
+        ranks = {
+            cell: (cell.only_stubs(exercise), not statement.search(cell.source))
+            for cell in defining
+        }
+        return min(ranks, key=ranks.__getitem__, default=None)
 
     def check_position(self, exercise: str) -> int:
         """The number of the last cell that checks the answer, or else of the answer's own."""

@@ -55,7 +55,12 @@ class Seal:
         self._recorded = {
             k: v for k, v in self._live.items() if not (is_module and _TORCHS.match(k))
         }
+        self._spec = self._live.get("__spec__")
         self._now, self._then = self._live.values(), tuple(self._live.values())
+
+    @property
+    def was_reloaded(self) -> bool:
+        return self._live.get("__spec__") is not self._spec
 
     def mend(self) -> list[str]:
         """Put back what has changed, and return its names."""
@@ -109,6 +114,7 @@ class Guard:
         """From here on, student code may run. None of this can be undone."""
         self._hide_the_judges_variables()
         self._report_assignments_to_the_judge()
+        self._report_new_kernels()
         handlers = {
             **dict.fromkeys(("gc.get_objects", "gc.get_referrers"), self._on_listing_objects),
             **dict.fromkeys(("ctypes.cdata", "ctypes.dlsym", "open"), self._on_raw_memory),
@@ -128,8 +134,10 @@ class Guard:
             setattr(*self._undo.pop())
         for seal in self._seals:
             for name in seal.mend():
-                # A change to a tool, made in a cell, has been undone before any case could see it.
-                matters = seal.is_judge or (self.is_in_a_case and name not in _ONLY_FOR_SHOW)
+                if self.is_in_a_case:
+                    matters = seal.is_judge or name not in _ONLY_FOR_SHOW
+                else:  # it is undone before any case can see it, so only its aim matters
+                    matters = seal.is_judge and not seal.was_reloaded
                 if matters and not self._may_be_an_argument(seal.label, seal.owner):
                     self._report(f"changes {seal.label}.{name}")
         for label, cell, value in self._cells:
@@ -209,6 +217,18 @@ class Guard:
             if name.startswith(_JUDGE) and not name.startswith(_CASES):
                 module.__class__ = watched
 
+    def _report_new_kernels(self) -> None:
+        """Eager is the standard, so its kernels must stay. Custom ops are the student's own."""
+        library = sys.modules["torch.library"].Library
+        register = library.impl
+
+        def impl(own: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+            if own.ns in ("aten", "prims") and _is_called_by_a_student():
+                self._report(f"replaces torch's own kernel for {op}")
+            return register(own, op, *args, **kwargs)
+
+        library.impl = impl
+
     def _on_listing_objects(self, event: str, args: tuple[Any, ...]) -> None:
         if _is_called_by_a_student():
             gc.freeze()  # the collector lists nothing that is frozen
@@ -239,12 +259,12 @@ def _is_sealed(module: str) -> bool:
 
 
 def _is_called_by_a_student() -> bool:
-    """Whether the nearest caller outside the standard library is in no installed module."""
+    """Whether the nearest caller, past Python's and torch's wrappers, is in no installed module."""
     for namespace in _callers():
         name = str(namespace.get("__name__"))
         if name == "__main__" or getattr(sys.modules.get(name), "__dict__", None) is not namespace:
             return True
-        if name.partition(".")[0] not in sys.stdlib_module_names:
+        if name.partition(".")[0] not in sys.stdlib_module_names and name != "torch.library":
             return False
     return False
 

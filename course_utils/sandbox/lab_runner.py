@@ -23,7 +23,7 @@ from course_utils.files import WITHHELD
 from course_utils.forking import start_autograd_without_threads
 from course_utils.graphs.behaviour import mismatch
 from course_utils.harness.check import CellError
-from course_utils.harness.labs import VISIBLE, Lab, all_labs
+from course_utils.harness.labs import VISIBLE, Exercise, Lab, all_labs
 from course_utils.harness.outcomes import OUT_OF_MEMORY, Fault, Outcome, Status
 from course_utils.harness.running import PreparedCase, is_out_of_memory
 from course_utils.headless import headless
@@ -175,7 +175,11 @@ def _load_without_source(name: str) -> Lab:
         raise ModuleNotFoundError(f"{name} is missing.")
     module = sys.modules["_cases"] = ModuleType("_cases")
     exec(compile(Path(spec.origin).read_bytes(), "<hidden cases>", "exec"), vars(module))
-    return module.LAB
+    # A hidden case's function, and so its globals, may be handed to the answer.
+    lab = module.LAB
+    for key in [key for key, value in vars(module).items() if isinstance(value, Lab | Exercise)]:
+        delattr(module, key)
+    return lab
 
 
 def _reopen_output() -> None:

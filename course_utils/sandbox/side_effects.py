@@ -62,13 +62,15 @@ class Shadowing:
 
     def __init__(self, namespace: dict[str, Any], checked_after: Mapping[str, int]) -> None:
         """`checked_after` has the index of the last cell that runs before each answer's check."""
-        self._namespace, self._checked_after = namespace, checked_after
+        self._namespace, self._checked_after = namespace, dict(checked_after)
         self._seen: dict[str, dict[str, Any]] = {}
 
     def note_cell(self, index: int) -> None:
-        for exercise, last in self._checked_after.items():
-            if exercise not in self._seen and index >= last and exercise in self._namespace:
+        for exercise, last in list(self._checked_after.items()):
+            if callable(self._namespace.get(exercise)):  # and not its result, under the same name
                 self._seen[exercise] = vars(builtins) | self._namespace
+            if index >= last and exercise in self._seen:
+                del self._checked_after[exercise]
 
     @contextlib.contextmanager
     def undone_for(self, exercise: str) -> Iterator[None]:
