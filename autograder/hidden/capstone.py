@@ -173,6 +173,12 @@ def times_from_the_seed(measure, x):
     expect_equal(Bench(**seconds).time(measure, x, rounds=7), expected, "the times")
 
 
+@time_fairly.like(visible.a_lucky_call_and_a_slow_one)
+def a_first_call_that_is_the_quickest(measure, x):
+    found = Bench(a=[1, 9, 3, 40, 5], b=[2, 8, 8, 8, 64]).time(measure, x, rounds=4)
+    expect_equal(found, {"a": (1, 7), "b": (2, 8)}, "the times")
+
+
 @time_fairly.like(visible.a_fast_candidate_that_is_wrong)
 def a_wrong_one_in_the_middle(measure, x):
     bench = Bench(first=[1] * 9)

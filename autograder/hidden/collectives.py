@@ -91,6 +91,12 @@ def two_in_a_row_with_odd_rows(x, matrix):
     return all_reduce(all_reduce(x @ matrix).sin() @ matrix.t())
 
 
+@fuse_matmul_all_reduce.like(visible.a_product_and_its_sum, fuses(2, mm=0, all_reduce=0))
+def two_side_by_side(x, y, matrix):
+    first, second = x @ matrix, y @ matrix
+    return all_reduce(second) * all_reduce(first)
+
+
 @fuse_matmul_all_reduce.like(visible.a_maximum_or_a_product_with_a_bias)
 def a_product_is_gathered_or_transposed(x, matrix):
     return all_gather(x @ matrix, 2), all_reduce((x @ matrix.t()).t().contiguous())

@@ -11,13 +11,14 @@ from course_utils.checks.kernels import (
     absorb_in_turn,
     any_lengths,
     attend,
+    compiled_with,
     expect_few_loads,
     gelu_call,
     gelu_launch,
     run_cell,
     sequences,
 )
-from course_utils.harness.expect import expect
+from course_utils.harness.expect import expect, expect_close, expect_equal
 from course_utils.harness.inputs import wide
 
 LAB = visible.LAB.copy()
@@ -55,7 +56,22 @@ def sums_that_stay_apart(x, w, b):
     return torch.bmm((y.view(2, 8, 16) @ w + b), w.view(2, 16, 8)) + b[:8]
 
 
-hook.again(visible.the_pass_runs_inside_inductor, visible.settings_count_but_not_their_order)
+hook.again(visible.settings_count_but_not_their_order)
+
+
+@hook.like(visible.the_pass_runs_inside_inductor)
+def two_settings_reach_the_pass(Hook, x, w, b):
+    a_hook = Hook(run_cell(SCALING), shift=1, factor=4)
+    expect_close(compiled_with(a_hook, F.linear, x, w, b), 4 * x @ w.T + 2 * b, "The result")
+    expect_equal(a_hook.rewrites, 1, "rewrites")
+
+
+@hook.like(visible.an_edit_is_seen_and_a_rerun_is_cached)
+def another_setting_misses_the_cache(Hook, x, w, b):
+    a_pass = run_cell(SCALING)
+    for factor in (2, 5):
+        result = compiled_with(Hook(a_pass, factor=factor), F.linear, x, w, b)
+        expect_close(result, factor * x @ w.T + b, "The result")
 
 
 @hook.like(visible.an_edit_is_seen_and_a_rerun_is_cached, visible.ON_ITS_OWN)
@@ -88,8 +104,20 @@ def tall_tiles(kernel, x, bias):
     expect(run.loads["x_ptr"].max() == 1 and run.loads["bias_ptr"].max() <= 2, "Too many loads.")
 
 
-gelu_op.again(visible.operands_that_are_views, visible.other_ranks, visible.no_elements)
-gelu_op.again(visible.a_bias_that_does_not_fit)
+gelu_op.again(visible.no_elements, visible.a_bias_that_does_not_fit)
+
+
+@gelu_op.like(visible.operands_that_are_views, x=wide(12, 6), bias=wide(4, 3))
+def slices_and_a_column_for_a_bias(op, x, bias):
+    for view in (x[::3, :4], x[:4].T, x.view(3, 4, 6)[..., :4]):
+        run = gelu_call(op, view, bias[:, 1])
+        expect(run.arguments["x_ptr"].data_ptr() == x.data_ptr(), "x was copied.")
+
+
+@gelu_op.like(visible.other_ranks, x=wide(2, 3, 2, 5), bias=wide(5))
+def four_dimensions_and_one(op, x, bias):
+    gelu_call(op, x.transpose(0, 2), bias)
+    gelu_call(op, x[1, 2, 0], bias)
 
 
 @gelu_op.like(visible.a_batch_of_sequences, x=wide(2, 2, 8, 129), bias=wide(129))

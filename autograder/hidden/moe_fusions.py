@@ -26,6 +26,11 @@ def four_pieces_of_which_one_is_empty(x):
     return x.cos().split([2, 0, 5, 1])
 
 
+@split_behind.like(visible.all_the_pieces_in_order)
+def a_piece_for_each_row(x):
+    return (x[:3] + 1).split([1, 1, 1])
+
+
 @split_behind.like(visible.pieces_of_a_vector, x=normal(2, 8, 3))
 def the_rows_of_a_batch(x):
     return x.cos().split([6, 2], dim=-2)

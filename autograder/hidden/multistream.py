@@ -9,6 +9,7 @@ from course_utils.checks.multistream import (
     ends_at,
     hidden_transfer,
     ranked,
+    reports,
     sketched,
     takes,
     waits,
@@ -132,6 +133,18 @@ def forty_calls_with_events_at_random():
     return random_lines(40, events=True)
 
 
+@missing_waits.like(visible.the_record_comes_too_early, reports("a b"))
+def news_is_passed_on_before_it_arrives():
+    return """
+        lane 0: a()
+        lane 0: record first
+        lane 1: record second
+        lane 1: wait first
+        lane 2: wait second
+        lane 2: b(a)
+    """
+
+
 @run_lanes.like(visible.two_lanes_wait_for_a_slow_call)
 def there_and_back_with_a_meeting():
     return """
@@ -178,6 +191,7 @@ insert_events.rule("a need is on another lane", visible.three_lanes)
 insert_events.rule("Leave out the wait", visible.an_earlier_wait_covers_it)
 
 missing_waits.rule("through any number of lanes", visible.news_is_passed_on_by_a_third_lane)
+missing_waits.rule("does not happen before the call", visible.the_record_comes_too_early)
 
 run_lanes.rule("records and waits for the events", visible.two_lanes_wait_for_a_slow_call)
 run_lanes.rule("No lane may then wait", visible.a_call_raises_an_error)

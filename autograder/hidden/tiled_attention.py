@@ -107,6 +107,18 @@ def only_the_upper_triangle():
     return qkv(96, 120, d=2, dv=2, heads=(1, 2)), 24, lambda rows, columns: columns >= rows
 
 
+@masked_attention.like(visible.small_tiles_and_none_wasted)
+@attention_backward.like(visible.small_tiles_and_none_wasted)
+def only_the_first_keys():
+    return qkv(64, 128, d=2, dv=2, heads=(1, 1)), 32, lambda i, j: (j < 40) & (i >= 0)
+
+
+@masked_attention.like(visible.small_tiles_and_none_wasted)
+@attention_backward.like(visible.small_tiles_and_none_wasted)
+def documents_that_straddle_tiles():
+    return qkv(96, 96, d=2, dv=2, heads=(2, 1)), 24, lambda i, j: i // 36 == j // 36
+
+
 def _random_mask(answer, window) -> None:
     queries, keys = random.randint(2, 5), 12
     lengths = [keys, random.randint(6, 11), queries - 1]

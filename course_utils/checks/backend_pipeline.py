@@ -389,7 +389,7 @@ def any_eps_and_either_order(x, y, w):
     return unit(x, eps=0.5) * w, w * unit(y, eps=2.0)
 
 
-@fuse_norms.case(rewrites(1, add_rms_norm=1, rms_norm=0, add=0), weight=3)
+@fuse_norms.case(rewrites(1, add_rms_norm=1, rms_norm=0, add=0), weight=2)
 def the_sum_is_used_again(x, y, w):
     """Result 0 replaces the norm, and result 1 the sum, even for users above the norm."""
     total = x + y

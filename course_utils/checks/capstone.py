@@ -212,7 +212,7 @@ def the_blocks_of_a_resnet(resnet, images):
     return resnet(images)
 
 
-@adds.case(rewrites(2, add_=0, add=2), weight=2)
+@adds.case(rewrites(2, add_=0, add=2))
 def methods_and_earlier_readers(x, y):
     """Reads from before the write do no harm. Keep `alpha`."""
     h = x.sin()
@@ -476,7 +476,7 @@ def a_first_call_that_compiles(measure, x):
     expect_equal(found, {"eager": (3, 3), "compiled": (40, 2)}, "the times")
 
 
-@time_fairly.case(TIMES, weight=2)
+@time_fairly.case(TIMES)
 def a_lucky_call_and_a_slow_one(measure, x):
     """Neither is typical, and the first call is not one of the rounds."""
     found = Bench(only=[50, 4, 30, 1, 6, 5]).time(measure, x, rounds=5)

@@ -368,7 +368,7 @@ def the_same_three_times(x, y):
     return first.int() * second + third + quantize(y, 0.05, 0)
 
 
-@combine_quantize.case(rewrites(2, quantize=0), weight=2)
+@combine_quantize.case(rewrites(2, quantize=0))
 def there_and_back(q):
     """The int8 values are those that went into the `dequantize`, which stays for its other user."""
     x, wide = dequantize(q, 0.1, 7, torch.float32), dequantize(q, 0.3, 0, torch.float64)

@@ -197,7 +197,7 @@ def the_pass_runs_inside_inductor(Hook, x, w, b):
     expect_equal(a_hook.rewrites, 3, "rewrites, after a second graph with two products")
 
 
-@hook.case(IN_INDUCTOR, weight=2)
+@hook.case(IN_INDUCTOR)
 def an_edit_is_seen_and_a_rerun_is_cached(Hook, x, w, b):
     """An edit may change no more than a number. A cell that is run again makes a new function."""
     compiled_with(Hook(run_cell(SCALING)), F.linear, x, w, b)

@@ -157,7 +157,7 @@ def a_cat_of_a_split(x):
     return torch.cat(x.split([3, 5])).sin()
 
 
-@cancel_splits.case(rewrites(1, cat=0, split_with_sizes=0), weight=2, y=normal(3, 8))
+@cancel_splits.case(rewrites(1, cat=0, split_with_sizes=0), y=normal(3, 8))
 def a_split_of_a_cat(x, y):
     """The users of piece i can read the cat's part i. One piece is unused, and has no node."""
     first, _, third = torch.cat([x, y, -y], dim=-2).split([8, 3, 3], dim=-2)
@@ -310,7 +310,7 @@ def two_experts(x, u, v):
     return torch.cat([first @ u, second @ v])
 
 
-@group_products.case(rewrites(1, grouped_mm=1, mm=0), counts=counted(0, 7, 1), weight=2)
+@group_products.case(rewrites(1, grouped_mm=1, mm=0), counts=counted(0, 7, 1))
 def an_empty_expert_and_weights_that_are_views(x, gate_up, counts):
     """`is_given` accepts views of inputs. `tidy` moves them above your new call."""
     return torch.cat([p @ gate_up[i] for i, p in enumerate(x.split(counts.tolist()))])
@@ -448,7 +448,7 @@ def four_calls_become_one(x, chosen, shares, gate_up, down):
     return combine(grouped_mm(hidden, list(down), counts), order, shares)
 
 
-@fuse_experts.case(rewrites(1, fused_experts=1, dispatch=1), weight=2, chosen=choices(among=2))
+@fuse_experts.case(rewrites(1, fused_experts=1, dispatch=1), chosen=choices(among=2))
 def the_counts_are_returned_too(x, chosen, shares, gate_up, down):
     """Servers log them. The `dispatch` stays for that. The third expert is idle here."""
     rows, order, counts = dispatch(x, chosen, 3)

@@ -256,7 +256,7 @@ def a_gain_that_pays_for_its_handovers():
     return hidden_transfer(other=2)
 
 
-@choose_schedule.case(chooses(False, handover=0.8), weight=2)
+@choose_schedule.case(chooses(False, handover=0.8))
 def a_gain_that_the_handovers_eat_up():
     """11.6 is not less than 95% of 12."""
     return hidden_transfer(other=2)
@@ -428,7 +428,7 @@ def one_wait_covers_all_that_came_before():
     """
 
 
-@missing_waits.case(reports("b c"), weight=2)
+@missing_waits.case(reports("b c"))
 def the_record_comes_too_early():
     """An event tells what had ended when it was recorded. Did you store a copy?"""
     return """

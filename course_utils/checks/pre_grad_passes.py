@@ -253,7 +253,7 @@ def through_views(x):
     return torch.cat([x, -x]).view(2, -1).unsqueeze(0).reshape(-1, 4).flatten().squeeze().tanh()
 
 
-@sink_cat.case(sinks(1, tanh=1), weight=2, x=matrix)
+@sink_cat.case(sinks(1, tanh=1), x=matrix)
 def a_piece_is_written_after_the_cat(x):
     """The cat read the piece before the write. Where must its tanh go to read the same?"""
     y = x + 1

@@ -365,8 +365,8 @@ def half_precision_under_a_mask():
     return qkv(64, 64, dtype=torch.bfloat16), 8, lower_triangle
 
 
-@masked_attention.case(really_tiles, weight=2)
-@attention_backward.case(tiles_backward, weight=2)
+@masked_attention.case(really_tiles)
+@attention_backward.case(tiles_backward)
 def small_tiles_and_none_wasted():
     """Ask `allowed` about one tile at a time, and before you multiply."""
     return qkv(160, 160, d=2, dv=2, heads=(1, 1)), 32, band
