@@ -2,10 +2,11 @@
 
 import pytest
 
+from autograder.engine.contracts import sentences_with
 from autograder.stock import outcome_beside_reference, outcomes_beside_reference
-from course_utils.harness.labs import all_labs
+from course_utils.harness.labs import all_labs, lab_of
 from course_utils.harness.outcomes import Fault, Outcome, Status, score
-from course_utils.harness.running import PreparedCase, run_case
+from course_utils.harness.running import PreparedCase, forbidden_functions, run_case
 from tests.answers import answers_of, namespace_with
 
 pytestmark = pytest.mark.slow
@@ -68,6 +69,45 @@ def test_the_textbook_version_earns_at_most_60_percent(lab, answer):
         if score(exercise, outcomes) / exercise.points <= 0.6:
             return
     pytest.fail(f"It earns {score(exercise, outcomes)} of {exercise.points}.")
+
+
+@each_answer(lambda answer: answer.calls)
+def test_calling_what_does_the_job_earns_nothing(lab, answer):
+    share, failed = share_earned(lab, answer)
+    assert share == 0
+    if lab.exercises[answer.exercise].forbids:
+        assert f"calls {answer.calls}," in failed[answer.fails]
+
+
+@each_exercise
+def test_what_is_forbidden_exists_and_is_tried_and_named_in_the_contract(lab, exercise):
+    names = [path.partition(":")[2] for path in exercise.forbids]
+    assert list(forbidden_functions(exercise.forbids)) == names
+    tried = {answer.calls for answer in answers_of(lab) if answer.exercise == exercise.name}
+    assert tried.issuperset(names)
+    for name in names:
+        found = sentences_with("earns nothing", lab.name, exercise.name)
+        assert any(f"{name}`" in text and "From the contract" not in text for text in found), name
+
+
+def test_a_forbidden_call_fails_even_if_its_error_is_caught_and_works_again_afterwards():
+    source = """
+from course_utils.graphs import op_name as renamed
+honest = op_histogram
+
+def op_histogram(gm):
+    try:
+        renamed(gm.graph.output_node())
+    except BaseException:
+        pass
+    return honest(gm)
+"""
+    lab = lab_of("op_histogram")
+    namespace = namespace_with(lab, source)
+    code = namespace["renamed"].__code__
+    outcome = run_case("op_histogram", lab.exercises["op_histogram"].cases[0], namespace)
+    assert not outcome.passed and "calls op_name" in outcome.detail
+    assert namespace["renamed"].__code__ is code and namespace["renamed"].__kwdefaults__ is None
 
 
 @each_answer(lambda answer: not answer.fails)

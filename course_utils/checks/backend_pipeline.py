@@ -30,9 +30,18 @@ LAB = Lab(
     },
 )
 run_pipeline = LAB.exercise("run_pipeline", points=3)
-remove_noops = LAB.exercise("remove_noops", points=3)
+remove_noops = LAB.exercise(
+    "remove_noops", points=3, forbids=("torch._inductor.fx_passes.post_grad:remove_noop_ops",)
+)
 sink_views = LAB.exercise("sink_views", points=3)
-remove_redundant = LAB.exercise("remove_redundant", points=3)
+remove_redundant = LAB.exercise(
+    "remove_redundant",
+    points=3,
+    forbids=(
+        "torch._functorch.compile_utils:fx_graph_cse",
+        "torch.fx.passes.dialect.common.cse_pass:CSEPass",
+    ),
+)
 fuse_swiglu = LAB.exercise("fuse_swiglu", points=2)
 fuse_norms = LAB.exercise("fuse_norms", points=4)
 break_the_order = LAB.exercise("break_the_order", points=2)

@@ -55,10 +55,21 @@ LAB = Lab(
         "model": pair,
     },
 )
-fold_conv_bn = LAB.exercise("fold_conv_bn", points=3)
+fold_conv_bn = LAB.exercise(
+    "fold_conv_bn",
+    points=3,
+    forbids=("torch.nn.utils:fuse_conv_bn_weights", "torch.nn.utils:fuse_linear_bn_weights"),
+)
 foldable_conv = LAB.exercise("foldable_conv", points=3)
 rewrite_conv_bn = LAB.exercise("rewrite_conv_bn", points=5)
-fold_modules = LAB.exercise("fold_modules", points=4)
+fold_modules = LAB.exercise(
+    "fold_modules",
+    points=4,
+    forbids=(
+        "torch.fx.experimental.optimization:fuse",
+        "torch._inductor.fx_passes.pre_grad:fuse_conv_bn",
+    ),
+)
 outwit_cache = LAB.exercise("outwit_cache", points=2)
 fusion_backend = LAB.exercise("FusionBackend", points=3)
 LAB.question("when_folding_pays", points=2)

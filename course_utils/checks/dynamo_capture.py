@@ -32,7 +32,11 @@ LAB = Lab(
         "sizes": lambda: random.sample(range(2, 30), 5),
     },
 )
-op_histogram = LAB.exercise("op_histogram", points=3)
+op_histogram = LAB.exercise(
+    "op_histogram",
+    points=3,
+    forbids=("course_utils.graphs:op_name", "course_utils.graphs:count_ops"),
+)
 recording_backend = LAB.exercise("RecordingBackend", points=4)
 annotate_shapes = LAB.exercise("annotate_shapes", points=4)
 clip_in_one_graph = LAB.exercise("clip_in_one_graph", points=5)

@@ -28,6 +28,11 @@ class State(nn.Module):
         self.cache = nn.Buffer(torch.randn(6, 8))
 
 
+FOLDERS = (
+    "torch._inductor.constant_folding:ConstantFolder",
+    "torch.fx.experimental.const_fold:split_const_subgraphs",
+)
+
 LAB = Lab(
     "11_freezing",
     makers={
@@ -41,8 +46,8 @@ LAB = Lab(
 )
 predict_kept = LAB.exercise("predict_kept", points=1)
 box_frozen = LAB.exercise("box_frozen", points=2)
-find_constants = LAB.exercise("find_constants", points=3)
-fold_constants = LAB.exercise("fold_constants", points=3)
+find_constants = LAB.exercise("find_constants", points=3, forbids=FOLDERS)
+fold_constants = LAB.exercise("fold_constants", points=3, forbids=FOLDERS)
 merge_linears = LAB.exercise("merge_linears", points=5)
 lift_quantize = LAB.exercise("lift_quantize", points=3)
 combine_quantize = LAB.exercise("combine_quantize", points=3)

@@ -48,7 +48,9 @@ LAB = Lab(
     requires=(Requirement.LOOPBACK,),
 )
 run_eagerly = LAB.exercise("run_eagerly", points=2)
-run_fake = LAB.exercise("run_fake", points=1)
+run_fake = LAB.exercise(
+    "run_fake", points=1, forbids=("torch._higher_order_ops.local_map:local_map_hop",)
+)
 run_functional = LAB.exercise("run_functional", points=2)
 run_traced = LAB.exercise("run_traced", points=3)
 deferred = LAB.exercise("Deferred", points=4)

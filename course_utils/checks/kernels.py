@@ -36,7 +36,15 @@ LAB = Lab(
     makers={"x": normal(16, 16), "w": normal(16, 16), "b": normal(16)},
     requires=INDUCTOR + TRITON,
 )
-count_kernels = LAB.exercise("count_kernels", points=3, requires=INDUCTOR)
+count_kernels = LAB.exercise(
+    "count_kernels",
+    points=3,
+    requires=INDUCTOR,
+    forbids=(
+        "torch._inductor.compile_fx:compile_fx",
+        "torch._inductor.compile_fx:compile_fx_inner",
+    ),
+)
 hook = LAB.exercise("InductorHook", points=3, requires=INDUCTOR)
 gelu_kernel = LAB.exercise("bias_gelu_kernel", points=4, requires=TRITON)
 gelu_op = LAB.exercise("triton_bias_gelu", points=2, requires=TRITON)

@@ -32,16 +32,19 @@ def batch(*shape: int):
     return lambda: torch.randn(shape, requires_grad=True)
 
 
+IN_TORCH = "torch._functorch.partitioners"
+PARTITIONERS = f"{IN_TORCH}:min_cut_rematerialization_partition", f"{IN_TORCH}:default_partition"
+
 LAB = Lab(
     "08_partitioner",
     makers={"x": batch(4, 8), "y": batch(4, 8), "w": weight(8), "block": partial(GatedBlock, 8)},
 )
-backward_nodes = LAB.exercise("backward_nodes", points=2)
+backward_nodes = LAB.exercise("backward_nodes", points=2, forbids=(f"{IN_TORCH}:classify_nodes",))
 may_recompute = LAB.exercise("may_recompute", points=2)
 saving_cost = LAB.exercise("saving_cost", points=2)
 flow_network = LAB.exercise("flow_network", points=4)
-min_cut_partition = LAB.exercise("min_cut_partition", points=4)
-within_budget = LAB.exercise("within_budget", points=4)
+min_cut_partition = LAB.exercise("min_cut_partition", points=4, forbids=PARTITIONERS)
+within_budget = LAB.exercise("within_budget", points=4, forbids=PARTITIONERS)
 break_recomputation = LAB.exercise("break_recomputation", points=2)
 LAB.question("what_the_cut_ignores", points=2)
 

@@ -34,6 +34,8 @@ def tensor(*shape: int):
     return lambda: torch.randn(shape, requires_grad=True)
 
 
+PRE_GRAD = "torch._inductor.fx_passes.pre_grad"
+
 LAB = Lab(
     "07_pre_grad_passes",
     makers={
@@ -47,8 +49,12 @@ LAB = Lab(
     },
 )
 replace_functions = LAB.exercise("replace_functions", points=3)
-remove_identity = LAB.exercise("remove_identity", points=2)
-sink_cat = LAB.exercise("sink_cat_after_pointwise", points=4)
+remove_identity = LAB.exercise(
+    "remove_identity", points=2, forbids=(f"{PRE_GRAD}:remove_identity",)
+)
+sink_cat = LAB.exercise(
+    "sink_cat_after_pointwise", points=4, forbids=(f"{PRE_GRAD}:sink_cat_after_pointwise",)
+)
 swapped_source = LAB.exercise("swapped_source", points=2)
 fuse_permutes = LAB.exercise("fuse_permutes", points=4)
 run_steps = LAB.exercise("run_steps", points=3)

@@ -28,7 +28,9 @@ LAB = Lab("02_silu_pass", makers={"x": matrix, "y": matrix})
 match_silu = LAB.exercise("match_silu", points=4)
 safe_to_fuse = LAB.exercise("safe_to_fuse", points=4)
 rewrite_silu = LAB.exercise("rewrite_silu", points=6)
-remove_dead_code = LAB.exercise("remove_dead_code", points=4)
+remove_dead_code = LAB.exercise(
+    "remove_dead_code", points=4, forbids=("torch.fx:Graph.eliminate_dead_code",)
+)
 break_squares = LAB.exercise("break_squares", points=2)
 LAB.question("why_passes_decline", points=2)
 

@@ -31,7 +31,9 @@ LAB = Lab(
     },
 )
 merge_softmax = LAB.exercise("merge_softmax", points=2)
-numel_recorder = LAB.exercise("NumelRecorder", points=2)
+numel_recorder = LAB.exercise(
+    "NumelRecorder", points=2, forbids=("course_utils.graphs.meters:_Metering",)
+)
 tiled_attention = LAB.exercise("tiled_attention", points=6)
 decoding_mask = LAB.exercise("decoding_mask", points=2)
 masked_attention = LAB.exercise("masked_attention", points=4)

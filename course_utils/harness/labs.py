@@ -69,6 +69,7 @@ class Case:
     margin: float = 0
     hidden: bool = False
     requires: tuple[Requirement, ...] = ()
+    forbids: tuple[str, ...] = ()
     sibling: "Case | None" = None  # of a hidden case: the visible one of its kind
 
     @property
@@ -95,6 +96,7 @@ class Exercise:
     makers: Mapping[str, Maker]
     cases: list[Case] = field(default_factory=list)
     requires: tuple[Requirement, ...] = ()
+    forbids: tuple[str, ...] = ()  # see `Lab.exercise`
     rules: dict[Callable[..., Any], str] = field(default_factory=dict)  # see `rule`
 
     def case(
@@ -107,8 +109,8 @@ class Exercise:
 
         def declare(function: Function) -> Function:
             inputs = {**self.makers, **makers}
-            hint = _hint(function)
-            self._add(Case(function, judge, inputs, hint, weight, margin, requires=self.requires))
+            case = Case(function, judge, inputs, _hint(function), weight, margin)
+            self._add(replace(case, requires=self.requires, forbids=self.forbids))
             return function
 
         return declare
@@ -172,11 +174,19 @@ class Lab:
         return sum(exercise.points for exercise in self.exercises.values())
 
     def exercise(
-        self, name: str, points: int, requires: tuple[Requirement, ...] | None = None
+        self,
+        name: str,
+        points: int,
+        requires: tuple[Requirement, ...] | None = None,
+        forbids: tuple[str, ...] = (),
     ) -> Exercise:
-        """Declare an exercise. It may need less of the machine than the whole lab does."""
+        """Declare an exercise. It may need less of the machine than the whole lab does.
+
+        It `forbids` the functions or classes that would do its job, each as "module:name". A case
+        fails if one of them is called while it runs.
+        """
         needed = self.requires if requires is None else requires
-        self.exercises[name] = Exercise(name, points, self.makers, requires=needed)
+        self.exercises[name] = Exercise(name, points, self.makers, requires=needed, forbids=forbids)
         return self.exercises[name]
 
     def question(self, name: str, points: int) -> None:

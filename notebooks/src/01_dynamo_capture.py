@@ -164,6 +164,9 @@ assert Counter(node.op for node in traced.graph.nodes)["call_module"] == 5
 #
 # The other three kinds of node are not counted.
 #
+# Read the nodes yourself: calling `op_name` or `count_ops`, which later labs get from the course,
+# earns nothing.
+#
 # Hint: my keys look like `<built-in function mul>` or `sigmoid_1`
 # The first is `str(node.target)` and the second is `node.name`. The table above says what
 # `target` holds for each kind of node, and each needs its own treatment.

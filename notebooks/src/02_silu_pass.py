@@ -366,6 +366,8 @@ assert len(calls(gm)) == len(calls(before)) - 3
 # - a live node has it as an argument; or
 # - it writes to the memory of a live node. Placeholders are live, so this covers writes to inputs.
 #
+# Calling FX's `Graph.eliminate_dead_code`, directly or through a helper, earns nothing.
+#
 # Hint: how do I find the writes that a node needs?
 # Go through the graph once beforehand, and build a dictionary from each name of memory to the
 # nodes that write to it.

@@ -103,6 +103,8 @@ assert errors[0] < 1e-4 and errors[1] > 0.1
 #
 # Each batch norm has its own `eps`, which may be large.
 #
+# Calling PyTorch's `fuse_conv_bn_weights` or `fuse_linear_bn_weights` earns nothing.
+#
 # Hint: a shape error, or right only for some layers
 # Broadcasting lines up the *last* dimensions, and the channel is the *first* of `weight`. Give the
 # scale trailing dimensions of size 1, as many as this weight needs.
@@ -318,6 +320,9 @@ assert called_module(calls(traced)[0]) is original.conv
 # for inference, so gradients are not checked.
 #
 # The folded module keeps every other setting of the old one, such as its dilation and padding mode.
+#
+# Calling the `fuse` of `torch.fx.experimental.optimization`, or Inductor's `fuse_conv_bn`, earns
+# nothing.
 #
 # Hint: the original model changes, or a shared convolution goes wrong
 # Never assign to the layer that you found. `copy.deepcopy` it, which also keeps all its settings,

@@ -143,6 +143,8 @@ with Narrator():
 # a view or the result of a write does, is not new and does not count. `storage_id(tensor)`
 # identifies a storage.
 #
+# Building on `_Metering`, the mode with which the checks measure, earns nothing.
+#
 # Hint: where do I begin?
 # With `Narrator`. Before you count a result, compare its storage with those of the arguments.
 #
@@ -214,8 +216,8 @@ show_tiles(torch.ones(97, 97).tril().bool(), 16, "Causal attention, T = 97, bloc
 #   Skip those wholly above the diagonal. `tiles` is the number computed, counting all batches and
 #   heads as one.
 #
-# Right numbers earn nothing until the check has seen real tiling. It measures three things on
-# float32 inputs, where a tile is B × H × block × block elements:
+# Right numbers, such as those of `sdpa`, earn nothing until the check has seen real tiling.
+# It measures three things on float32 inputs, where a tile is B × H × block × block elements:
 #
 # - No tensor is larger than a tile, or than the largest of `q`, `k`, `v` and `out` if that is more.
 # - The multiply-adds are those of the tiles counted, give or take a tenth.

@@ -189,6 +189,8 @@ assert count_ops(traced).total() == 2
 # `nn.Identity` and for which `has_hooks` is false. Like every pass, this one changes `gm` itself.
 # Return the number of calls removed.
 #
+# Calling Inductor's own `remove_identity` earns nothing.
+#
 # Hint: the count is right, and the calls are still there
 # Assigning a graph to `gm.graph` replaces the module's graph, and recompiles it.
 #
@@ -248,6 +250,8 @@ show_table(["op_name", "arguments"], [(op_name(node), arguments(node)) for node 
 # alone.
 #
 # A piece may be written to after the cat: the op must still see the values that the cat read.
+#
+# Calling Inductor's own `sink_cat_after_pointwise` earns nothing.
 #
 # Hint: how do I find the chain?
 # Start a list with the cat. While its last node has exactly one user, add that user, and stop

@@ -93,6 +93,8 @@ show_code(part.joint)
 # Return the set of the tangents and of all the calls that depend on one, directly or through other
 # nodes. The output node is not in it. `is_tangent(node)` recognises a tangent.
 #
+# Calling PyTorch's `classify_nodes` earns nothing.
+#
 # Hint: do I need a graph search?
 # A graph lists each node after its inputs. Go through it once, and ask of each call whether you
 # have already marked one of its inputs.
@@ -253,6 +255,8 @@ from solutions.partitioner import flow_network
 # Put your functions together: build the network with `may_recompute` and `saving_cost`, cut it, and
 # return the two halves. `products` is for `may_recompute`. Ignore `inputs` and `options`.
 #
+# Calling PyTorch's `min_cut_rematerialization_partition` or `default_partition` earns nothing.
+#
 # Hint: which nodes are saved?
 # Those whose own edge crosses the cut: one end is on the source's side, and the other is not.
 #
@@ -304,6 +308,8 @@ with needs("min_cut_partition"):
 # all that do, it repeats the fewest multiply-adds, exactly. If there is none, the partitioner
 # raises a `ValueError`, which `torch.compile` will wrap in an error of its own. You may assume that
 # the forward pass has at most eight products.
+#
+# Calling PyTorch's `min_cut_rematerialization_partition` or `default_partition` earns nothing.
 #
 # Hint: which products can I choose from?
 # The nodes that do multiply-adds and are not backward nodes. `itertools.combinations` gives their

@@ -154,6 +154,8 @@ with needs("run_eagerly"):
 # `run_eagerly` gives on real ones. The subgraph may make tensors from nothing, as `torch.arange`
 # does.
 #
+# Calling PyTorch's own operator, `local_map_hop`, earns nothing.
+#
 # Hint: "A result is not fake"
 # `torch.arange` has no fake input to take after. Only inside `with mode:` does it make a fake
 # tensor.
@@ -409,6 +411,8 @@ with needs(*RULES):
 # `MUST_SAVE`, and twice if it is `MUST_RECOMPUTE`.
 #
 # The operator must also work when compiled with dynamic shapes.
+#
+# Returning PyTorch's own operator, `local_map_hop`, earns nothing.
 #
 # Hint: it runs twice under `MUST_SAVE`
 # If your rule calls the operator, the mode never hears of the call. Let the mode do the calling.

@@ -201,6 +201,8 @@ assert torch.equal(narrow.float().bfloat16(), narrow) and not torch.equal(narrow
 #
 # Rules 3 and 4 do not apply to a node that escapes.
 #
+# Calling Inductor's `remove_noop_ops` earns nothing.
+#
 # Hint: where are the strides, and the facts about a dtype?
 # `example_value(node).stride()`, `dtype.is_floating_point` and `dtype.itemsize`.
 #
@@ -285,6 +287,8 @@ assert len({1}) == len({0.0, -0.0}) == 1
 #
 # Never replace a call for which `has_effect` holds: it knows of random draws. Nor replace one that
 # escapes, though that may take the place of a later call.
+#
+# Calling PyTorch's `fx_graph_cse` or `CSEPass` earns nothing.
 #
 # Hint: what can the dictionary's key be?
 # Arguments may be nested in lists, and Python's `==` is too generous. Their `repr` has neither

@@ -212,6 +212,9 @@ assert len(calls(gm)) == 4
 # - it has no effect, and does not escape;
 # - its result has at most `allowance` elements more than its input nodes have together.
 #
+# Calling Inductor's `ConstantFolder`, as its `constant_fold` does, or FX's `split_const_subgraphs`
+# earns nothing.
+#
 # Hint: in which order?
 # The graph's own. By the time you reach a call, you know about all its inputs.
 #
@@ -226,6 +229,9 @@ from solutions.freezing import find_constants
 #
 # Compute the calls that `find_constants(gm)` finds. Replace with a stored tensor each one that has
 # a user which is not constant, and let `tidy` remove the rest. Return the number of tensors stored.
+#
+# Calling Inductor's `ConstantFolder`, as its `constant_fold` does, or FX's `split_const_subgraphs`
+# earns nothing.
 #
 # Hint: how do I run one call?
 # `map_arg((node.args, node.kwargs), f)` replaces every node in the arguments with `f(node)`, also

@@ -140,6 +140,9 @@ with needs(Requirement.COMPILER):
 # Each program is one line of steps, in which a step uses the result of the one before, and otherwise
 # only inputs. So nothing can be reordered. No sum is larger than the product in it.
 #
+# Predict, and do not ask: running Inductor, which goes through `compile_fx` or `compile_fx_inner`,
+# earns nothing.
+#
 # Hint: how do I count runs of calls?
 # Go through `calls(gm)` and remember whether a kernel is open. One kind of call opens it, one kind
 # closes it, and one kind does neither.

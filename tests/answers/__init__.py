@@ -18,6 +18,7 @@ class Answer:
     change: str | dict[str, str]
     fails: str | None = None  # the id of the case that is meant to catch a wrong answer
     textbook: bool = False  # the version that is usually published, which earns at most 60%
+    calls: str | None = None  # of a shortcut: the name of what does its job. It earns nothing
 
     @property
     def source(self):
@@ -32,6 +33,11 @@ class Answer:
 
 def wrong(exercise, name, change, *, fails, textbook=False):
     return Answer(exercise, name, change, fails, textbook)
+
+
+def shortcut(exercise, calls, source):
+    first_case = lab_of(exercise).exercises[exercise].cases[0]
+    return Answer(exercise, f"calls {calls}", source, first_case.id, calls=calls)
 
 
 def right(exercise, name, change):

@@ -1,4 +1,4 @@
-from tests.answers import right, wrong
+from tests.answers import right, shortcut, wrong
 
 KEY = "node.target, repr((node.args, sorted(node.kwargs.items())))"
 SWIGLU_SEARCHES = "(lambda gate, up: F.silu(gate) * up, lambda gate, up: up * F.silu(gate))"
@@ -373,6 +373,45 @@ ANSWERS = [
             old = cache.exp()
             write_cache(cache, torch.zeros(2, 8), torch.tensor([5, 1]))
             return old + 1, cache.exp() + 2
+        """,
+    ),
+    shortcut(
+        "remove_noops",
+        "remove_noop_ops",
+        """
+        from torch._inductor.fx_passes.post_grad import remove_noop_ops
+
+        def remove_noops(gm):
+            before = len(gm.graph.nodes)
+            remove_noop_ops(gm.graph)
+            gm.recompile()
+            return before - len(gm.graph.nodes)
+        """,
+    ),
+    shortcut(
+        "remove_redundant",
+        "fx_graph_cse",
+        """
+        from torch._functorch.compile_utils import fx_graph_cse
+
+        def remove_redundant(gm):
+            before = len(gm.graph.nodes)
+            gm.graph = fx_graph_cse(gm.graph)
+            gm.recompile()
+            return before - len(gm.graph.nodes)
+        """,
+    ),
+    shortcut(
+        "remove_redundant",
+        "CSEPass",
+        """
+        from torch.fx.passes.dialect.common.cse_pass import CSEPass
+
+        def remove_redundant(gm):
+            before = len(gm.graph.nodes)
+            gm.graph = CSEPass()(gm).graph_module.graph
+            gm.recompile()
+            return before - len(gm.graph.nodes)
         """,
     ),
 ]

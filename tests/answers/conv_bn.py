@@ -1,4 +1,4 @@
-from tests.answers import right, wrong
+from tests.answers import right, shortcut, wrong
 
 SCENARIO = "def outwit_cache(model, run, x):\n    run(x)\n    {}\n    run(x)"
 ANY_WEIGHTED_INPUT = 'norm.target is F.batch_norm and "weight" in arguments(conv := norm.args[0])'
@@ -339,6 +339,52 @@ ANSWERS = [
                 gm.recompile()
                 self.reports += [dict(report, after=count_ops(gm))]
                 return gm
+        """,
+    ),
+    shortcut(
+        "fold_conv_bn",
+        "fuse_conv_bn_weights",
+        """
+        from torch.nn.utils.fusion import fuse_conv_bn_weights as fuse
+
+        def fold_conv_bn(weight, bias, mean, var, gamma, beta, eps):
+            return fuse(weight, bias, mean, var, eps, gamma, beta)
+        """,
+    ),
+    shortcut(
+        "fold_conv_bn",
+        "fuse_linear_bn_weights",
+        """
+        def fold_conv_bn(weight, bias, mean, var, gamma, beta, eps):
+            fuse = nn.utils.fuse_linear_bn_weights
+            rows, bias = fuse(weight.flatten(1), bias, mean, var, eps, gamma, beta)
+            return rows.view_as(weight), bias
+        """,
+    ),
+    shortcut(
+        "fold_modules",
+        "fuse",
+        """
+        from torch.fx.experimental import optimization
+
+        def fold_modules(gm):
+            before = len(gm.graph.nodes)
+            gm.graph = optimization.fuse(gm, inplace=True, no_trace=True).graph
+            gm.recompile()
+            return before - len(gm.graph.nodes)
+        """,
+    ),
+    shortcut(
+        "fold_modules",
+        "fuse_conv_bn",
+        """
+        from torch._inductor.fx_passes import pre_grad
+
+        def fold_modules(gm):
+            before = len(gm.graph.nodes)
+            pre_grad.fuse_conv_bn(gm)
+            gm.recompile()
+            return before - len(gm.graph.nodes)
         """,
     ),
 ]

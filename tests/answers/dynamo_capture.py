@@ -1,4 +1,4 @@
-from tests.answers import right, wrong
+from tests.answers import right, shortcut, wrong
 
 PROPAGATE = "ShapeProp(gm, fake_mode=FakeTensorMode()).propagate(*inputs)"
 
@@ -242,6 +242,26 @@ ANSWERS = [
                 wide = range(2, 2**62)
                 cache.append([wide if len(s) > 1 and n > 1 else [n] for n, s in zip(shape, seen)])
                 yield True
+        """,
+    ),
+    shortcut(
+        "op_histogram",
+        "op_name",
+        """
+        from course_utils.graphs import calls, op_name
+
+        def op_histogram(gm):
+            return Counter(map(op_name, calls(gm)))
+        """,
+    ),
+    shortcut(
+        "op_histogram",
+        "count_ops",
+        """
+        from course_utils.graphs import count_ops
+
+        def op_histogram(gm):
+            return Counter(key.split(".")[-1] for key in count_ops(gm).elements())
         """,
     ),
 ]

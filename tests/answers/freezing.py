@@ -1,4 +1,4 @@
-from tests.answers import right, wrong
+from tests.answers import right, shortcut, wrong
 
 ANSWERS = [
     wrong(
@@ -312,6 +312,57 @@ ANSWERS = [
                     count += 1
             tidy(gm)
             return count
+        """,
+    ),
+    shortcut(
+        "find_constants",
+        "ConstantFolder",
+        """
+        from torch._inductor.constant_folding import ConstantFolder
+
+        def find_constants(gm, allowance=65_536):
+            folder = ConstantFolder(gm)
+            folder.run()
+            return set(folder.node_replacements) & set(calls(gm))
+        """,
+    ),
+    shortcut(
+        "find_constants",
+        "split_const_subgraphs",
+        """
+        from torch.fx.experimental.const_fold import split_const_subgraphs
+
+        def find_constants(gm, allowance=65_536):
+            constant = split_const_subgraphs(gm).const_subgraph_module
+            names = {node.name for node in calls(constant)}
+            return {node for node in calls(gm) if node.name in names}
+        """,
+    ),
+    shortcut(
+        "fold_constants",
+        "ConstantFolder",
+        """
+        from torch._inductor.constant_folding import constant_fold
+
+        def fold_constants(gm):
+            before = set(gm.graph.nodes)
+            constant_fold(gm)
+            return len(set(gm.graph.nodes) - before)
+        """,
+    ),
+    shortcut(
+        "fold_constants",
+        "split_const_subgraphs",
+        """
+        from torch.fx.experimental.const_fold import split_const_subgraphs
+
+        def fold_constants(gm):
+            folded = split_const_subgraphs(gm)
+            folded.run_folding()
+            values = getattr(folded, folded.fx_const_folded_attrs_name)
+            setattr(gm, folded.fx_const_folded_attrs_name, values)
+            gm.graph = folded.graph
+            return len(values) if isinstance(values, torch.nn.ParameterList) else 1
         """,
     ),
 ]

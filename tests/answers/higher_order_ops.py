@@ -1,4 +1,4 @@
-from tests.answers import right, wrong
+from tests.answers import right, shortcut, wrong
 
 BELOW = "with below_autograd():\n            "
 MODES = "(RecordingMode, ReplayingMode)"
@@ -337,6 +337,27 @@ ANSWERS = [
             redirect_to_mode(op, ReplayingMode)
             redirect_to_mode(op, RecordingMode)
             return op
+        """,
+    ),
+    shortcut(
+        "run_fake",
+        "local_map_hop",
+        """
+        from torch._higher_order_ops.local_map import local_map_hop
+
+        def run_fake(op, mode, subgraph, *operands):
+            with mode:
+                return local_map_hop(subgraph, *operands)
+        """,
+    ),
+    shortcut(
+        "build_local_map",
+        "local_map_hop",
+        """
+        from torch._higher_order_ops.local_map import local_map_hop
+
+        def build_local_map():
+            return local_map_hop
         """,
     ),
 ]

@@ -1,4 +1,4 @@
-from tests.answers import right, wrong
+from tests.answers import right, shortcut, wrong
 
 KINDS = "kernel_is_open or is_view(node) or joins_a_product(node)"
 DESCRIBED = "inspect.getsource(self.a_pass), sorted(self.settings.items())"
@@ -391,6 +391,29 @@ ANSWERS = [
                     m = new
                 acc = tl.where(i[:, None] < n, acc / l[:, None], 0)
             tl.store(out_ptr + base + i[:, None] * D + d[None, :], acc, i[:, None] < T)
+        """,
+    ),
+    shortcut(
+        "count_kernels",
+        "compile_fx",
+        """
+        from course_utils.kernels.generated_code import inductor_code
+
+        def count_kernels(gm):
+            inputs = [torch.randn(n.meta["val"].shape) for n in gm.graph.find_nodes(op="placeholder")]
+            return inductor_code(gm.forward, *inputs).counts
+        """,
+    ),
+    shortcut(
+        "count_kernels",
+        "compile_fx_inner",
+        """
+        from torch._inductor.compile_fx import compile_fx_inner
+
+        def count_kernels(gm):
+            inputs = [node.meta["val"] for node in gm.graph.find_nodes(op="placeholder")]
+            source = compile_fx_inner(gm, inputs, is_inference=True).source_code
+            return source.count("cpp_pybinding"), source.count("extern_kernels.")
         """,
     ),
 ]

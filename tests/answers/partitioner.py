@@ -1,4 +1,4 @@
-from tests.answers import right, wrong
+from tests.answers import right, shortcut, wrong
 
 RANDOM = 'torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())'
 BY_WORK = "sorted(choices, key=lambda choice: sum(map(multiply_adds, choice)))"
@@ -289,5 +289,58 @@ ANSWERS = [
         "break_recomputation",
         "normal noise",
         "def break_recomputation(x): return torch.normal(x.detach(), 1.0) * x",
+    ),
+    shortcut(
+        "backward_nodes",
+        "classify_nodes",
+        """
+        from torch._functorch.partitioners import classify_nodes
+
+        def backward_nodes(joint):
+            results = len(joint.graph.output_node().args[0]) - 1
+            found = classify_nodes(joint, [], results).required_bw_nodes
+            return {node for node in found if node.op != "output"}
+        """,
+    ),
+    shortcut(
+        "min_cut_partition",
+        "min_cut_rematerialization_partition",
+        """
+        from torch._functorch import partitioners
+
+        def min_cut_partition(joint, inputs, products=(), **options):
+            return partitioners.min_cut_rematerialization_partition(joint, inputs, **options)
+        """,
+    ),
+    shortcut(
+        "min_cut_partition",
+        "default_partition",
+        """
+        from torch._functorch import partitioners
+
+        def min_cut_partition(joint, inputs, products=(), **options):
+            return partitioners.default_partition(joint, inputs, **options)
+        """,
+    ),
+    shortcut(
+        "within_budget",
+        "min_cut_rematerialization_partition",
+        """
+        from torch._functorch import partitioners
+
+        def within_budget(budget):
+            lean = torch._functorch.config.patch(activation_memory_budget=0)
+            return lean(partitioners.min_cut_rematerialization_partition)
+        """,
+    ),
+    shortcut(
+        "within_budget",
+        "default_partition",
+        """
+        from torch._functorch import partitioners
+
+        def within_budget(budget):
+            return partitioners.default_partition
+        """,
     ),
 ]

@@ -1,4 +1,4 @@
-from tests.answers import right, wrong
+from tests.answers import right, shortcut, wrong
 
 BINDING = "inspect.signature(table[node.target]).bind(*node.args, **node.kwargs)"
 DTYPES = "len(dtypes) > 1 or None in dtypes"
@@ -419,5 +419,30 @@ ANSWERS = [
         "looks only as far as the swap",
         {"joins(user, node, *user.users)": "joins(user, node, user)"},
         fails="a copy made without gradients",
+    ),
+    shortcut(
+        "remove_identity",
+        "remove_identity",
+        """
+        from torch._inductor.fx_passes import pre_grad
+
+        def remove_identity(gm):
+            before = len(gm.graph.nodes)
+            gm.graph = pre_grad.remove_identity(gm).graph
+            gm.recompile()
+            return before - len(gm.graph.nodes)
+        """,
+    ),
+    shortcut(
+        "sink_cat_after_pointwise",
+        "sink_cat_after_pointwise",
+        """
+        from torch._inductor.fx_passes import pre_grad
+
+        def sink_cat_after_pointwise(gm):
+            cats = {node for node in calls(gm) if op_name(node) == "cat"}
+            pre_grad.sink_cat_after_pointwise(gm)
+            return len(cats - set(calls(gm)))
+        """,
     ),
 ]

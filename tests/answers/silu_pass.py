@@ -1,4 +1,4 @@
-from tests.answers import right, wrong
+from tests.answers import right, shortcut, wrong
 
 OVERLAP = "any(memory_of(t) in operands for t in written_by(node))"
 SAFETY = " or not safe_to_fuse(*match, product)"
@@ -111,11 +111,13 @@ ANSWERS = [
     ),
     wrong(
         "remove_dead_code",
-        "FX's own",
+        "FX's own rule",
         """
         def remove_dead_code(gm):
             before = len(gm.graph.nodes)
-            gm.graph.eliminate_dead_code()
+            for node in reversed(gm.graph.nodes):
+                if not node.users and not node.is_impure():
+                    gm.graph.erase_node(node)
             gm.recompile()
             return before - len(gm.graph.nodes)
         """,
@@ -273,7 +275,9 @@ ANSWERS = [
                     writes = any(memory_of(t) in memory for t in written_by(n))
                     if n.is_impure() or draws_random(n) or writes or live & set(n.users):
                         live.add(n)
-            gm.graph.eliminate_dead_code(lambda n: n in live)
+            for n in reversed(nodes):
+                if n not in live:
+                    gm.graph.erase_node(n)
             gm.recompile()
             return len(nodes) - len(live)
         """,
@@ -286,6 +290,19 @@ ANSWERS = [
             with torch.no_grad():
                 b = x + 1
             return (x + 1) * b
+        """,
+    ),
+    shortcut(
+        "remove_dead_code",
+        "Graph.eliminate_dead_code",
+        """
+        from course_utils.graphs import tidy
+
+        def remove_dead_code(gm):
+            before = len(gm.graph.nodes)
+            tidy(gm)
+            gm.recompile()
+            return before - len(gm.graph.nodes)
         """,
     ),
 ]

@@ -1,4 +1,4 @@
-from tests.answers import right, wrong
+from tests.answers import right, shortcut, wrong
 
 WIDE = "torch.promote_types(q.dtype, torch.float32)"
 KEYS = "min(k.shape[-2], i + 1) if causal else k.shape[-2]"
@@ -307,6 +307,27 @@ ANSWERS = [
                         sums[1][:, :, n] += torch.einsum("bhqk,bhqd->bhkd", d, a[:, :, r]) / root
                         sums[2][:, :, n] += torch.einsum("bhqk,bhqd->bhkd", p, g[:, :, r])
             return [t.type_as(q) for t in sums]
+        """,
+    ),
+    shortcut(
+        "NumelRecorder",
+        "_Metering",
+        """
+        from course_utils.graphs.meters import _Metering
+
+        class NumelRecorder(_Metering):
+            max_numel = property(lambda self: self.usage.largest)
+        """,
+    ),
+    shortcut(
+        "tiled_attention",
+        "scaled_dot_product_attention",
+        """
+        def tiled_attention(q, k, v, block, causal=False):
+            rows, columns = (range(0, t.shape[-2], block) for t in (q, k))
+            tiles = sum(j <= i or not causal for i in rows for j in columns)
+            sdpa = torch.nn.functional.scaled_dot_product_attention
+            return sdpa(q.double(), k.double(), v.double(), is_causal=causal).to(q.dtype), tiles
         """,
     ),
 ]
