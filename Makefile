@@ -6,7 +6,7 @@ LAB ?=
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup \
 	$(if $(LAB),--lab $(LAB))
 
-.PHONY: start quick test lint browser demo benchmark
+.PHONY: start quick test lint browser demo benchmark mutants
 
 start: $(INSTALLED)
 	$(BIN)/compile-course start
@@ -47,6 +47,10 @@ benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks.finder
 	$(BIN)/python -m benchmarks.grading
 	$(BIN)/python -m benchmarks.export
+
+# Drops each condition of the reference answers in turn, and lists those that no case needs.
+mutants: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.mutants $(LAB)
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
