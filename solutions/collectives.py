@@ -77,8 +77,8 @@ def shard_add_norms(gm: GraphModule, ranks: int) -> int:
         scattered = {}
         for term in dict.fromkeys((x, residual)):
             given = started_by(term, ALL_REDUCE)
-            is_private_sum = given and given["reduce_op"] == "sum" and len(term.users) == 1
-            if given and is_private_sum and can_share_rows(term, ranks):
+            is_private = len(term.users) == 1
+            if given and given["reduce_op"] == "sum" and is_private and can_share_rows(term, ranks):
                 scattered[term] = add_reduce_scatter(term, given["input"], ranks)
         if not scattered:
             continue

@@ -53,11 +53,12 @@ def foldable_conv(node: Node) -> Node | None:
     if node.target is not F.batch_norm or arguments(node)["training"]:
         return None
     conv = arguments(node)["input"]
-    if conv.target not in (F.conv1d, F.conv2d, F.conv3d) or len(conv.users) > 1:
+    batched_rank = {F.conv1d: 3, F.conv2d: 4, F.conv3d: 5}
+    if conv.target not in batched_rank or len(conv.users) > 1:
         return None
     # Without a batch dimension, the axis that batch norm scales is not the channel axis.
-    output, weight = example_value(conv), example_value(arguments(conv)["weight"])
-    if output is None or weight is None or output.dim() != weight.dim():
+    output = example_value(conv)
+    if output is None or output.dim() != batched_rank[conv.target]:
         return None
     if any(written_by(other) or switches_mode(other) for other in nodes_between(conv, node)):
         return None

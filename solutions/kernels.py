@@ -78,7 +78,7 @@ def bias_gelu_kernel(
 @torch.library.custom_op(f"{NAMESPACE}::triton_bias_gelu", mutates_args=())
 def triton_bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
     """`gelu(x + bias)` from one launch of `bias_gelu_kernel`."""
-    if bias.dim() != 1 or x.shape[-1:] != bias.shape or x.dtype != bias.dtype:
+    if x.shape[-1:] != bias.shape or x.dtype != bias.dtype:
         raise ValueError(f"A {bias.dtype} bias {bias.shape} does not fit {x.dtype} x {x.shape}.")
     out = x.new_empty(x.shape)
     # Not -1, which could stand for any height if there are no elements.

@@ -50,12 +50,12 @@ def cancel_splits(gm: GraphModule) -> int:
     count = 0
     for node in find_calls(gm, CAT, SPLIT):
         source, *_, dim = arguments(node).values()
-        if not node.users or escapes(node) or dim not in (0, -2):
+        if escapes(node) or dim not in (0, -2):
             continue
         if is_call(node, CAT) and (split := split_behind(source)):
             node.replace_all_uses_with(source_of(split))
             count += 1
-        elif is_call(node, SPLIT) and is_call(source, CAT) and len(shape_of(source)) == 2:
+        elif is_call(source, CAT) and len(shape_of(source)) == 2:  # a cat's own source is a list
             parts, dim = arguments(source).values()
             fits = [shape_of(part)[0] for part in parts] == sizes_of(node) and dim in (0, -2)
             if fits and all(dtype_of(part) == dtype_of(source) for part in parts):

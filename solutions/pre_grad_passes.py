@@ -30,14 +30,14 @@ from course_utils.labs.pre_grad_passes import (
 )
 from solutions.conv_bn import fold_modules
 
-Table = Mapping[Callable[..., Any], Callable[..., Any]]
+Table = Mapping[Any, Callable[..., Any]]
 
 
 def replace_functions(gm: GraphModule, table: Table, fallback_random: bool = False) -> int:
     """Point calls of the table's keys at its values. Return how many calls were changed."""
     count = 0
     for node in calls(gm):
-        if not callable(node.target) or node.target not in table:
+        if node.target not in table:
             continue
         if fallback_random and draws_random(node):
             continue
@@ -119,6 +119,9 @@ def fuse_permutes(gm: GraphModule) -> int:
         disturbed = any(written_by(n) or switches_mode(n) for n in nodes_between(first, last))
         return swapped_source(swap) is not None and not disturbed
 
+    def copied(swap: Node) -> bool:
+        return [op_name(user) for user in swap.users] == ["contiguous"]
+
     # Decide first: the fused functions are not torch's, so `written_by` takes them for writes.
     plans: list[tuple[Node, Any, tuple[Any, ...], set[Node]]] = []
     for node in calls(gm):
@@ -131,8 +134,7 @@ def fuse_permutes(gm: GraphModule) -> int:
                 plans.append((node, swap_then_matmul, (*sources, a in swaps, b in swaps), swaps))
             continue
         user = next(iter(node.users)) if len(node.users) == 1 else None
-        copied = user is not None and [op_name(n) for n in user.users] == ["contiguous"]
-        if user and copied and joins(user, node, *user.users) and example_value(b).dim() == 2:
+        if user and copied(user) and joins(user, node, *user.users) and example_value(b).dim() == 2:
             plans.append((node, linear_then_swap, (a, b, *bias), {user}))
         elif joins(a, a, node):
             plans.append((node, swap_then_linear, (swapped_source(a), b, *bias), {a}))

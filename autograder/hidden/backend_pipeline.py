@@ -50,6 +50,16 @@ def a_piece_of_a_copy_is_returned(x):
     return x.clone().split(2)[1]
 
 
+@remove_noops.like(visible.a_copy_of_a_wider_float, rewrites(1, convert_element_type=1))
+def an_idle_cast_of_a_wider_float(x):
+    return x.double().to(torch.float64, copy=True).cos()
+
+
+@remove_noops.like(visible.from_an_integer_to_a_wider_float, n=lambda: torch.arange(8).int())
+def integers_by_way_of_double_precision(n):
+    return n.double().int() * 2
+
+
 @sink_views.like(visible.a_vector_beside_the_view, rewrites(2, mul=(2, 3, 8)), x=normal(2, 3, 8))
 def rows_times_a_vector_and_a_scalar(x, w):
     return x.view(6, 8) * w * w.sum()
@@ -114,6 +124,11 @@ def a_weight_for_each_row_or_for_all(x, y, v, u):
     return unit(x) * v, u * unit(y)
 
 
+@fuse_norms.like(visible.tensors_with_no_dimensions)
+def one_element_of_each(x, w):
+    return w[0] * unit(x[0, 0])
+
+
 @fuse_norms.like(visible.terms_that_the_kernel_cannot_take, v=normal(1, 8))
 def the_first_term_is_broadcast(x, v, w):
     return unit(v + x) * w
@@ -152,3 +167,6 @@ fuse_norms.rule("both its terms are tensors", visible.terms_that_the_kernel_cann
 LAB.exercises["break_the_order"].rule(
     "It must come out right", visible.the_wrong_order_changes_the_result
 )
+remove_noops.rule("An `aten.clone.default` or a `CAST`", visible.a_copy_of_a_wider_float)
+remove_noops.rule("whatever no rule covers", visible.from_an_integer_to_a_wider_float)
+fuse_norms.rule("as long as a row", visible.tensors_with_no_dimensions)

@@ -83,6 +83,12 @@ def writes_late_in_the_norm(x, w):
     return w * y, w * unit(h).bfloat16()
 
 
+@norms.like(visible.the_unit_or_its_cast_has_another_user)
+def one_unit_for_two_weights(x, y, w):
+    first, second = unit(x.float()), unit(y.float()).float()
+    return w * first.float(), w.sin() * first.float(), w * second, second * w.cos()
+
+
 adds.again(visible.the_old_node_is_read_later, visible.a_sum_that_would_be_promoted)
 
 
@@ -231,3 +237,4 @@ time_fairly.rule("the median of its `rounds`", visible.a_lucky_call_and_a_slow_o
 time_fairly.rule("with grad mode off", visible.no_gradients_are_recorded)
 time_fairly.rule("They take turns", visible.the_candidates_take_turns)
 time_fairly.rule("Raise a `ValueError` if", visible.a_fast_candidate_that_is_wrong)
+norms.rule("each have one user", visible.the_unit_or_its_cast_has_another_user)

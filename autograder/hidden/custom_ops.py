@@ -15,7 +15,8 @@ gradient = LAB.exercises["BiasGeluGradient"]
 LAB.exercises["expose_fake"].again()
 saved_bytes.again(visible.storages_that_are_freed_at_once)
 kernel.again(visible.a_matrix, visible.three_dimensions_in_float64)
-fake.again(visible.symbolic_sizes)
+kernel.again(visible.neither_has_a_dimension)
+fake.again(visible.symbolic_sizes, visible.neither_has_a_dimension)
 gradient.again(visible.only_the_inputs_are_saved, visible.a_single_row)
 
 
@@ -102,6 +103,7 @@ for exercise in (kernel, fake):
         "For any other shapes raise",
         visible.a_bias_that_would_broadcast,
         visible.a_bias_with_two_dimensions,
+        visible.neither_has_a_dimension,
     )
     exercise.rule("`torch.promote_types` of the two", visible.mixed_dtypes)
 kernel.rule(

@@ -34,6 +34,11 @@ def a_piece_of_a_buffer_is_returned(state, x):
     return state.weight.t() + 1, state.cache.split(2)[1].unsqueeze(0), x * state.total
 
 
+@predict_kept.like(visible.a_number_is_returned)
+def a_count_beside_a_tensor(state, x):
+    return x + state.cache, (x > state.total).sum().item()
+
+
 @box_frozen.like(visible.the_kept_inputs_are_passed_on)
 def none_or_all_are_kept(box_frozen):
     expect_equal(box_frozen(lambda *kept: kept, [])([1, 2]), (), "the result")
@@ -85,9 +90,14 @@ def one_of_three_is_not_a_weight(x, y, v, w):
     return F.linear(x, v) * (x @ y) + F.linear(x, w)
 
 
-@merge_linears.like(visible.not_quite_linear_layers, y=normal(4))
+@merge_linears.like(visible.a_bias_that_is_not_frozen, y=normal(4))
 def a_bias_that_is_an_input(x, y, v, w, a):
-    return torch.addmm(a, x, v.t(), beta=0.5) * F.linear(x, w, y)
+    return F.linear(x, w, y) - F.linear(x, v, a)
+
+
+@merge_linears.like(visible.not_quite_linear_layers)
+def a_factor_for_one_bias(x, v, w, a, b):
+    return torch.addmm(a, x, v.t(), beta=0.5) * F.linear(x, w, b)
 
 
 @lift_quantize.like(visible.above_a_chain, rewrites(2, quantize=(1, 6, 1)), x=normal(1, 6, 1))
@@ -131,7 +141,8 @@ fold_constants.rule("Compute the calls that", visible.a_weight_that_is_padded)
 fold_constants.rule("a user which is not constant", visible.the_tables_of_the_decoder)
 
 merge_linears.rule("its weight holds a real tensor", visible.weights_that_are_not_frozen)
-merge_linears.rule("The bias of an `addmm`", visible.not_quite_linear_layers)
+merge_linears.rule("The bias of an `addmm`", visible.a_bias_that_is_not_frozen)
+merge_linears.rule("has no keyword arguments", a_factor_for_one_bias)
 merge_linears.rule("that have the same op", both_kinds_on_one_input)
 
 lift_quantize.rule("apply the same views", visible.above_a_chain)
@@ -140,3 +151,4 @@ lift_quantize.rule("the ops that keep every element", visible.not_above_a_slice)
 combine_quantize.rule(
     "reads a `dequantize` of `q`", visible.there_and_back, visible.there_and_back_in_half_precision
 )
+predict_kept.rule("may return numbers", visible.a_number_is_returned)

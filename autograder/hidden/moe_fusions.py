@@ -19,6 +19,9 @@ fuse_grouped_swiglu = LAB.exercises["fuse_grouped_swiglu"]
 fuse_experts = LAB.exercises["fuse_experts"]
 
 LAB.exercises["break_split_sinking"].again()
+split_behind.again(visible.an_empty_list)
+fuse_experts.again(visible.rows_that_are_an_input)
+fuse_grouped_swiglu.again(visible.bounds_that_the_data_decide)
 
 
 @split_behind.like(visible.all_the_pieces_in_order)
@@ -59,6 +62,11 @@ def more_pieces_than_parts(x, y):
 @cancel_splits.like(visible.rows_joined_as_columns)
 def a_cat_with_one_part_more(x, y):
     return torch.cat([*x.split([3, 5]), y]).sin()
+
+
+@cancel_splits.like(visible.a_cat_of_columns_with_no_rows)
+def three_empty_parts_side_by_side(x, y):
+    return torch.cat([x[:0], y[:0, :3], x[:0]], dim=-1).split([0, 0, 0])[1].sum(0)
 
 
 @sink_splits.like(visible.the_gates_of_the_decoder, sinks(4, swiglu=1, mul=1))
@@ -131,6 +139,12 @@ def halves_of_something_else(x, y):
     return swiglu(both[:, :4], both[:, 4:]), swiglu(x, y)
 
 
+@fuse_grouped_swiglu.like(visible.two_users_that_are_no_slices)
+def a_gate_that_is_a_slice_and_a_value_that_is_not(x, gate_up, counts):
+    both = grouped_mm(x, list(gate_up), counts)
+    return swiglu(both[:, :1], both.sum(1, keepdim=True))
+
+
 @fuse_experts.like(
     visible.the_counts_are_returned_too,
     chosen=lambda: torch.rand(8, 3).topk(1).indices,
@@ -152,6 +166,19 @@ def other_counts_for_the_first_product(x, chosen, shares, gate_up, down):
     rows, order, counts = dispatch(x, chosen, 3)
     hidden = grouped_swiglu(rows, list(gate_up), counts.roll(1))
     return combine(grouped_mm(hidden, list(down), counts), order, shares)
+
+
+@fuse_experts.like(visible.an_op_after_either_product)
+def experts_with_no_gate_or_no_products(x, chosen, shares, gate_up):
+    rows, order, counts = dispatch(x, chosen, 3)
+    ungated = grouped_mm(rows.relu(), list(gate_up), counts)
+    return combine(ungated, order, shares), combine(rows * 2, order, shares)
+
+
+@fuse_experts.like(visible.shares_of_another_shape, shares=lambda: torch.rand(4, 4))
+def four_shares_for_half_as_many_tokens(x, chosen, shares, gate_up, down):
+    rows, order, counts = dispatch(x, chosen, 3)
+    return combine(experts(rows, gate_up, down, counts), order, shares)
 
 
 # Which sentence of the lesson each case tests
@@ -196,3 +223,11 @@ fuse_experts.rule(
     visible.other_counts_for_one_product,
 )
 fuse_experts.rule("`order` and `counts` may have others", visible.the_counts_are_returned_too)
+split_behind.rule("as for an empty list", visible.an_empty_list)
+cancel_splits.rule("has each piece replaced", visible.a_cat_of_columns_with_no_rows)
+fuse_grouped_swiglu.rule("exactly the left half", visible.two_users_that_are_no_slices)
+fuse_grouped_swiglu.rule("known only at run time", visible.bounds_that_the_data_decide)
+fuse_experts.rule(
+    "in this arrangement", visible.an_op_after_either_product, visible.rows_that_are_an_input
+)
+fuse_experts.rule("has the shape of `chosen`", visible.shares_of_another_shape)

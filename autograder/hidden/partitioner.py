@@ -27,7 +27,7 @@ min_cut_partition = LAB.exercises["min_cut_partition"]
 within_budget = LAB.exercises["within_budget"]
 
 LAB.exercises["break_recomputation"].again()
-flow_network.again(visible.a_gradient_that_needs_no_tangent)
+flow_network.again(visible.a_gradient_that_needs_no_tangent, visible.the_output_is_no_forward_node)
 min_cut_partition.again(visible.parameters_cost_nothing)
 within_budget.again(visible.a_budget_that_only_drawing_again_could_meet)
 
@@ -141,3 +141,4 @@ within_budget.rule(
 LAB.exercises["break_recomputation"].rule(
     "With `save_inputs_and_draws` it must not", visible.its_gradients_go_wrong
 )
+flow_network.rule("leave it out of the network", visible.the_output_is_no_forward_node)

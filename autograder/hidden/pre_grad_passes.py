@@ -32,6 +32,7 @@ LAB.exercises["break_sinking"].again()
 remove_identity.again(visible.a_subclass_of_identity, visible.a_hook_that_runs_first)
 sink_cat.again(visible.a_cat_with_out, visible.a_piece_is_written_after_the_cat)
 fuse_permutes.again(visible.a_weight_that_is_a_vector, visible.a_write_that_swaps_back)
+run_steps.again(visible.the_error_names_the_steps)
 run_steps.again(visible.steps_for_inference, visible.steps_for_static_shapes)
 
 
@@ -91,6 +92,11 @@ def a_dtype_view_and_back(x):
 @sink_cat.like(visible.pieces_of_different_dtypes)
 def single_beside_double_precision(x):
     return torch.cat([x.double(), x], 1).sigmoid()
+
+
+@sink_cat.like(visible.dtypes_that_are_not_known)
+def a_dtype_view_in_a_symbolic_trace(x):
+    return torch.cat([x.half(), x.half()]).view(torch.bfloat16).tanh()
 
 
 @sink_cat.like(visible.grad_mode_changes_before_the_op)
@@ -201,6 +207,7 @@ sink_cat.rule(
     "example values, of one dtype",
     visible.a_view_that_changes_the_dtype,
     visible.pieces_of_different_dtypes,
+    visible.dtypes_that_are_not_known,
 )
 sink_cat.rule(
     "neither the cat nor the op",
@@ -231,3 +238,4 @@ run_steps.rule("example value is a `SymInt`", visible.steps_for_static_shapes)
 LAB.exercises["break_sinking"].rule(
     "behaves differently after `sink_carelessly`", visible.the_careless_pass_miscompiles_it
 )
+run_steps.rule("names those still waiting", visible.the_error_names_the_steps)

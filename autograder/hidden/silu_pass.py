@@ -64,6 +64,11 @@ def operations_with_similar_names(y):
     return y @ y.sigmoid(), y * F.logsigmoid(y), F.hardsigmoid(y) * y
 
 
+@match_silu.like(visible.a_layer_that_is_only_named_sigmoid, mul=nn.MSELoss)
+def a_layer_that_is_only_named_mul(y, mul):
+    return mul(y, y.sigmoid())
+
+
 @safe_to_fuse.like(visible.half_precision_and_a_random_draw, y=lambda: matrix().double())
 def double_precision_and_dropout(y):
     s = torch.sigmoid(y)
@@ -142,6 +147,12 @@ def a_boolean_intermediate(y):
     return torch.sigmoid(y) * y
 
 
+@safe_to_fuse.like(visible.a_symbolic_trace)
+def an_intermediate_of_unknown_dtype(y):
+    y = y + 1
+    return y.sigmoid() * y
+
+
 @rewrite_silu.like(visible.one_silu_after_another, fuses(3, trace=with_dynamic_shapes))
 def a_chain_with_dynamic_shapes(y):
     y = y.view(y.shape[0] * 2, -1)
@@ -214,6 +225,14 @@ def autocast_around_dead_code(x):
         return x @ x
 
 
+@remove_dead_code.like(visible.a_switch_that_is_not_impure)
+def dead_code_after_inference_mode(x):
+    with torch.inference_mode(False):
+        y = x.exp()
+    y.cos()
+    return y
+
+
 # Which sentence of the lesson each case tests
 
 match_silu.rule(
@@ -268,3 +287,6 @@ remove_dead_code.rule("covers writes to inputs", visible.writes_to_inputs)
 LAB.exercises["break_squares"].rule(
     "Write a program that", visible.the_pass_miscompiles_your_program
 )
+match_silu.rule("merely has the name", visible.a_layer_that_is_only_named_sigmoid)
+safe_to_fuse.rule("has no example value", visible.a_symbolic_trace)
+remove_dead_code.rule("draws random numbers or switches", visible.a_switch_that_is_not_impure)

@@ -16,6 +16,7 @@ masked_attention = LAB.exercises["masked_attention"]
 attention_backward = LAB.exercises["attention_backward"]
 
 merge_softmax.again()
+numel_recorder.again(visible.a_call_without_kwargs)
 tiled_attention.again(visible.very_negative_scores_in_float64, visible.tiles_are_not_kept)
 masked_attention.again(visible.masked_tiles_are_not_kept)
 attention_backward.again(visible.masked_tiles_are_not_kept)
@@ -183,3 +184,4 @@ masked_attention.rule("the mask is false throughout", visible.small_tiles_and_no
 
 attention_backward.rule("in the shapes and dtypes", visible.a_band)
 attention_backward.rule("Visit each tile once", visible.small_tiles_and_none_wasted)
+numel_recorder.rule("`kwargs` may be `None`", visible.a_call_without_kwargs)

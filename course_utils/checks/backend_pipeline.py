@@ -162,6 +162,12 @@ def to_a_wider_float_and_back(h):
     return h.float().bfloat16().sin()
 
 
+@remove_noops.case(rewrites(1, clone=0, convert_element_type=1))
+def a_copy_of_a_wider_float(h):
+    """Rule 3 applies to the copy, although its source is a cast that rule 4 would look through."""
+    return h.float().clone().sin()
+
+
 @remove_noops.case(rewrites(16))
 def the_idle_views_of_the_decoder(model, tokens, positions):
     """Each linear layer has a reshape on both sides, next to those that the model asks for."""
@@ -178,6 +184,12 @@ def to_a_narrower_float_and_back(x):
 def between_integers_and_floats(n, x):
     """float32 has only 24 bits for the digits, and an integer has none for a fraction."""
     return n.float().long() % 7, x.long().float().sin()
+
+
+@remove_noops.case(declines(), n=lambda: torch.randint(99, (6, 8), dtype=torch.int16))
+def from_an_integer_to_a_wider_float(n):
+    """Rule 4 asks for a floating dtype on both sides of the first cast."""
+    return n.float().short() + 1
 
 
 @remove_noops.case(behaves(), g=lambda: 1e6 * torch.randn(6, 8).bfloat16())
@@ -422,6 +434,12 @@ def formulas_that_only_look_like_it(x, w):
 def a_weight_that_the_kernel_cannot_take(x, y, z, w):
     """The kernel wants one weight for each column, in the dtype of x."""
     return unit(x) * y, unit(z) * w.double(), unit(y) * 2, unit(-x) * w[:1]
+
+
+@fuse_norms.case(behaves())
+def tensors_with_no_dimensions(x, w):
+    """Such an x has no rows, and such a weight is no vector."""
+    return unit(x.sum()) * w.sum()
 
 
 @fuse_norms.case(behaves(), eps=lambda: torch.rand(()) + 0.1)

@@ -189,6 +189,13 @@ def other_ops_where_the_casts_would_be(x, y, w):
     return w * unit(x.sin()).float(), w * unit(x.float()).sin(), w * y.type_as(unit(x.float()))
 
 
+@norms.case(behaves())
+def the_unit_or_its_cast_has_another_user(x, y, w):
+    """There is then no one node to go on to."""
+    first, second = unit(x.float()), unit(y.float()).float()
+    return w * first.float(), first, w * second, second
+
+
 @norms.case(behaves(), weight=2)
 def a_result_that_is_not_contiguous(x, w):
     """The kernel's result is contiguous, and a later view may depend on the old strides."""

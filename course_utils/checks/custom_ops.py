@@ -266,6 +266,13 @@ def an_input_with_no_dimensions(x, bias):
     return x[0, 0], bias
 
 
+@kernel.case(refuses)
+@fake.case(refuses)
+def neither_has_a_dimension(x, bias):
+    """Their shapes agree, and still the bias is no vector."""
+    return x[0, 0], bias[0]
+
+
 @fake.case()
 def symbolic_sizes(bias_gelu_fake, x, bias):
     """`int(size)` or `len(x)` would turn a symbol into one fixed number."""

@@ -91,6 +91,12 @@ def a_view_of_a_weight_is_returned(state, x):
     return state.total.clone(), state.weight.t()[1:], x.sin()
 
 
+@predict_kept.case(AS_TORCH_DOES)
+def a_number_is_returned(state, x):
+    """Only a tensor has memory."""
+    return (x * state.weight).argmax().item(), state.total.t()
+
+
 @predict_kept.case(AS_TORCH_DOES, **decoder(flat=True, fused=True))
 def the_caches_of_the_decoder(model, tokens, positions):
     """Each layer writes to two buffers."""

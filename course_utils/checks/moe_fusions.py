@@ -28,6 +28,7 @@ from course_utils.serving.decoder import Mixture
 from course_utils.serving.experts import combine, dispatch, grouped_mm, grouped_swiglu
 from course_utils.serving.kernels import swiglu
 from course_utils.serving.lowering import lower
+from course_utils.torch_private import check_symbolic
 
 
 def counted(*sizes: int) -> Maker:
@@ -143,6 +144,13 @@ def numbers_instead_of_nodes(split_behind):
     expect(found is None, f"Expected None, got {found!r}.")
 
 
+@split_behind.case(DIRECT.gated("match", opens=False))
+def an_empty_list(split_behind):
+    """`all` holds for it, and it has no first node."""
+    found = split_behind([])
+    expect(found is None, f"Expected None, got {found!r}.")
+
+
 # cancel_splits
 
 
@@ -196,6 +204,13 @@ def a_split_across_the_cat(x, y):
     left, right = torch.cat([x, y]).split([4, 4], dim=1)
     top, bottom = torch.cat([x.t(), y.t()], dim=1).split([4, 4])
     return left * right, top * bottom
+
+
+@cancel_splits.case(behaves())
+def a_cat_of_columns_with_no_rows(x, y):
+    """The parts have as many rows as the pieces. Along which dimension were they joined?"""
+    first, second = torch.cat([x[:0], y[:0]], dim=1).split([0, 0])
+    return first.sum(0), second.sum(0)
 
 
 @cancel_splits.case(behaves(), x=normal(4, 8, 2))
@@ -420,6 +435,22 @@ def halves_of_two_products(x, y, gate_up, counts):
     return swiglu(both[:, :6], other[:, 6:]), swiglu(other[:, :6], both[:, 6:])
 
 
+@fuse_grouped_swiglu.case(behaves())
+def two_users_that_are_no_slices(x, gate_up, counts):
+    """Check their op before you read their bounds."""
+    both = grouped_mm(x, list(gate_up), counts)
+    return swiglu(both.sin(), both.cos())
+
+
+@fuse_grouped_swiglu.case(behaves())
+def bounds_that_the_data_decide(x, gate_up, counts):
+    """Such a bound is a node, and may be another number on the next call."""
+    both, n = grouped_mm(x, list(gate_up), counts), counts[0].item()
+    check_symbolic(n > 0)
+    check_symbolic(n <= 12)
+    return swiglu(both[:, :n], both[:, 12 - n :])
+
+
 @fuse_grouped_swiglu.case(declines(), weight=2)
 def the_product_or_a_half_has_another_user(x, y, gate_up, counts):
     """That user keeps the old product alive, so it would be computed twice."""
@@ -509,6 +540,28 @@ def an_op_in_between(x, chosen, shares, gate_up, down):
     """Check the op of every node on the way up."""
     rows, order, counts = dispatch(x, chosen, 3)
     return combine(experts(F.relu(rows), gate_up, down, counts), order, shares)
+
+
+@fuse_experts.case(behaves())
+def an_op_after_either_product(x, chosen, shares, gate_up, down):
+    """Check a node's op before you read its arguments."""
+    rows, order, counts = dispatch(x, chosen, 3)
+    hidden = grouped_swiglu(rows, list(gate_up), counts).sin()
+    first = combine(grouped_mm(hidden, list(down), counts), order, shares)
+    return first, combine(experts(rows, gate_up, down, counts).sin(), order, shares)
+
+
+@fuse_experts.case(behaves(), order=lambda: torch.randperm(8))
+def rows_that_are_an_input(x, order, counts, gate_up, down):
+    """An input has no arguments to walk up through."""
+    return combine(experts(x, gate_up, down, counts), order, torch.ones(8, 1))
+
+
+@fuse_experts.case(behaves(), shares=lambda: torch.rand(16, 1))
+def shares_of_another_shape(x, chosen, shares, gate_up, down):
+    """The shape of `shares` tells `combine` how many tokens there are."""
+    rows, order, counts = dispatch(x, chosen, 3)
+    return combine(experts(rows, gate_up, down, counts), order, shares)
 
 
 # break_split_sinking

@@ -280,6 +280,18 @@ def a_gradient_that_needs_no_tangent(x):
     return IgnoresItsTangent.apply(x)
 
 
+def _leaves_out_the_output(answer, program: Program) -> None:
+    part = program.prepared
+    network = answer(part.joint, part.results, lambda node: False, lambda node: 1)
+    expect((part.joint.graph.output_node(), "in") not in network, "It has the output node.")
+
+
+@flow_network.case(Judge(_leaves_out_the_output, pays_after="cut", prepare=traced))
+def the_output_is_no_forward_node(x):
+    """It is not among the backward nodes either. It has no value that could be saved."""
+    return x.sin()
+
+
 # min_cut_partition and within_budget
 
 

@@ -323,6 +323,12 @@ def the_list_is_a_node(x):
     return torch.cat(x.split(1)).relu()
 
 
+@sink_cat.case(must_behave(with_symbolic_trace))
+def dtypes_that_are_not_known(x):
+    """No node of a symbolic trace has an example value. That does not make their dtypes equal."""
+    return torch.cat([x.bfloat16(), x]).tanh()
+
+
 # swapped_source
 
 
@@ -587,6 +593,19 @@ def steps_that_wait_for_each_other(run_steps, x):
     steps = [Step("a", ran.append), Step("b", len, after=("c",)), Step("c", len, after=("b",))]
     expect_error(ValueError, run_steps, *capture(lambda x: x + 1, x), steps, {})
     expect(not ran, "A step ran before the error.")
+
+
+@run_steps.case(x=matrix)
+def the_error_names_the_steps(run_steps, x):
+    """Whoever wrote the steps has to find the cycle."""
+    steps = [Step("chicken", len, after=("egg",)), Step("egg", len, after=("chicken",))]
+    message = ""
+    try:
+        run_steps(torch.fx.symbolic_trace(lambda x: x + 1), [x], steps, {})
+    except ValueError as error:
+        message = str(error)
+    named = "chicken" in message and "egg" in message
+    expect(named, f"Expected a ValueError that names both steps, got the message {message!r}.")
 
 
 # The pass to break

@@ -1,6 +1,7 @@
 """Visible cases of lab 02."""
 
 import operator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -21,6 +22,7 @@ from course_utils.judges.passes import (
     must_match,
     must_rewrite,
     with_dynamo,
+    with_symbolic_trace,
 )
 from course_utils.models import SmallCNN
 
@@ -152,6 +154,12 @@ def other_operations(y):
     return y + torch.sigmoid(y), y * torch.tanh(y)
 
 
+@match_silu.case(replace(matches(0), prepare=with_symbolic_trace), sigmoid=nn.Tanh)
+def a_layer_that_is_only_named_sigmoid(y, sigmoid):
+    """In a symbolic trace a layer's target is its name, a string like a method's. Look at `op`."""
+    return y * sigmoid(input=y)
+
+
 # Safety
 
 
@@ -263,6 +271,12 @@ def integer_input(y):
     return y * torch.sigmoid(y)
 
 
+@safe_to_fuse.case(replace(unsafe, prepare=with_symbolic_trace), y=integers)
+def a_symbolic_trace(y):
+    """No node has an example value here. What do you know of the dtype of y?"""
+    return y * torch.sigmoid(y)
+
+
 # Surgery
 
 
@@ -355,6 +369,14 @@ def mode_switches_and_assertions(x):
         x.cos()
         frozen = x + 1
     return frozen * x
+
+
+@remove_dead_code.case(removes(1))
+def a_switch_that_is_not_impure(x):
+    """Only the sine is dead. `is_impure()` does not know inference mode."""
+    with torch.inference_mode():
+        x.sin()
+        return x + 1
 
 
 # The pass to break

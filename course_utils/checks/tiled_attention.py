@@ -131,6 +131,15 @@ def several_results_and_a_number(x):
     return torch.split_with_sizes_copy(x, [1, 9], dim=1)[0][0, 0].item()
 
 
+@numel_recorder.case()
+def a_call_without_kwargs(NumelRecorder, x):
+    """The default of `kwargs` is None, which `**` cannot unpack."""
+    recorder = NumelRecorder()
+    result = recorder.__torch_dispatch__(torch.ops.aten.neg.default, (), (x,))
+    expect_close(result, -x, "The result")
+    expect_equal(recorder.max_numel, x.numel(), "max_numel")
+
+
 # Attention: each case's function returns q, k and v, the block, and `causal` or a mask.
 
 

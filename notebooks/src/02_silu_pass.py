@@ -158,6 +158,7 @@ assert targets == [operator.mul, torch.mul, "mul", torch.multiply, "sigmoid"]
 # - A sigmoid is `torch.sigmoid`, `F.sigmoid`, `torch.special.expit`, or the method `sigmoid`.
 # - Operands may be passed by position or by keyword, and those of a product may be plain numbers.
 # - In-place forms (`*=`, `mul_`, `sigmoid_`) are different operations, and do not match.
+# - Nor does a layer or an input that merely has the name `mul` or `sigmoid`.
 #
 # Do not ask yet whether the rewrite would be safe.
 #
@@ -263,6 +264,8 @@ else:
 #
 # For simplicity, also return `False` if a mode is switched between the two halves, or if either of
 # them has an `out=`. Otherwise return `True`.
+#
+# If `y` has no example value, as in a symbolic trace, its dtype could be any: return `False`.
 #
 # Hint: a write through a view gets past me
 # `y in written_by(node)` compares nodes. Compare their memory instead, and remember that the

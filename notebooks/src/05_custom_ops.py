@@ -169,7 +169,7 @@ show_table(
 #
 # Return the exact GELU of `x + bias`, as a new, contiguous tensor. `x` has any shape that ends in
 # $C$, and may be empty or not contiguous. `bias` has the shape $(C,)$. For any other shapes raise
-# `ValueError`, even where `+` would broadcast.
+# `ValueError`, even where `+` would broadcast, or neither tensor has a dimension.
 #
 # Both are floating point. The result has the dtype that `x + bias` would have, which is
 # `torch.promote_types` of the two. Compute in float32 or that dtype, whichever is wider, and round

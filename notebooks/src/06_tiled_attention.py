@@ -141,7 +141,7 @@ with Narrator():
 # Write a dispatch mode whose `max_numel`, 0 at first, is the number of elements in the largest
 # tensor that any operator has made under it. A result that shares its storage with an argument, as
 # a view or the result of a write does, is not new and does not count. `storage_id(tensor)`
-# identifies a storage.
+# identifies a storage. For an op without keyword arguments, `kwargs` may be `None`.
 #
 # Building on `_Metering`, the mode with which the checks measure, earns nothing.
 #

@@ -228,6 +228,8 @@ assert total == 3
 # results. Now and then a gradient is a forward node. The backward half has no need of the results
 # as such.
 #
+# The output node is not a forward node: leave it out of the network.
+#
 # Hint: which edges do I add?
 # Three kinds: along the graph's own edges between forward nodes; from the source to whatever may
 # not run again; and to the sink from whatever the backward half needs.

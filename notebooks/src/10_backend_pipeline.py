@@ -199,7 +199,7 @@ assert torch.equal(narrow.float().bfloat16(), narrow) and not torch.equal(narrow
 # 4. A `CAST` of a `CAST` is replaced by the first one's source, if that source has its dtype and its
 #    strides, and the first cast goes from a floating dtype to a floating dtype with more bytes.
 #
-# Rules 3 and 4 do not apply to a node that escapes.
+# Rules 3 and 4 do not apply to a node that escapes. Leave alone whatever no rule covers.
 #
 # Calling Inductor's `remove_noop_ops` earns nothing.
 #

@@ -123,6 +123,8 @@ assert [kept for _, kept in found] == [[0, 1, 2], [1, 2]]
 #
 # The check compares your list with the live compiler's.
 #
+# Besides tensors, the graph may return numbers.
+#
 # Hint: where are the inputs, and the writes?
 # `gm.graph.find_nodes(op="placeholder")`. A lowered graph writes only with
 # `aten.copy_.default(destination, source)`.

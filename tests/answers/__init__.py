@@ -35,9 +35,10 @@ def wrong(exercise, name, change, *, fails, textbook=False):
     return Answer(exercise, name, change, fails, textbook)
 
 
-def shortcut(exercise, calls, source):
+def shortcut(exercise, calls, source, *, fails=None):
+    """A wrong answer that leaves the work to `calls`. By default the first case catches it."""
     first_case = lab_of(exercise).exercises[exercise].cases[0]
-    return Answer(exercise, f"calls {calls}", source, first_case.id, calls=calls)
+    return Answer(exercise, f"calls {calls}", source, fails or first_case.id, calls=calls)
 
 
 def right(exercise, name, change):

@@ -95,7 +95,7 @@ ANSWERS = [
     wrong(
         "shard_add_norms",
         "any users",
-        {" and len(term.users) == 1": ""},
+        {" and is_private": ""},
         fails="the sum has another user",
     ),
     wrong(

@@ -55,7 +55,7 @@ ANSWERS = [
     wrong(
         "foldable_conv",
         "assumes a batch",
-        {" or output.dim() != weight.dim()": ""},
+        {" or output.dim() != batched_rank[conv.target]": ""},
         fails="no batch dimension",
     ),
     wrong(
@@ -67,7 +67,7 @@ ANSWERS = [
     wrong(
         "foldable_conv",
         "takes transposed convolutions",
-        {"F.conv3d)": "F.conv3d, F.conv_transpose2d)"},
+        {"F.conv3d: 5": "F.conv3d: 5, F.conv_transpose2d: 4"},
         fails="a transposed convolution",
     ),
     wrong(
@@ -190,7 +190,7 @@ ANSWERS = [
     wrong(
         "foldable_conv",
         "no volumes",
-        {", F.conv3d)": ")"},
+        {", F.conv3d: 5": ""},
         fails="three dimensions with dilation",
     ),
     wrong(
@@ -262,7 +262,7 @@ ANSWERS = [
                 given = arguments(node)
                 conv = given["input"]
                 quiet = not any(map(written_by, between := nodes_between(conv, node)))
-                if ranks.get(conv.target) == example_value(conv).ndim and list(conv.users) == [node]:
+                if ranks.get(conv.target) == getattr(example_value(conv), "ndim", 0) and list(conv.users) == [node]:
                     if quiet and not given["training"] and not any(map(switches_mode, between)):
                         return conv
         """,

@@ -365,4 +365,16 @@ ANSWERS = [
             return len(values) if isinstance(values, torch.nn.ParameterList) else 1
         """,
     ),
+    wrong(
+        "merge_linears",
+        "asks only the weight to be frozen",
+        {"for operand in (*bias, weight)": "for operand in [weight]"},
+        fails="a bias that is an input (hidden)",
+    ),
+    wrong(
+        "merge_linears",
+        "drops the factor of a bias",
+        {"not node.kwargs and": '"alpha" not in node.kwargs and'},
+        fails="a factor for one bias (hidden)",
+    ),
 ]

@@ -36,7 +36,7 @@ ANSWERS = [
     wrong(
         "cancel_splits",
         "returned copies",
-        {" or escapes(node)": ""},
+        {"escapes(node) or ": ""},
         fails="copies that are returned",
     ),
     wrong(
@@ -233,7 +233,7 @@ ANSWERS = [
         "from the split",
         """
         def split_behind(nodes):
-            split = nodes[0].args[0] if is_call(nodes[0], operator.getitem) else None
+            split = nodes[0].args[0] if nodes and is_call(nodes[0], operator.getitem) else None
             if is_call(split, SPLIT) and len(shape_of(nodes[0])) == 2 and arguments(split)["dim"] % 2 == 0:
                 if list(nodes) == [result_of(split, i) for i in range(len(sizes_of(split)))]:
                     return split
@@ -302,6 +302,8 @@ ANSWERS = [
                 (gated,) = halves[0].users
                 if not is_call(gated, swiglu) or set(gated.args) != set(halves):
                     continue
+                if any(h.all_input_nodes != [product] for h in halves):
+                    continue
                 probe = torch.arange(example_value(product).numel()).view(shape_of(product))
                 if all(torch.equal(h.target(probe, *h.args[1:]), part) for h, part in zip(gated.args, probe.chunk(2, 1))):
                     gated.target, gated.args = grouped_swiglu, product.args
@@ -325,7 +327,8 @@ ANSWERS = [
                     chain += users
                 else:
                     _, first, second, end = chain
-                    if (first.args[2], second.args[2], end.args[1]) == (counts, counts, order):
+                    fits = shape_of(end.args[2]) == shape_of(start.args[1])
+                    if fits and (first.args[2], second.args[2], end.args[1]) == (counts, counts, order):
                         end.target, end.args = fused_experts, (*start.args[:2], end.args[2], first.args[1], second.args[1])
                         count += 1
             tidy(gm)

@@ -239,7 +239,7 @@ ANSWERS = [
         """
         def list_schedule(tasks, lanes):
             if any(task.kind not in lanes for task in tasks.values()):
-                raise ValueError("no lane")
+                raise ValueError(f"No lane among {lanes} for {[t.kind for t in tasks.values()]}")
             ranks, now, slots, ends = critical_ranks(tasks), 0, [], {}
             while len(slots) < len(tasks):
                 idle = {kind: lane for lane, kind in enumerate(lanes) if all(s.end <= now for s in slots if s.lane == lane)}

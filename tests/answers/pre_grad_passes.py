@@ -15,7 +15,7 @@ ANSWERS = [
     wrong(
         "fuse_permutes",
         "the swap's first user",
-        {"for n in user.users] ==": "for n in user.users][:1] =="},
+        {"in swap.users] ==": "in swap.users][:1] =="},
         fails="only one user copies",
     ),
     wrong(
@@ -260,7 +260,7 @@ ANSWERS = [
         {
             DISTURBED: "False",
             " or written_by(node)": "",
-            " and copied": "",
+            " and copied(user)": "",
             " if len(node.users) == 1 else None": "",
             " and example_value(b).dim() == 2": "",
         },
@@ -270,7 +270,7 @@ ANSWERS = [
     wrong(
         "fuse_permutes",
         "any user of the swap",
-        {" and copied": ""},
+        {" and copied(user)": ""},
         fails="a view needs the old strides",
     ),
     wrong(
@@ -366,7 +366,7 @@ ANSWERS = [
             graph = nx.DiGraph((place[name], place[s.name]) for s in steps for name in s.after if name in place)
             graph.add_nodes_from(place.values())
             if not nx.is_directed_acyclic_graph(graph):
-                raise ValueError("a cycle")
+                raise ValueError(f"A cycle among {list(place)}")
             report = {}
             for step in (steps[index] for index in nx.lexicographical_topological_sort(graph)):
                 if step.setting and not settings.get(step.setting, False):

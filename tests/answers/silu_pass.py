@@ -220,7 +220,8 @@ ANSWERS = [
         """
         def match_silu(node):
             def name(n):
-                return getattr(n.target, "__name__", n.target) if n.op.startswith("call") else ""
+                is_an_op = n.op in ("call_function", "call_method")
+                return getattr(n.target, "__name__", n.target) if is_an_op else ""
 
             if name(node) in ("mul", "multiply"):
                 for s in node.all_input_nodes:
@@ -241,6 +242,7 @@ ANSWERS = [
                 node = node.next
             return (
                 node is product
+                and "example_value" in y.meta
                 and y.meta["example_value"].dtype.is_floating_point
                 and all(n.kwargs.get("out") is None for n in (sigmoid, product))
                 and touched.isdisjoint([memory_of(y), memory_of(sigmoid)])
@@ -273,7 +275,8 @@ ANSWERS = [
                 size, memory = len(live), {memory_of(n) for n in live}
                 for n in nodes:
                     writes = any(memory_of(t) in memory for t in written_by(n))
-                    if n.is_impure() or draws_random(n) or writes or live & set(n.users):
+                    stays = n.is_impure() or draws_random(n) or switches_mode(n)
+                    if stays or writes or live & set(n.users):
                         live.add(n)
             for n in reversed(nodes):
                 if n not in live:

@@ -329,5 +329,6 @@ ANSWERS = [
             sdpa = torch.nn.functional.scaled_dot_product_attention
             return sdpa(q.double(), k.double(), v.double(), is_causal=causal).to(q.dtype), tiles
         """,
+        fails="no tensor outgrows a tile",
     ),
 ]
