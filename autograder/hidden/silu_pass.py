@@ -59,12 +59,12 @@ def augmented_assignment_and_an_in_place_function(x, y):
     return torch.sigmoid_(y) * y
 
 
-@match_silu.like(visible.other_operations)
+@match_silu.like(visible.other_operations, matches(0))
 def operations_with_similar_names(y):
     return y @ y.sigmoid(), y * F.logsigmoid(y), F.hardsigmoid(y) * y
 
 
-@match_silu.like(visible.a_layer_that_is_only_named_sigmoid, mul=nn.MSELoss)
+@match_silu.like(visible.other_operations, mul=nn.MSELoss)
 def a_layer_that_is_only_named_mul(y, mul):
     return mul(y, y.sigmoid())
 
@@ -287,6 +287,6 @@ remove_dead_code.rule("covers writes to inputs", visible.writes_to_inputs)
 LAB.exercises["break_squares"].rule(
     "Write a program that", visible.the_pass_miscompiles_your_program
 )
-match_silu.rule("merely has the name", visible.a_layer_that_is_only_named_sigmoid)
+match_silu.rule("merely has the name", a_layer_that_is_only_named_mul)
 safe_to_fuse.rule("has no example value", visible.a_symbolic_trace)
 remove_dead_code.rule("draws random numbers or switches", visible.a_switch_that_is_not_impure)

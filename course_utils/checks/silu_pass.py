@@ -148,16 +148,10 @@ def forms_that_write_in_place(x, y):
     return y * y.sigmoid_()
 
 
-@match_silu.case(matches(0))
-def other_operations(y):
-    """Check what both nodes call."""
-    return y + torch.sigmoid(y), y * torch.tanh(y)
-
-
 @match_silu.case(replace(matches(0), prepare=with_symbolic_trace), sigmoid=nn.Tanh)
-def a_layer_that_is_only_named_sigmoid(y, sigmoid):
-    """In a symbolic trace a layer's target is its name, a string like a method's. Look at `op`."""
-    return y * sigmoid(input=y)
+def other_operations(y, sigmoid):
+    """Check what both nodes call, and their `op`: the last is a layer, whose target is its name."""
+    return y + torch.sigmoid(y), y * torch.tanh(y), y * sigmoid(input=y)
 
 
 # Safety
