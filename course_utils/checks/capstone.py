@@ -190,6 +190,13 @@ def other_ops_where_the_casts_would_be(x, y, w):
     return w * unit(x.sin()).float(), w * unit(x.float()).sin(), w * y.type_as(unit(x.float()))
 
 
+@norms.case(behaves())
+def the_unit_or_its_cast_has_another_user(x, y, w):
+    """There is then no one node to go on to."""
+    first, second = unit(x.float()), unit(y.float()).float()
+    return w * first.float(), first, w * second, second
+
+
 @norms.case(behaves(), weight=2)
 def a_result_that_is_not_contiguous(x, w):
     """The kernel's result is contiguous, and a later view may depend on the old strides."""
@@ -213,7 +220,7 @@ def the_blocks_of_a_resnet(resnet, images):
     return resnet(images)
 
 
-@adds.case(rewrites(2, add_=0, add=2), weight=2)
+@adds.case(rewrites(2, add_=0, add=2))
 def methods_and_earlier_readers(x, y):
     """Reads from before the write do no harm. Keep `alpha`."""
     h = x.sin()
@@ -477,7 +484,7 @@ def a_first_call_that_compiles(measure, x):
     expect_equal(found, {"eager": (3, 3), "compiled": (40, 2)}, "the times")
 
 
-@time_fairly.case(TIMES, weight=2)
+@time_fairly.case(TIMES)
 def a_lucky_call_and_a_slow_one(measure, x):
     """Neither is typical, and the first call is not one of the rounds."""
     found = Bench(only=[50, 4, 30, 1, 6, 5]).time(measure, x, rounds=5)

@@ -2,6 +2,7 @@
 
 import copy
 from collections import OrderedDict
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -55,10 +56,21 @@ LAB = Lab(
         "model": pair,
     },
 )
-fold_conv_bn = LAB.exercise("fold_conv_bn", points=3)
+fold_conv_bn = LAB.exercise(
+    "fold_conv_bn",
+    points=3,
+    forbids=("torch.nn.utils:fuse_conv_bn_weights", "torch.nn.utils:fuse_linear_bn_weights"),
+)
 foldable_conv = LAB.exercise("foldable_conv", points=3)
 rewrite_conv_bn = LAB.exercise("rewrite_conv_bn", points=5)
-fold_modules = LAB.exercise("fold_modules", points=4)
+fold_modules = LAB.exercise(
+    "fold_modules",
+    points=4,
+    forbids=(
+        "torch.fx.experimental.optimization:fuse",
+        "torch._inductor.fx_passes.pre_grad:fuse_conv_bn",
+    ),
+)
 outwit_cache = LAB.exercise("outwit_cache", points=2)
 fusion_backend = LAB.exercise("FusionBackend", points=3)
 LAB.question("when_folding_pays", points=2)
@@ -307,6 +319,12 @@ UNBATCHED = {"x": batch(3, 6, 6), "norm": batch_norm(nn.BatchNorm1d)}
 def no_batch_dimension(x, conv, norm):
     """Batch norm always scales dimension 1. Which dimension holds the channels here?"""
     return norm(conv(x))
+
+
+@foldable_conv.case(replace(finds(0), prepare=with_symbolic_trace), **UNBATCHED)
+def no_example_values(x, conv, norm):
+    """This is a symbolic trace. What could tell you whether x has a batch dimension?"""
+    return F.batch_norm(F.conv2d(x, conv.weight), norm.running_mean, norm.running_var)
 
 
 @foldable_conv.case(finds(0), weight=2)

@@ -28,6 +28,11 @@ class State(nn.Module):
         self.cache = nn.Buffer(torch.randn(6, 8))
 
 
+FOLDERS = (
+    "torch._inductor.constant_folding:ConstantFolder",
+    "torch.fx.experimental.const_fold:split_const_subgraphs",
+)
+
 LAB = Lab(
     "11_freezing",
     makers={
@@ -41,8 +46,8 @@ LAB = Lab(
 )
 predict_kept = LAB.exercise("predict_kept", points=1)
 box_frozen = LAB.exercise("box_frozen", points=2)
-find_constants = LAB.exercise("find_constants", points=3)
-fold_constants = LAB.exercise("fold_constants", points=3)
+find_constants = LAB.exercise("find_constants", points=3, forbids=FOLDERS)
+fold_constants = LAB.exercise("fold_constants", points=3, forbids=FOLDERS)
 merge_linears = LAB.exercise("merge_linears", points=5)
 lift_quantize = LAB.exercise("lift_quantize", points=3)
 combine_quantize = LAB.exercise("combine_quantize", points=3)
@@ -84,6 +89,12 @@ def a_buffer_that_is_written(state, x):
 def a_view_of_a_weight_is_returned(state, x):
     """A view counts, however many steps away it is. A copy does not."""
     return state.total.clone(), state.weight.t()[1:], x.sin()
+
+
+@predict_kept.case(AS_TORCH_DOES)
+def a_number_is_returned(state, x):
+    """Only a tensor has memory."""
+    return (x * state.weight).argmax().item(), state.total.t()
 
 
 @predict_kept.case(AS_TORCH_DOES, **decoder(flat=True, fused=True))
@@ -368,7 +379,7 @@ def the_same_three_times(x, y):
     return first.int() * second + third + quantize(y, 0.05, 0)
 
 
-@combine_quantize.case(rewrites(2, quantize=0), weight=2)
+@combine_quantize.case(rewrites(2, quantize=0))
 def there_and_back(q):
     """The int8 values are those that went into the `dequantize`, which stays for its other user."""
     x, wide = dequantize(q, 0.1, 7, torch.float32), dequantize(q, 0.3, 0, torch.float64)

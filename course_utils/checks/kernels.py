@@ -36,7 +36,15 @@ LAB = Lab(
     makers={"x": normal(16, 16), "w": normal(16, 16), "b": normal(16)},
     requires=INDUCTOR + TRITON,
 )
-count_kernels = LAB.exercise("count_kernels", points=3, requires=INDUCTOR)
+count_kernels = LAB.exercise(
+    "count_kernels",
+    points=3,
+    requires=INDUCTOR,
+    forbids=(
+        "torch._inductor.compile_fx:compile_fx",
+        "torch._inductor.compile_fx:compile_fx_inner",
+    ),
+)
 hook = LAB.exercise("InductorHook", points=3, requires=INDUCTOR)
 gelu_kernel = LAB.exercise("bias_gelu_kernel", points=4, requires=TRITON)
 gelu_op = LAB.exercise("triton_bias_gelu", points=2, requires=TRITON)
@@ -197,7 +205,7 @@ def the_pass_runs_inside_inductor(Hook, x, w, b):
     expect_equal(a_hook.rewrites, 3, "rewrites, after a second graph with two products")
 
 
-@hook.case(IN_INDUCTOR, weight=2)
+@hook.case(IN_INDUCTOR)
 def an_edit_is_seen_and_a_rerun_is_cached(Hook, x, w, b):
     """An edit may change no more than a number. A cell that is run again makes a new function."""
     compiled_with(Hook(run_cell(SCALING)), F.linear, x, w, b)

@@ -217,6 +217,19 @@ def no_lane_of_the_right_kind(list_schedule):
     expect_error(ValueError, list_schedule, {"a": Task(1), "b": Task(1, [], LINK)}, [COMPUTE])
 
 
+@list_schedule.case()
+def the_error_names_the_kind(list_schedule):
+    """`min` of an empty list raises a ValueError too, and that tells the caller nothing."""
+    message = ""
+    try:
+        list_schedule({"a": Task(1, [], LINK)}, [COMPUTE])
+    except ValueError as error:
+        message = str(error)
+    expect(
+        LINK in message, f"Expected a ValueError that names {LINK}, got the message {message!r}."
+    )
+
+
 # choose_schedule
 
 
@@ -256,7 +269,7 @@ def a_gain_that_pays_for_its_handovers():
     return hidden_transfer(other=2)
 
 
-@choose_schedule.case(chooses(False, handover=0.8), weight=2)
+@choose_schedule.case(chooses(False, handover=0.8))
 def a_gain_that_the_handovers_eat_up():
     """11.6 is not less than 95% of 12."""
     return hidden_transfer(other=2)
@@ -428,7 +441,7 @@ def one_wait_covers_all_that_came_before():
     """
 
 
-@missing_waits.case(reports("b c"), weight=2)
+@missing_waits.case(reports("b c"))
 def the_record_comes_too_early():
     """An event tells what had ended when it was recorded. Did you store a copy?"""
     return """

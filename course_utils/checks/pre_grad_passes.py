@@ -34,6 +34,8 @@ def tensor(*shape: int):
     return lambda: torch.randn(shape, requires_grad=True)
 
 
+PRE_GRAD = "torch._inductor.fx_passes.pre_grad"
+
 LAB = Lab(
     "07_pre_grad_passes",
     makers={
@@ -47,8 +49,12 @@ LAB = Lab(
     },
 )
 replace_functions = LAB.exercise("replace_functions", points=3)
-remove_identity = LAB.exercise("remove_identity", points=2)
-sink_cat = LAB.exercise("sink_cat_after_pointwise", points=4)
+remove_identity = LAB.exercise(
+    "remove_identity", points=2, forbids=(f"{PRE_GRAD}:remove_identity",)
+)
+sink_cat = LAB.exercise(
+    "sink_cat_after_pointwise", points=4, forbids=(f"{PRE_GRAD}:sink_cat_after_pointwise",)
+)
 swapped_source = LAB.exercise("swapped_source", points=2)
 fuse_permutes = LAB.exercise("fuse_permutes", points=4)
 run_steps = LAB.exercise("run_steps", points=3)
@@ -253,7 +259,7 @@ def through_views(x):
     return torch.cat([x, -x]).view(2, -1).unsqueeze(0).reshape(-1, 4).flatten().squeeze().tanh()
 
 
-@sink_cat.case(sinks(1, tanh=1), weight=2, x=matrix)
+@sink_cat.case(sinks(1, tanh=1), x=matrix)
 def a_piece_is_written_after_the_cat(x):
     """The cat read the piece before the write. Where must its tanh go to read the same?"""
     y = x + 1
@@ -315,6 +321,12 @@ def an_op_with_out(x):
 def the_list_is_a_node(x):
     """In a symbolic trace the pieces can be one node, and no node has an example value."""
     return torch.cat(x.split(1)).relu()
+
+
+@sink_cat.case(must_behave(with_symbolic_trace))
+def dtypes_that_are_not_known(x):
+    """No node of a symbolic trace has an example value. That does not make their dtypes equal."""
+    return torch.cat([x.bfloat16(), x]).tanh()
 
 
 # swapped_source
@@ -581,6 +593,19 @@ def steps_that_wait_for_each_other(run_steps, x):
     steps = [Step("a", ran.append), Step("b", len, after=("c",)), Step("c", len, after=("b",))]
     expect_error(ValueError, run_steps, *capture(lambda x: x + 1, x), steps, {})
     expect(not ran, "A step ran before the error.")
+
+
+@run_steps.case(x=matrix)
+def the_error_names_the_steps(run_steps, x):
+    """Whoever wrote the steps has to find the cycle."""
+    steps = [Step("chicken", len, after=("egg",)), Step("egg", len, after=("chicken",))]
+    message = ""
+    try:
+        run_steps(torch.fx.symbolic_trace(lambda x: x + 1), [x], steps, {})
+    except ValueError as error:
+        message = str(error)
+    named = "chicken" in message and "egg" in message
+    expect(named, f"Expected a ValueError that names both steps, got the message {message!r}.")
 
 
 # The pass to break

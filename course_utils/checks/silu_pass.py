@@ -1,6 +1,7 @@
 """Visible cases of lab 02."""
 
 import operator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -21,6 +22,7 @@ from course_utils.judges.passes import (
     must_match,
     must_rewrite,
     with_dynamo,
+    with_symbolic_trace,
 )
 from course_utils.models import SmallCNN
 
@@ -28,7 +30,9 @@ LAB = Lab("02_silu_pass", makers={"x": matrix, "y": matrix})
 match_silu = LAB.exercise("match_silu", points=4)
 safe_to_fuse = LAB.exercise("safe_to_fuse", points=4)
 rewrite_silu = LAB.exercise("rewrite_silu", points=6)
-remove_dead_code = LAB.exercise("remove_dead_code", points=4)
+remove_dead_code = LAB.exercise(
+    "remove_dead_code", points=4, forbids=("torch.fx:Graph.eliminate_dead_code",)
+)
 break_squares = LAB.exercise("break_squares", points=2)
 LAB.question("why_passes_decline", points=2)
 
@@ -144,10 +148,10 @@ def forms_that_write_in_place(x, y):
     return y * y.sigmoid_()
 
 
-@match_silu.case(matches(0))
-def other_operations(y):
-    """Check what both nodes call."""
-    return y + torch.sigmoid(y), y * torch.tanh(y)
+@match_silu.case(replace(matches(0), prepare=with_symbolic_trace), sigmoid=nn.Tanh)
+def other_operations(y, sigmoid):
+    """Check what both nodes call, and their `op`: the last is a layer, whose target is its name."""
+    return y + torch.sigmoid(y), y * torch.tanh(y), y * sigmoid(input=y)
 
 
 # Safety
@@ -261,6 +265,12 @@ def integer_input(y):
     return y * torch.sigmoid(y)
 
 
+@safe_to_fuse.case(replace(unsafe, prepare=with_symbolic_trace), y=integers)
+def a_symbolic_trace(y):
+    """No node has an example value here. What do you know of the dtype of y?"""
+    return y * torch.sigmoid(y)
+
+
 # Surgery
 
 
@@ -353,6 +363,14 @@ def mode_switches_and_assertions(x):
         x.cos()
         frozen = x + 1
     return frozen * x
+
+
+@remove_dead_code.case(removes(1))
+def a_switch_that_is_not_impure(x):
+    """Only the sine is dead. `is_impure()` does not know inference mode."""
+    with torch.inference_mode():
+        x.sin()
+        return x + 1
 
 
 # The pass to break

@@ -31,7 +31,9 @@ LAB = Lab(
     },
 )
 merge_softmax = LAB.exercise("merge_softmax", points=2)
-numel_recorder = LAB.exercise("NumelRecorder", points=2)
+numel_recorder = LAB.exercise(
+    "NumelRecorder", points=2, forbids=("course_utils.graphs.meters:_Metering",)
+)
 tiled_attention = LAB.exercise("tiled_attention", points=6)
 decoding_mask = LAB.exercise("decoding_mask", points=2)
 masked_attention = LAB.exercise("masked_attention", points=4)
@@ -127,6 +129,15 @@ def a_write_is_not_a_new_tensor(x):
 def several_results_and_a_number(x):
     """An op may return several tensors, the largest of them last, or no tensor at all."""
     return torch.split_with_sizes_copy(x, [1, 9], dim=1)[0][0, 0].item()
+
+
+@numel_recorder.case()
+def a_call_without_kwargs(NumelRecorder, x):
+    """The default of `kwargs` is None, which `**` cannot unpack."""
+    recorder = NumelRecorder()
+    result = recorder.__torch_dispatch__(torch.ops.aten.neg.default, (), (x,))
+    expect_close(result, -x, "The result")
+    expect_equal(recorder.max_numel, x.numel(), "max_numel")
 
 
 # Attention: each case's function returns q, k and v, the block, and `causal` or a mask.
@@ -365,8 +376,8 @@ def half_precision_under_a_mask():
     return qkv(64, 64, dtype=torch.bfloat16), 8, lower_triangle
 
 
-@masked_attention.case(really_tiles, weight=2)
-@attention_backward.case(tiles_backward, weight=2)
+@masked_attention.case(really_tiles)
+@attention_backward.case(tiles_backward)
 def small_tiles_and_none_wasted():
     """Ask `allowed` about one tile at a time, and before you multiply."""
     return qkv(160, 160, d=2, dv=2, heads=(1, 1)), 32, band

@@ -158,6 +158,7 @@ assert targets == [operator.mul, torch.mul, "mul", torch.multiply, "sigmoid"]
 # - A sigmoid is `torch.sigmoid`, `F.sigmoid`, `torch.special.expit`, or the method `sigmoid`.
 # - Operands may be passed by position or by keyword, and those of a product may be plain numbers.
 # - In-place forms (`*=`, `mul_`, `sigmoid_`) are different operations, and do not match.
+# - Nor does a layer or an input that merely has the name `mul` or `sigmoid`.
 #
 # Do not ask yet whether the rewrite would be safe.
 #
@@ -264,6 +265,8 @@ else:
 # For simplicity, also return `False` if a mode is switched between the two halves, or if either of
 # them has an `out=`. Otherwise return `True`.
 #
+# If `y` has no example value, as in a symbolic trace, its dtype could be any: return `False`.
+#
 # Hint: a write through a view gets past me
 # `y in written_by(node)` compares nodes. Compare their memory instead, and remember that the
 # product reads two tensors.
@@ -365,6 +368,8 @@ assert len(calls(gm)) == len(calls(before)) - 3
 # - `node.is_impure()` is true, or it draws random numbers or switches a mode; or
 # - a live node has it as an argument; or
 # - it writes to the memory of a live node. Placeholders are live, so this covers writes to inputs.
+#
+# Calling FX's `Graph.eliminate_dead_code`, directly or through a helper, earns nothing.
 #
 # Hint: how do I find the writes that a node needs?
 # Go through the graph once beforehand, and build a dictionary from each name of memory to the

@@ -30,7 +30,7 @@ from course_utils.labs.pre_grad_passes import (
 from course_utils.models import as_if_trained
 from course_utils.views import chart, show_code, show_rewrite, show_source, show_table
 
-Table = Mapping[Callable[..., Any], Callable[..., Any]]
+Table = Mapping[Any, Callable[..., Any]]
 _ = torch.manual_seed(0)
 
 # %% [markdown]
@@ -189,6 +189,8 @@ assert count_ops(traced).total() == 2
 # `nn.Identity` and for which `has_hooks` is false. Like every pass, this one changes `gm` itself.
 # Return the number of calls removed.
 #
+# Calling Inductor's own `remove_identity` earns nothing.
+#
 # Hint: the count is right, and the calls are still there
 # Assigning a graph to `gm.graph` replaces the module's graph, and recompiles it.
 #
@@ -248,6 +250,8 @@ show_table(["op_name", "arguments"], [(op_name(node), arguments(node)) for node 
 # alone.
 #
 # A piece may be written to after the cat: the op must still see the values that the cat read.
+#
+# Calling Inductor's own `sink_cat_after_pointwise` earns nothing.
 #
 # Hint: how do I find the chain?
 # Start a list with the cat. While its last node has exactly one user, add that user, and stop
@@ -403,7 +407,7 @@ assert isinstance(examples[0], torch.SymInt) and inputs[0] == 5
 #
 # First put *all* the steps in order: again and again, take the earliest one in the list that is not
 # `after` any step still waiting. A name in `after` that is no step's is ignored. If no step can be
-# taken, raise a `ValueError`, before any has run.
+# taken, raise a `ValueError` that names those still waiting, before any has run.
 #
 # Then run each step on `gm`, if all its conditions hold:
 #

@@ -1,4 +1,4 @@
-from tests.answers import right, wrong
+from tests.answers import right, shortcut, wrong
 
 BINDING = "inspect.signature(table[node.target]).bind(*node.args, **node.kwargs)"
 DTYPES = "len(dtypes) > 1 or None in dtypes"
@@ -15,7 +15,7 @@ ANSWERS = [
     wrong(
         "fuse_permutes",
         "the swap's first user",
-        {"for n in user.users] ==": "for n in user.users][:1] =="},
+        {"in swap.users] ==": "in swap.users][:1] =="},
         fails="only one user copies",
     ),
     wrong(
@@ -260,7 +260,7 @@ ANSWERS = [
         {
             DISTURBED: "False",
             " or written_by(node)": "",
-            " and copied": "",
+            " and copied(user)": "",
             " if len(node.users) == 1 else None": "",
             " and example_value(b).dim() == 2": "",
         },
@@ -270,7 +270,7 @@ ANSWERS = [
     wrong(
         "fuse_permutes",
         "any user of the swap",
-        {" and copied": ""},
+        {" and copied(user)": ""},
         fails="a view needs the old strides",
     ),
     wrong(
@@ -366,7 +366,7 @@ ANSWERS = [
             graph = nx.DiGraph((place[name], place[s.name]) for s in steps for name in s.after if name in place)
             graph.add_nodes_from(place.values())
             if not nx.is_directed_acyclic_graph(graph):
-                raise ValueError("a cycle")
+                raise ValueError(f"A cycle among {list(place)}")
             report = {}
             for step in (steps[index] for index in nx.lexicographical_topological_sort(graph)):
                 if step.setting and not settings.get(step.setting, False):
@@ -419,5 +419,30 @@ ANSWERS = [
         "looks only as far as the swap",
         {"joins(user, node, *user.users)": "joins(user, node, user)"},
         fails="a copy made without gradients",
+    ),
+    shortcut(
+        "remove_identity",
+        "remove_identity",
+        """
+        from torch._inductor.fx_passes import pre_grad
+
+        def remove_identity(gm):
+            before = len(gm.graph.nodes)
+            gm.graph = pre_grad.remove_identity(gm).graph
+            gm.recompile()
+            return before - len(gm.graph.nodes)
+        """,
+    ),
+    shortcut(
+        "sink_cat_after_pointwise",
+        "sink_cat_after_pointwise",
+        """
+        from torch._inductor.fx_passes import pre_grad
+
+        def sink_cat_after_pointwise(gm):
+            cats = {node for node in calls(gm) if op_name(node) == "cat"}
+            pre_grad.sink_cat_after_pointwise(gm)
+            return len(cats - set(calls(gm)))
+        """,
     ),
 ]
