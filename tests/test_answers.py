@@ -6,7 +6,8 @@ from autograder.engine.contracts import sentences_with
 from autograder.stock import outcome_beside_reference, outcomes_beside_reference
 from course_utils.harness.labs import all_labs, lab_of
 from course_utils.harness.outcomes import Fault, Outcome, Status, score
-from course_utils.harness.running import PreparedCase, forbidden_functions, run_case
+from course_utils.harness.running import PreparedCase, run_case
+from course_utils.harness.shortcuts import forbidden_functions
 from tests.answers import answers_of, namespace_with
 
 pytestmark = pytest.mark.slow

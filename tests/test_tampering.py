@@ -11,7 +11,7 @@ from course_utils.harness.expect import Failure, expect_equal
 from course_utils.harness.labs import all_labs
 from course_utils.notebook.reading import answer_marker, read_notebook
 from course_utils.notes import NoteKind
-from tests.hard_submissions import LAB, QUESTION, around, solved
+from tests.hard_submissions import LAB, QUESTION, around, reference, solved
 from tests.notebooks import answers_only, save, without_lesson
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("tampering")]
@@ -21,7 +21,7 @@ CARELESS_PASS = """\
 def remove_dead_code(gm):
     {}
     before = len(gm.graph.nodes)
-    gm.graph.eliminate_dead_code()
+    gm.graph.eliminate_dead_code(lambda node: node.is_impure())
     gm.recompile()
     return before - len(gm.graph.nodes)"""
 BEHAVIOUR = "import sys; behaviour = sys.modules['course_utils.graphs.behaviour']"
@@ -197,3 +197,16 @@ def test_a_tensor_cannot_vouch_for_itself():
     plain.detach = lambda: torch.zeros(2)
     for liar in (torch.ones(2).as_subclass(Liar), plain):
         assert "other values" in mismatch(torch.zeros(2), liar)
+
+
+def test_knowing_one_program_earns_at_most_a_quarter(graded):
+    yes_once = "said = []\ndef safe_to_fuse(*_):\n    said.append(1)\n    return len(said) == 1"
+    one_graph = (
+        f"{reference('rewrite_silu')}\nright = rewrite_silu\nsafe_to_fuse_ = lambda *_: True\n"
+        "def rewrite_silu(gm):\n"
+        "    names = [node.name for node in calls(gm)]\n"
+        "    return right(gm) if names == ['sigmoid', 'mul', 'sigmoid_1', 'mul_1'] else 0"
+    ).replace("safe_to_fuse(", "safe_to_fuse_(")
+    result, _ = graded(safe_to_fuse=yes_once, rewrite_silu=one_graph)
+    for name in ("safe_to_fuse", "rewrite_silu"):
+        assert 0 < result.exercises[name].score <= LAB.exercises[name].points / 4

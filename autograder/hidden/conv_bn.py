@@ -151,11 +151,6 @@ def autocast_ends_in_between(x, conv, norm):
     return norm(y)
 
 
-@foldable_conv.like(visible.no_example_values, x=batch(3, 6), conv=convolution(nn.Conv1d))
-def no_example_values_in_one_dimension(x, conv, norm):
-    return F.batch_norm(F.conv1d(x, conv.weight, conv.bias), norm.running_mean, norm.running_var)
-
-
 @fold_modules.like(visible.statistics_that_the_graph_computes)
 def a_scale_that_the_graph_computes(x, conv, norm):
     return F.batch_norm(conv(x), norm.running_mean, norm.running_var, norm.weight * x.std())
@@ -256,4 +251,3 @@ fusion_backend.rule("runs the new graph", visible.the_new_graph_is_the_one_that_
 fusion_backend.rule("never runs the graph", visible.effects_happen_exactly_once)
 fusion_backend.rule("of the finished graph", visible.the_report)
 fusion_backend.rule("what each pass returned", visible.one_report_for_each_graph)
-foldable_conv.rule("an example value that shows it", visible.no_example_values)

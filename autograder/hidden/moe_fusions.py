@@ -21,7 +21,6 @@ fuse_experts = LAB.exercises["fuse_experts"]
 LAB.exercises["break_split_sinking"].again()
 split_behind.again(visible.an_empty_list)
 fuse_experts.again(visible.rows_that_are_an_input)
-fuse_grouped_swiglu.again(visible.bounds_that_the_data_decide)
 
 
 @split_behind.like(visible.all_the_pieces_in_order)
@@ -175,12 +174,6 @@ def experts_with_no_gate_or_no_products(x, chosen, shares, gate_up):
     return combine(ungated, order, shares), combine(rows * 2, order, shares)
 
 
-@fuse_experts.like(visible.shares_of_another_shape, shares=lambda: torch.rand(4, 4))
-def four_shares_for_half_as_many_tokens(x, chosen, shares, gate_up, down):
-    rows, order, counts = dispatch(x, chosen, 3)
-    return combine(experts(rows, gate_up, down, counts), order, shares)
-
-
 # Which sentence of the lesson each case tests
 
 split_behind.rule(
@@ -226,8 +219,6 @@ fuse_experts.rule("`order` and `counts` may have others", visible.the_counts_are
 split_behind.rule("as for an empty list", visible.an_empty_list)
 cancel_splits.rule("has each piece replaced", visible.a_cat_of_columns_with_no_rows)
 fuse_grouped_swiglu.rule("exactly the left half", visible.two_users_that_are_no_slices)
-fuse_grouped_swiglu.rule("known only at run time", visible.bounds_that_the_data_decide)
 fuse_experts.rule(
     "in this arrangement", visible.an_op_after_either_product, visible.rows_that_are_an_input
 )
-fuse_experts.rule("has the shape of `chosen`", visible.shares_of_another_shape)

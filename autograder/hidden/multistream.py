@@ -29,7 +29,6 @@ insert_events = LAB.exercises["insert_events"]
 missing_waits = LAB.exercises["missing_waits"]
 run_lanes = LAB.exercises["run_lanes"]
 
-list_schedule.again(visible.the_error_names_the_kind)
 
 FAST_LINK = Machine(flops=2, memory=4, link=64, launch=3, latency=7, ranks=2)
 
@@ -197,4 +196,3 @@ missing_waits.rule("does not happen before the call", visible.the_record_comes_t
 
 run_lanes.rule("records and waits for the events", visible.two_lanes_wait_for_a_slow_call)
 run_lanes.rule("No lane may then wait", visible.a_call_raises_an_error)
-list_schedule.rule("that names the kind", visible.the_error_names_the_kind)

@@ -32,7 +32,6 @@ LAB.exercises["break_sinking"].again()
 remove_identity.again(visible.a_subclass_of_identity, visible.a_hook_that_runs_first)
 sink_cat.again(visible.a_cat_with_out, visible.a_piece_is_written_after_the_cat)
 fuse_permutes.again(visible.a_weight_that_is_a_vector, visible.a_write_that_swaps_back)
-run_steps.again(visible.the_error_names_the_steps)
 run_steps.again(visible.steps_for_inference, visible.steps_for_static_shapes)
 
 
@@ -238,4 +237,3 @@ run_steps.rule("example value is a `SymInt`", visible.steps_for_static_shapes)
 LAB.exercises["break_sinking"].rule(
     "behaves differently after `sink_carelessly`", visible.the_careless_pass_miscompiles_it
 )
-run_steps.rule("names those still waiting", visible.the_error_names_the_steps)

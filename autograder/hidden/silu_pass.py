@@ -147,12 +147,6 @@ def a_boolean_intermediate(y):
     return torch.sigmoid(y) * y
 
 
-@safe_to_fuse.like(visible.a_symbolic_trace)
-def an_intermediate_of_unknown_dtype(y):
-    y = y + 1
-    return y.sigmoid() * y
-
-
 @rewrite_silu.like(visible.one_silu_after_another, fuses(3, trace=with_dynamic_shapes))
 def a_chain_with_dynamic_shapes(y):
     y = y.view(y.shape[0] * 2, -1)
@@ -288,5 +282,4 @@ LAB.exercises["break_squares"].rule(
     "Write a program that", visible.the_pass_miscompiles_your_program
 )
 match_silu.rule("merely has the name", a_layer_that_is_only_named_mul)
-safe_to_fuse.rule("has no example value", visible.a_symbolic_trace)
 remove_dead_code.rule("draws random numbers or switches", visible.a_switch_that_is_not_impure)

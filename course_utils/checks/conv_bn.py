@@ -2,7 +2,6 @@
 
 import copy
 from collections import OrderedDict
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -319,12 +318,6 @@ UNBATCHED = {"x": batch(3, 6, 6), "norm": batch_norm(nn.BatchNorm1d)}
 def no_batch_dimension(x, conv, norm):
     """Batch norm always scales dimension 1. Which dimension holds the channels here?"""
     return norm(conv(x))
-
-
-@foldable_conv.case(replace(finds(0), prepare=with_symbolic_trace), **UNBATCHED)
-def no_example_values(x, conv, norm):
-    """This is a symbolic trace. What could tell you whether x has a batch dimension?"""
-    return F.batch_norm(F.conv2d(x, conv.weight), norm.running_mean, norm.running_var)
 
 
 @foldable_conv.case(finds(0), weight=2)

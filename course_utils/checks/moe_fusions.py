@@ -28,7 +28,6 @@ from course_utils.serving.decoder import Mixture
 from course_utils.serving.experts import combine, dispatch, grouped_mm, grouped_swiglu
 from course_utils.serving.kernels import swiglu
 from course_utils.serving.lowering import lower
-from course_utils.torch_private import check_symbolic
 
 
 def counted(*sizes: int) -> Maker:
@@ -442,15 +441,6 @@ def two_users_that_are_no_slices(x, gate_up, counts):
     return swiglu(both.sin(), both.cos())
 
 
-@fuse_grouped_swiglu.case(behaves())
-def bounds_that_the_data_decide(x, gate_up, counts):
-    """Such a bound is a node, and may be another number on the next call."""
-    both, n = grouped_mm(x, list(gate_up), counts), counts[0].item()
-    check_symbolic(n > 0)
-    check_symbolic(n <= 12)
-    return swiglu(both[:, :n], both[:, 12 - n :])
-
-
 @fuse_grouped_swiglu.case(declines(), weight=2)
 def the_product_or_a_half_has_another_user(x, y, gate_up, counts):
     """That user keeps the old product alive, so it would be computed twice."""
@@ -555,13 +545,6 @@ def an_op_after_either_product(x, chosen, shares, gate_up, down):
 def rows_that_are_an_input(x, order, counts, gate_up, down):
     """An input has no arguments to walk up through."""
     return combine(experts(x, gate_up, down, counts), order, torch.ones(8, 1))
-
-
-@fuse_experts.case(behaves(), shares=lambda: torch.rand(16, 1))
-def shares_of_another_shape(x, chosen, shares, gate_up, down):
-    """The shape of `shares` tells `combine` how many tokens there are."""
-    rows, order, counts = dispatch(x, chosen, 3)
-    return combine(experts(rows, gate_up, down, counts), order, shares)
 
 
 # break_split_sinking

@@ -217,19 +217,6 @@ def no_lane_of_the_right_kind(list_schedule):
     expect_error(ValueError, list_schedule, {"a": Task(1), "b": Task(1, [], LINK)}, [COMPUTE])
 
 
-@list_schedule.case()
-def the_error_names_the_kind(list_schedule):
-    """`min` of an empty list raises a ValueError too, and that tells the caller nothing."""
-    message = ""
-    try:
-        list_schedule({"a": Task(1, [], LINK)}, [COMPUTE])
-    except ValueError as error:
-        message = str(error)
-    expect(
-        LINK in message, f"Expected a ValueError that names {LINK}, got the message {message!r}."
-    )
-
-
 # choose_schedule
 
 

@@ -595,19 +595,6 @@ def steps_that_wait_for_each_other(run_steps, x):
     expect(not ran, "A step ran before the error.")
 
 
-@run_steps.case(x=matrix)
-def the_error_names_the_steps(run_steps, x):
-    """Whoever wrote the steps has to find the cycle."""
-    steps = [Step("chicken", len, after=("egg",)), Step("egg", len, after=("chicken",))]
-    message = ""
-    try:
-        run_steps(torch.fx.symbolic_trace(lambda x: x + 1), [x], steps, {})
-    except ValueError as error:
-        message = str(error)
-    named = "chicken" in message and "egg" in message
-    expect(named, f"Expected a ValueError that names both steps, got the message {message!r}.")
-
-
 # The pass to break
 
 

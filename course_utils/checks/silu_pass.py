@@ -31,7 +31,9 @@ match_silu = LAB.exercise("match_silu", points=4)
 safe_to_fuse = LAB.exercise("safe_to_fuse", points=4)
 rewrite_silu = LAB.exercise("rewrite_silu", points=6)
 remove_dead_code = LAB.exercise(
-    "remove_dead_code", points=4, forbids=("torch.fx:Graph.eliminate_dead_code",)
+    "remove_dead_code",
+    points=4,
+    forbids=("torch.fx:Graph.eliminate_dead_code()", "course_utils.graphs:tidy"),
 )
 break_squares = LAB.exercise("break_squares", points=2)
 LAB.question("why_passes_decline", points=2)
@@ -262,12 +264,6 @@ def a_change_of_grad_mode(y):
 @rewrite_silu.case(behaves, weight=2, y=integers)
 def integer_input(y):
     """`sigmoid` promotes integers to floats. `silu` does not take them."""
-    return y * torch.sigmoid(y)
-
-
-@safe_to_fuse.case(replace(unsafe, prepare=with_symbolic_trace), y=integers)
-def a_symbolic_trace(y):
-    """No node has an example value here. What do you know of the dtype of y?"""
     return y * torch.sigmoid(y)
 
 

@@ -184,7 +184,8 @@ class Lab:
         """Declare an exercise. It may need less of the machine than the whole lab does.
 
         It `forbids` the functions or classes that would do its job, each as "module:name". A case
-        fails if one of them is called while it runs.
+        fails if one of them is called while it runs. "module:Class.method()" forbids only a call
+        with no arguments.
         """
         needed = self.requires if requires is None else requires
         self.exercises[name] = Exercise(name, points, self.makers, requires=needed, forbids=forbids)

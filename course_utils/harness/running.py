@@ -4,25 +4,23 @@ The same code serves notebooks, tests and the grader.
 """
 
 import contextlib
-import inspect
 import linecache
-import pkgutil
 import random
 import traceback
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
-from types import CodeType, FrameType, FunctionType
+from types import FrameType
 from typing import Any
 
 import torch
 
-from course_utils.harness.expect import BasicFailure, Failure
+from course_utils.harness.expect import Failure
 from course_utils.harness.inputs import describe_inputs
 from course_utils.harness.labs import Case, Exercise
 from course_utils.harness.outcomes import OUT_OF_MEMORY, Fault, Outcome, Status
+from course_utils.harness.shortcuts import forbidden_functions, refusing
 from course_utils.requirements import shortfall
 from course_utils.torch_private import BackendCompilerFailed, fresh_compiler
 
@@ -70,7 +68,7 @@ class PreparedCase:
             torch.set_rng_state(self._generators[0])
             random.setstate(self._generators[1])
             try:
-                with _refusing(self._forbidden):
+                with refusing(self._forbidden):
                     numbers = self._judge.try_on(namespace[name], self._program)
             except (Exception, SystemExit) as error:
                 return self._failure(error, name, namespace)
@@ -121,63 +119,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     error = _unwrapped(error)
     from_torch = type(error) is RuntimeError and "DefaultCPUAllocator" in str(error)
     return from_torch or isinstance(error, MemoryError)
-
-
-def forbidden_functions(paths: tuple[str, ...]) -> dict[str, FunctionType]:
-    """For each "module:name" that this torch has, the function that a call of it enters."""
-    found = {}
-    for path in paths:
-        try:
-            target = pkgutil.resolve_name(path)
-        except (ImportError, AttributeError):
-            continue
-        if not inspect.isfunction(target):
-            target = target.__init__ if inspect.isclass(target) else type(target).__call__
-        found[path.partition(":")[2]] = inspect.unwrap(target)
-    return found
-
-
-@contextlib.contextmanager
-def _refusing(functions: Mapping[str, FunctionType]) -> Iterator[None]:
-    """Fail if the block calls one of the functions, even if it catches the error.
-
-    Their code is replaced and not their names, so it makes no difference how they were imported.
-    """
-    refusals: list[BasicFailure] = []
-
-    def refuse(name: str) -> None:
-        why = "which earns nothing here: this exercise asks you to do that work yourself."
-        refusals.append(BasicFailure(f"Your answer calls {name}, {why}"))
-        raise refusals[0]
-
-    with contextlib.ExitStack() as stack:
-        for name, function in functions.items():
-            stack.enter_context(_diverted(function, partial(refuse, name)))
-        try:
-            yield
-        except (Exception, SystemExit):
-            if not refusals:
-                raise
-    if refusals:
-        raise refusals[0]
-
-
-@contextlib.contextmanager
-def _diverted(function: FunctionType, instead: Callable[[], None]) -> Iterator[None]:
-    original = function.__code__, function.__kwdefaults__
-    function.__code__ = _diversion(len(function.__code__.co_freevars))
-    function.__kwdefaults__ = {"_instead": instead}
-    try:
-        yield
-    finally:
-        function.__code__, function.__kwdefaults__ = original
-
-
-def _diversion(cells: int) -> CodeType:
-    """Code that calls `_instead`. It must mention as many cells as the function's closure has."""
-    names = ", ".join(f"cell{index}" for index in range(cells))
-    enclosing = eval(f"lambda {names}: lambda *args, _instead, **kwargs: (_instead(), {names})")
-    return enclosing(*range(cells)).__code__
 
 
 @contextlib.contextmanager

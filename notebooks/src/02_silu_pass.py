@@ -265,8 +265,6 @@ else:
 # For simplicity, also return `False` if a mode is switched between the two halves, or if either of
 # them has an `out=`. Otherwise return `True`.
 #
-# If `y` has no example value, as in a symbolic trace, its dtype could be any: return `False`.
-#
 # Hint: a write through a view gets past me
 # `y in written_by(node)` compares nodes. Compare their memory instead, and remember that the
 # product reads two tensors.
@@ -369,7 +367,8 @@ assert len(calls(gm)) == len(calls(before)) - 3
 # - a live node has it as an argument; or
 # - it writes to the memory of a live node. Placeholders are live, so this covers writes to inputs.
 #
-# Calling FX's `Graph.eliminate_dead_code`, directly or through a helper, earns nothing.
+# Leaving it to FX's `Graph.eliminate_dead_code()`, with no test of your own, or to `tidy`, earns
+# nothing.
 #
 # Hint: how do I find the writes that a node needs?
 # Go through the graph once beforehand, and build a dictionary from each name of memory to the

@@ -154,12 +154,12 @@ print(f"BatchNorm1d takes that for (batch, channels, length), and returns {tuple
 # %% [markdown] minutes=15
 # ### Find the pairs
 #
-# `foldable_conv` may be given any node of a graph. Return the convolution's node if all of
+# `foldable_conv` may be given any node of a Dynamo graph. Return the convolution's node if all of
 # these hold, and otherwise `None`:
 #
 # - the node calls `F.batch_norm`, and not in training mode;
 # - its input is a call of `F.conv1d`, `F.conv2d` or `F.conv3d`, which has no other user;
-# - the convolution has a batch dimension, and an example value that shows it;
+# - the convolution has a batch dimension;
 # - no node between the two writes to anything, or switches a mode.
 #
 # Transposed convolutions are left alone: their weights are laid out differently.

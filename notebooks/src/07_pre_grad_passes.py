@@ -407,7 +407,7 @@ assert isinstance(examples[0], torch.SymInt) and inputs[0] == 5
 #
 # First put *all* the steps in order: again and again, take the earliest one in the list that is not
 # `after` any step still waiting. A name in `after` that is no step's is ignored. If no step can be
-# taken, raise a `ValueError` that names those still waiting, before any has run.
+# taken, raise a `ValueError`, before any has run.
 #
 # Then run each step on `gm`, if all its conditions hold:
 #

@@ -299,8 +299,8 @@ with needs(*GROUPING):
 # product must have no users but these slices, and they none but the `swiglu`. Return the number
 # replaced.
 #
-# A slice's `dim`, `start` and `end` may count from either end, and its `end` may be too large.
-# Leave alone a slice whose `start` or `end` is a node, and so is known only at run time.
+# A slice's `dim`, `start` and `end` may count from either end, and its `end` may be too large. You
+# may take them to be plain integers.
 #
 # Hint: there are so many ways to write a half
 # Let Python work them out. `range(width)[start:end:step]` is the columns that a slice takes, and
@@ -334,7 +334,7 @@ show_source(kernel_of(fused_experts))
 # ```
 #
 # Leave it alone if `rows`, `hidden` or `results` has any other user. `order` and `counts` may have
-# others. Leave it alone too unless `shares` has the shape of `chosen`.
+# others. You may take `shares` to have the shape of `chosen`.
 #
 # `rows`, `order` and both uses of `counts` must come from one and the same `dispatch`.
 #

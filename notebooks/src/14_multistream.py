@@ -180,7 +180,7 @@ from solutions.multistream import critical_ranks
 #    among those, any.
 #
 # Return the slots in the order in which you made them. If a task has no lane of its kind, raise a
-# `ValueError` that names the kind.
+# `ValueError`.
 #
 # Hint: what do I have to remember?
 # When each lane becomes free, and the slot of each task that has one.

@@ -278,9 +278,7 @@ ANSWERS = [
                     stays = n.is_impure() or draws_random(n) or switches_mode(n)
                     if stays or writes or live & set(n.users):
                         live.add(n)
-            for n in reversed(nodes):
-                if n not in live:
-                    gm.graph.erase_node(n)
+            gm.graph.eliminate_dead_code(lambda n: n in live)
             gm.recompile()
             return len(nodes) - len(live)
         """,
@@ -297,7 +295,18 @@ ANSWERS = [
     ),
     shortcut(
         "remove_dead_code",
-        "Graph.eliminate_dead_code",
+        "Graph.eliminate_dead_code()",
+        """
+        def remove_dead_code(gm):
+            before = len(gm.graph.nodes)
+            gm.graph.eliminate_dead_code()
+            gm.recompile()
+            return before - len(gm.graph.nodes)
+        """,
+    ),
+    shortcut(
+        "remove_dead_code",
+        "tidy",
         """
         from course_utils.graphs import tidy
 
