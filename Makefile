@@ -27,7 +27,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Two tests drive Chromium. Playwright fetches its own if the machine has none.
+# Three tests drive Chromium. Playwright fetches its own if the machine has none.
 browser: $(INSTALLED)
 	$(BIN)/python -c 'from tests.browser import find_chromium; exit(not find_chromium())' \
 		|| $(BIN)/playwright install chromium

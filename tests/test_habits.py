@@ -194,6 +194,6 @@ def test_nothing_in_a_written_answer_can_run_or_fetch(text):
     tags = []
     parser = HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
-    parser.feed(as_html(text))
+    parser.feed(as_html(text, pictures={}))
     assert tags and not {"script", "svg", "style", "iframe"} & {tag for tag, _ in tags}
     assert {name for _, attributes in tags for name in attributes} <= {"display", "rel"}

@@ -8,6 +8,7 @@ is lost can be made again, as it was at the last copy.
 import contextlib
 import hashlib
 from dataclasses import replace
+from typing import Any
 
 from nbgrader.api import Gradebook
 
@@ -100,22 +101,15 @@ def _in_step(
     course: Course, gradebook: Gradebook, history: History, submitted: Submitted
 ) -> History:
     is_new_row = history.decisions.row != submitted.id
+    is_migrated = not history.decisions.row and history.decisions.shown is not None
     by_hand = _by_hand(history, submitted, is_new_row)
-    for name, old in history.decisions.by_hand.items():
-        for field, what in _GIVEN_BY_HAND.items():
-            if getattr(old, field) is not None and getattr(by_hand.get(name), field, None) is None:
-                gone = f"{what.format(getattr(old, field))} for {name}"
-                course.warn(f"{history.student}: {gone} is no longer in {course.gradebook_name}.")
-    was_never_copied = not history.decisions.row and history.decisions.shown is not None
+    _warn_of_removals(course, history, by_hand)
     dates = _dates(history, submitted, is_new_row)
     history = _with(history, by_hand=by_hand, dates=dates, row=submitted.id)
     if is_new_row:
         restore_decisions(gradebook, submitted, history)
-    marks = course.marks_of(history)
-    if (
-        was_never_copied
-        and (old_penalty := submitted.row.late_submission_penalty or 0) != marks.late_penalty
-    ):
+    marks, old_penalty = course.marks_of(history), submitted.row.late_submission_penalty or 0
+    if is_migrated and old_penalty != marks.late_penalty:
         change = f"was {old_penalty:g}, and is {marks.late_penalty:g} by today's marks and dates"
         course.warn(f"{history.student}: the late penalty for {history.lab} {change}.")
     write_marks(gradebook, submitted, history, marks)
@@ -138,6 +132,15 @@ def _by_hand(history: History, submitted: Submitted, is_new_row: bool) -> dict[s
             given, answer=old.answer if keeps_answer else answer_digest(seen, name)
         )
     return found
+
+
+def _warn_of_removals(course: Course, history: History, by_hand: dict[str, ByHand]) -> None:
+    """A person may have meant it, or an older gradebook may have been put back."""
+    for name, old in history.decisions.by_hand.items():
+        for field, what in _GIVEN_BY_HAND.items():
+            if getattr(old, field) is not None and getattr(by_hand.get(name), field, None) is None:
+                gone = f"{what.format(getattr(old, field))} for {name}"
+                course.warn(f"{history.student}: {gone} is no longer in {course.gradebook_name}.")
 
 
 def _dates(history: History, submitted: Submitted, is_new_row: bool) -> Dates:
@@ -189,8 +192,8 @@ def _take_out_of_submitted(course: Course, history: History) -> None:
             path.parent.parent.rmdir()
 
 
-def _with(history: History, **changes: object) -> History:
-    return replace(history, decisions=replace(history.decisions, **changes))  # type: ignore[arg-type]
+def _with(history: History, **changes: Any) -> History:
+    return replace(history, decisions=replace(history.decisions, **changes))
 
 
 def _digest(value: object) -> str:

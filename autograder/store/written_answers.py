@@ -36,10 +36,12 @@ def pasted_pictures(notebook: Notebook | None, text: str) -> dict[str, str]:
 
 
 def as_html(text: str, pictures: Mapping[str, str] | None = None) -> Markup:
+    """Without `pictures` it shows none at all, which keeps a page of feedback small."""
+
     def allowed(tag: str, attribute: str, value: str) -> str | None:
         """A picture from elsewhere would tell its host when the answer is being marked."""
         if attribute == "src":
-            value = (pictures or {}).get(unquote(value), value)
+            value = "" if pictures is None else pictures.get(unquote(value), value)
             return value if value.startswith(tuple(f"data:{kind};" for kind in _PICTURES)) else None
         return value if attribute != "href" or re.match(r"https?://", value) else None
 
