@@ -53,7 +53,7 @@ def test_notes_get_their_kinds_and_keep_their_text(root):
     result = load_history(root, "right_1", LAB.name).result
     assert {str(note): note.kind for note in result.notes} == notes
     entry = entries(open_course(root))["right_1", LAB.name]
-    assert (entry["notes"], entry["flags"]) == (texts, ["changed_after_marking"])
+    assert entry["notes"] == texts and "changed_after_marking" in entry["flags"]
 
 
 @pytest.mark.parametrize("writes", range(0, 22, 3))

@@ -93,7 +93,8 @@ def test_the_report_shows_marks_stumbles_and_what_needs_a_person(canvas):
     assert f"{LAB.name} 28 2 1 20 " in text
     for reason in ("studentcut_204", "not whole JSON", "studenttext_205", "Not on the roster"):
         assert reason in attention
-    assert "student100_100" not in attention
+    assert "student100_100 Student, No. 100 · 02_silu_pass · 20 of 22 The answer to" in attention
+    assert attention.count("Not on the roster") == 1 and "raised" not in attention
     assert "9 of 20 rewrite_silu a write between the two halves Which value of y" in lab
     assert "no submission matched to them Student, Absent (u300)" in lab
 

@@ -87,7 +87,7 @@ def _other_cells(submitted: Notebook, result: Result) -> list[Cell]:
 
 def _as_finished_html(markup: str) -> str:
     """One line, which neither Markdown nor MathJax reads again."""
-    inert = markup.replace("\n", "&#10;").replace("$", "&#36;").replace("\\", "&#92;")
+    inert = str(markup).replace("\n", "&#10;").replace("$", "&#36;").replace("\\", "&#92;")
     return f'<div class="tex2jax_ignore">{inert}</div>'
 
 

@@ -68,8 +68,9 @@ class Replies:
             raise Stopped(Ending.GARBLED) from None
         if "ended" in reply:  # from the reaper, which has no key. To forge it gains nothing
             raise Stopped(Ending.__members__.get(str(reply["ended"]), Ending.GARBLED))
-        if signature != self._sign(brace + rest):
-            raise Stopped(Ending.FORGED if "status" in reply else Ending.GARBLED)
+        if signature != (expected := self._sign(brace + rest)):
+            is_forged = "status" in reply and not signature.endswith(expected)
+            raise Stopped(Ending.FORGED if is_forged else Ending.GARBLED)
         if "failure" in reply:
             raise CourseError(f"The grader failed: {reply['failure']}")
         return reply
