@@ -97,7 +97,7 @@ class Seal:
 class Guard:
     """Made once for a lab, when its cases are ready. `start` it in each worker."""
 
-    def __init__(self, never_compile: Callable[[Any], Any]) -> None:
+    def __init__(self, lab_module: str, never_compile: Callable[[Any], Any]) -> None:
         self.is_in_a_case = False
         self._never_compile = never_compile  # Dynamo would take a hook for part of a program
         self._reasons: list[str] = []
@@ -108,7 +108,9 @@ class Guard:
         self._modules = {n: m for n, m in sys.modules.items() if m is not None and _is_sealed(n)}
         seen: set[int] = set()
         for name, module in self._modules.items():
-            self._seal_module(name, module, seen)
+            package, _, last = name.rpartition(".")
+            is_another_labs = package == "course_utils.checks" and last != lab_module
+            self._seal_module(name, module, name.startswith(_JUDGE) and not is_another_labs, seen)
 
     def start(self) -> None:
         """From here on, student code may run. None of this can be undone."""
@@ -160,8 +162,7 @@ class Guard:
         if reason not in self._reasons:
             self._reasons.append(reason)
 
-    def _seal_module(self, name: str, module: ModuleType, seen: set[int]) -> None:
-        is_judge = name.startswith(_JUDGE)
+    def _seal_module(self, name: str, module: ModuleType, is_judge: bool, seen: set[int]) -> None:
         self._seals.append(Seal(name, module, is_judge))
         for key, value in list(vars(module).items()):
             is_own_class = isinstance(value, type) and value.__module__ == name

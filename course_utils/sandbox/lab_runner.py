@@ -70,7 +70,7 @@ class LabRunner:
         self._confinement = Confinement(lab.requires)
         self._snapshot = Snapshot()
         self._unequal = torch.zeros(2), torch.ones(2)
-        self._guard = guard.private_copy().Guard(never_compile)
+        self._guard = guard.private_copy().Guard(lab.module, never_compile)
 
     @headless()
     def work(self, job: Job, scratch: str) -> None:
