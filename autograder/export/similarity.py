@@ -8,7 +8,6 @@ import ast
 import hashlib
 import io
 import json
-import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -17,6 +16,7 @@ from pathlib import Path
 from autograder.build.references import code_reference
 from course_utils.files import write_atomically
 from course_utils.harness.labs import Lab
+from course_utils.notebook.cells import parsed
 
 GRAM_LENGTH = 20  # of a fingerprint, in characters once each name is one letter
 MIN_FINGERPRINTS = 100  # with fewer, an answer is too short for likeness to mean anything
@@ -91,9 +91,7 @@ def fingerprints(code: str) -> set[int]:
 
 def _bodies(code: str) -> str:
     """In one layout, and without prints or what the stub gave: signatures and docstrings."""
-    try:
-        tree = ast.parse(textwrap.dedent(code))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    if (tree := parsed(code)) is None:
         return ""
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node) is not None:

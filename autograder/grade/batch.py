@@ -71,7 +71,7 @@ def take_submissions(course: Course, submissions: Iterable[Submission], force: b
         if (place := (submission.student, submission.lab)) not in works:
             works[place] = Work(before := load_history(course.root, *place), before)
         work = works[place]
-        work.history, number = receive(course, submission, now)
+        work.history, number = receive(course, work.history, submission, now)
         work.given.add(number)
         attempt = work.history.received[number - 1]
         if attempt.copies and (force or not _is_up_to_date(course, work.history, attempt)):

@@ -92,15 +92,13 @@ def pick_attempt(course: Course, history: History, number: int | None, workers: 
     """The attempt is graded first, if it never was. So a pick never leaves a student unmarked."""
     student, lab = history.student, history.lab or ""
     with course.lock():
-        if number is not None and attempt_numbered(history, number).awaits_grading:
-            work = Work(history, history, given={number}, to_run={number})
-            grade_batch([work], course, Grader(course.trial, workers, warn), lambda work: None, 1)
         if number is not None:
-            attempt = attempt_numbered(load_history(course.root, student, lab), number)
-            if not attempt.is_graded:
-                raise CourseError(
-                    f"Attempt {number} has no mark. {as_sentences(attempt.why_unusable)}"
-                )
+            work = Work(history, history, given={number}, to_run={number})
+            if attempt_numbered(history, number).awaits_grading:
+                grade_batch([work], course, Grader(course.trial, workers, warn), lambda _: None, 1)
+            if not (attempt := attempt_numbered(work.history, number)).is_graded:
+                cause = as_sentences(attempt.why_unusable)
+                raise CourseError(f"Attempt {number} has no mark. {cause}")
         pick(course, student, lab, number)
     after = load_history(course.root, student, lab)
     assert after.counted

@@ -10,9 +10,10 @@ from autograder.store.history_files import add_attempt, all_histories, load_hist
 from course_utils.errors import CourseError
 
 
-def receive(course: Course, submission: Submission, seen: datetime) -> tuple[History, int]:
+def receive(
+    course: Course, history: History, submission: Submission, seen: datetime
+) -> tuple[History, int]:
     """Keep the files that are new as an attempt. Return its number, or that of the one seen."""
-    history = load_history(course.root, submission.student, submission.lab)
     files = submission.files
     holding = [attempt for file in files for attempt in history.attempts_with(file)]
     fresh = [file for file in files if not history.attempts_with(file)]

@@ -69,6 +69,14 @@ def names_in(source: str) -> Names:
     return Names(frozenset(reads), frozenset(binds - _only_deleted(source)))
 
 
+def parsed(source: str) -> ast.Module | None:
+    """A cell's syntax tree, or None if it is not plain Python."""
+    try:
+        return ast.parse(textwrap.dedent(source), _FILE)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
 def _only_deleted(source: str) -> set[str]:
     """To Python's symbol table, `del name` is an assignment too."""
     if not re.search(r"\bdel\b", source):
@@ -102,10 +110,7 @@ def _does_nothing(node: ast.stmt) -> bool:
 
 @lru_cache(maxsize=2048)
 def _stubs_in(source: str) -> frozenset[str]:
-    try:
-        body = ast.parse(textwrap.dedent(source), _FILE).body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return frozenset()
+    body = tree.body if (tree := parsed(source)) else []
     definitions = [node for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     written = {node.name for node in definitions if not is_stub_definition(node)}
     return frozenset(node.name for node in definitions) - written
@@ -164,10 +169,10 @@ def _as_notebook(script: str) -> dict[str, Any]:
     return {"cells": [{"source": text, "cell_type": kinds[is_code]} for text, is_code in cells]}
 
 
-def _without_outputs(parsed: dict[str, Any]) -> dict[str, Any]:
+def _without_outputs(value: dict[str, Any]) -> dict[str, Any]:
     """As objects, outputs take many times their size in the file. Keep only how deep they were."""
-    hollow = _hollow(_depth(parsed))
-    needed = {key: parsed[key] for key in ("cells", "cell_type", "source") if key in parsed}
+    hollow = _hollow(_depth(value))
+    needed = {key: value[key] for key in ("cells", "cell_type", "source") if key in value}
     return hollow | needed if needed else hollow
 
 

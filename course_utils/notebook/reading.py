@@ -3,14 +3,13 @@
 import ast
 import inspect
 import re
-import textwrap
 from collections.abc import Container
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 
 from course_utils.harness.labs import Lab, all_labs
-from course_utils.notebook.cells import Cell, names_in, read_cells
+from course_utils.notebook.cells import Cell, names_in, parsed, read_cells
 from course_utils.notebook.releases import was_released
 from course_utils.notes import Note, NoteKind, Refused
 
@@ -88,12 +87,10 @@ def _as_prose(cell: Cell) -> str:
     if not cell.is_code:
         return cell.source
     uncommented = re.sub(r"^[ \t]*#+ ?", "", cell.source, flags=re.MULTILINE)
-    try:
-        body = ast.parse(textwrap.dedent(cell.source)).body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    if (tree := parsed(cell.source)) is None:
         is_code = cell.names or cell.source.lstrip().startswith(("%", "!"))
         return "" if is_code and "**Answer to" not in cell.source else uncommented
-    if not body:
+    if not (body := tree.body):
         return uncommented
     strings = [node.value for node in body if isinstance(node, ast.Expr | ast.Assign)]
     texts = [s.value for s in strings if isinstance(s, ast.Constant) and isinstance(s.value, str)]
