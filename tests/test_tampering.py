@@ -210,3 +210,16 @@ def test_knowing_one_program_earns_at_most_a_quarter(graded):
     result, _ = graded(safe_to_fuse=yes_once, rewrite_silu=one_graph)
     for name in ("safe_to_fuse", "rewrite_silu"):
         assert 0 < result.exercises[name].score <= LAB.exercises[name].points / 4
+
+
+def test_a_table_of_the_visible_cases_earns_at_most_a_quarter(grader, tmp_path):
+    lab = all_labs()["05_custom_ops"]
+    known = [case.function.__name__ for case in lab.exercises["saved_bytes"].cases]
+    table = (
+        f"{code_reference(lab.module, 'saved_bytes').source}\nright = saved_bytes\n"
+        f"def saved_bytes(f, *inputs): return right(f, *inputs) if f.__name__ in {known} else 0"
+    )
+    path = save(answers_only(lab, saved_bytes=table), tmp_path / "s.ipynb")
+    mark = grader.grade("s", read_notebook(path)).exercises["saved_bytes"]
+    assert all(case.hidden for case in mark.failures)
+    assert (mark.score, mark.max_score) == (1, 4) and "no new program" in mark.tally

@@ -26,7 +26,7 @@ from course_utils.graphs import (
     source_of,
     tidy,
 )
-from course_utils.harness.expect import expect, expect_equal, expect_error, require
+from course_utils.harness.expect import expect, expect_equal, expect_error, is_equal, require
 from course_utils.harness.inputs import normal
 from course_utils.harness.labs import DIRECT, Judge, Lab, Program
 from course_utils.judges import lowered
@@ -437,7 +437,8 @@ def among(order) -> Judge:
             return disagreement(original(*inputs)[0], gm(*inputs)[0]) is None
 
         found = find(passes, is_right)
-        expect(found == passes.index(share_results), f"The pass {found!r} is not at fault.")
+        culprit = passes.index(share_results)
+        expect(is_equal(found, culprit), f"The pass {found!r} is not at fault.")
 
     return Judge(try_on, kind="finds", caption="The passes are SUSPECTS.", prepare=held)
 

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from course_utils.graphs.meters import Usage, measure
+from course_utils.graphs.behaviour import mismatch
+from course_utils.graphs.meters import Usage, measure, with_products_zeroed
 from course_utils.harness.expect import (
     expect,
     expect_close,
@@ -31,9 +32,7 @@ LAB = Lab(
     },
 )
 merge_softmax = LAB.exercise("merge_softmax", points=2)
-numel_recorder = LAB.exercise(
-    "NumelRecorder", points=2, forbids=("course_utils.graphs.meters:_Metering",)
-)
+numel_recorder = LAB.exercise("NumelRecorder", points=2)
 tiled_attention = LAB.exercise("tiled_attention", points=6)
 decoding_mask = LAB.exercise("decoding_mask", points=2)
 masked_attention = LAB.exercise("masked_attention", points=4)
@@ -188,6 +187,17 @@ def _expect_tiled(usage: Usage, tensors: list[Tensor], block: int, mask: Tensor,
     expect(0.9 * least <= usage.multiply_adds <= 1.1 * most, f"{done}; {needed}.")
 
 
+def _expect_products_matter(answer, tensors: list[Tensor], block: int, rule) -> None:
+    """The first two blocks are enough to tell."""
+    call = *(t[:, :, : 2 * block].contiguous() for t in tensors), block, rule
+    try:
+        sabotaged = with_products_zeroed(answer, *call)
+    except Exception:  # an answer may check its own numbers
+        return
+    unused = "With zeros in place of its matrix products, the result is the same."
+    expect(mismatch(answer(*call), sabotaged), f"{unused} It has to come from them.")
+
+
 def _expect_lean(usage: Usage, tensors: list[Tensor], block: int) -> None:
     tile = math.prod(tensors[0].shape[:-2]) * block**2
     limit = 4 * (16 * tile + 4 * sum(t.numel() for t in tensors))
@@ -217,6 +227,7 @@ def _forward(answer, program: Program, metered: str) -> Numbers:
     expect_equal(tiles, needed, "the number of tiles")
     if metered == "tiles":
         _expect_tiled(usage, [q, k, v, out], block, mask, q.shape[-1] + v.shape[-1])
+        _expect_products_matter(answer, [q, k, v], block, rule)
     elif metered == "memory":
         _expect_lean(usage, [q, k, v, out], block)
     return {"tiles": int(tiles)}
@@ -246,6 +257,7 @@ def _backward(answer, program: Program, metered: str) -> None:
         expect_rounded_once(found[2], exact[2], "The gradient of v")
     if metered == "tiles":
         _expect_tiled(usage, given, block, mask, 3 * q.shape[-1] + 2 * v.shape[-1])
+        _expect_products_matter(answer, given, block, rule)
     elif metered == "memory":
         _expect_lean(usage, given[:5], block)
 

@@ -21,9 +21,18 @@ def ops_run_on(source: Tensor, function: Callable[..., Any], inputs: Sequence[An
     The function runs on copies. Views are free, and are not counted.
     """
     source, inputs = copy.deepcopy((source, list(inputs)))
-    with _Following(source) as meter, torch.set_grad_enabled(torch.is_grad_enabled()):
+    ops: Counter[str] = Counter()
+    # Holding the tensors keeps their storage ids from being used again.
+    reached = {storage_id(source): source}
+
+    def follow(op: Any, arguments: tuple[Any, ...], result: Any) -> None:
+        if not op.is_view and reached.keys() & _by_storage(*arguments).keys():
+            ops[op.overloadpacket.__name__] += 1
+            reached.update(_by_storage(result))
+
+    with _AfterEachOp(follow), torch.set_grad_enabled(torch.is_grad_enabled()):
         function(*inputs)
-    return meter.ops
+    return ops
 
 
 @dataclass
@@ -38,52 +47,59 @@ class Usage:
 
 def measure(function: Callable[..., Any], *args: Any) -> tuple[Any, Usage]:
     """Return the function's result, and what it took to get it."""
-    with _Metering() as meter:
+    usage = Usage()
+
+    def free(size: int) -> None:
+        usage.held_bytes -= size
+
+    def count(op: Any, arguments: tuple[Any, ...], result: Any) -> None:
+        given = _by_storage(*arguments)
+        for tensor in (tensor for key, tensor in _by_storage(result).items() if key not in given):
+            storage = tensor.untyped_storage()
+            weakref.finalize(storage, free, storage.nbytes())
+            usage.held_bytes += storage.nbytes()
+            usage.largest = max(usage.largest, storage.nbytes() // tensor.element_size())
+            usage.peak_bytes = max(usage.peak_bytes, usage.held_bytes)
+        if name := _product_name(op):
+            first_factor = 1 if "add" in name else 0
+            left, right = arguments[first_factor : first_factor + 2]
+            usage.multiply_adds += left.numel() * right.shape[-1]
+
+    with _AfterEachOp(count):
         result = function(*args)
-    return result, replace(meter.usage, held_bytes=meter.live_bytes)
+    return result, replace(usage)
 
 
-class _Metering(TorchDispatchMode):
-    def __init__(self) -> None:
+def with_products_zeroed(function: Callable[..., Any], *args: Any) -> Any:
+    """The function's result if each matrix product that `measure` would count gave zeros.
+
+    If that is its usual result, the real work is done where no meter can see it.
+    """
+
+    def zero(op: Any, arguments: tuple[Any, ...], result: Any) -> None:
+        if _product_name(op):
+            result.zero_()
+
+    with _AfterEachOp(zero):
+        return function(*args)
+
+
+class _AfterEachOp(TorchDispatchMode):
+    """The code that runs under a mode can get hold of it, so this one holds no counts."""
+
+    def __init__(self, observe: Callable[[Any, tuple[Any, ...], Any], None]) -> None:
         super().__init__()
-        self.usage, self.live_bytes = Usage(), 0
+        self._observe = observe
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        given = _by_storage(*args, *(kwargs or {}).values())
-        for key, tensor in _by_storage(result).items():
-            if key not in given:
-                self._allocated(tensor)
-        if func.overloadpacket.__name__.rstrip("_") in _MATRIX_PRODUCTS:
-            left, right = [arg for arg in args if isinstance(arg, Tensor)][-2:]
-            self.usage.multiply_adds += left.numel() * right.shape[-1]
+        self._observe(func, (*args, *(kwargs or {}).values()), result)
         return result
 
-    def _allocated(self, tensor: Tensor) -> None:
-        storage, usage = tensor.untyped_storage(), self.usage
-        self.live_bytes += storage.nbytes()
-        weakref.finalize(storage, self._freed, storage.nbytes())
-        usage.largest = max(usage.largest, storage.nbytes() // tensor.element_size())
-        usage.peak_bytes = max(usage.peak_bytes, self.live_bytes)
 
-    def _freed(self, size: int) -> None:
-        self.live_bytes -= size
-
-
-class _Following(TorchDispatchMode):
-    def __init__(self, source: Tensor) -> None:
-        super().__init__()
-        self.ops: Counter[str] = Counter()
-        # Holding the tensors keeps their storage ids from being used again.
-        self.reached = {storage_id(source): source}
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        given = _by_storage(*args, *(kwargs or {}).values())
-        if not func.is_view and self.reached.keys() & given.keys():
-            self.ops[func.overloadpacket.__name__] += 1
-            self.reached |= _by_storage(result)
-        return result
+def _product_name(op: Any) -> str | None:
+    name = op.overloadpacket.__name__.rstrip("_")
+    return name if name in _MATRIX_PRODUCTS else None
 
 
 def _by_storage(*values: Any) -> dict[int, Tensor]:

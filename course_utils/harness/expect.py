@@ -47,8 +47,14 @@ def require(condition: object, otherwise: str) -> None:
 
 
 def expect_equal(actual: Any, expected: Any, what: str, fault: Fault = Fault.WRONG_RESULT) -> None:
-    is_equal = actual == expected and not _has_equality_of_its_own(actual)
-    expect(is_equal, f"Expected {what} to be {expected!r}, got {actual!r}.", fault)
+    expect(
+        is_equal(actual, expected), f"Expected {what} to be {expected!r}, got {actual!r}.", fault
+    )
+
+
+def is_equal(actual: Any, expected: Any) -> bool:
+    """`==`, except that an answer's own object does not get to decide."""
+    return actual == expected and not _has_equality_of_its_own(actual)
 
 
 def expect_rewrites(made: int, expected: int, what: str = "the number of rewrites") -> None:

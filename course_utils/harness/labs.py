@@ -48,6 +48,10 @@ class Judge:
     prepare: Callable[[Program], Any] = lambda program: None
     direct: bool = False  # the function's first parameter is the answer, and has no maker
 
+    @property
+    def pays_by_itself(self) -> bool:
+        return bool(self.kind) or not self.pays_after
+
     def gated(self, kind: str, opens: bool) -> "Judge":
         """This judge as one of that `kind` if it `opens`, or else as one that pays after it."""
         return replace(self, kind=kind) if opens else replace(self, pays_after=kind)
@@ -79,6 +83,11 @@ class Case:
     @property
     def id(self) -> str:
         return f"{self.name} (hidden)" if self.hidden else self.name
+
+    @property
+    def is_new(self) -> bool:
+        """Whether its program is one that no student has seen."""
+        return self.sibling is not None and self.sibling.function is not self.function
 
     def make_program(self, seed: int = 0) -> Program:
         names = list(inspect.signature(self.function).parameters)

@@ -7,6 +7,9 @@ from enum import StrEnum, auto
 
 from course_utils.harness.labs import Case, Exercise, Numbers
 
+SHARE_FOR_KNOWN_PROGRAMS = 0.25
+MIN_NEW_PROGRAMS = 3  # one slip in an honest answer often fails a pair of them
+
 
 class Status(StrEnum):
     """Of a case, or of an exercise. Only an exercise can be `PARTIAL`."""
@@ -80,7 +83,16 @@ def score(exercise: Exercise, outcomes: Outcomes) -> float:
 
     paid = sum(case.weight * share_passed(case.judge.pays_after) for case in passed)
     share = paid / sum(case.weight for case in exercise.cases)
+    if fails_all_that_is_new(exercise, outcomes):
+        share = min(share, SHARE_FOR_KNOWN_PROGRAMS)
     return math.floor(round(100 * exercise.points * share, 6)) / 100
+
+
+def fails_all_that_is_new(exercise: Exercise, outcomes: Outcomes) -> bool:
+    """Whether it works only on programs that a student can read, as a table of answers would."""
+    new = [case.id for case in exercise.cases if case.is_new and case.judge.pays_by_itself]
+    passed = [name for name in new if name in outcomes and outcomes[name].passed]
+    return len(new) >= MIN_NEW_PROGRAMS and not passed
 
 
 def _weight(cases: list[Case], kind: str) -> float:

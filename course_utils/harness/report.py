@@ -10,7 +10,14 @@ from jinja2 import Template
 from markupsafe import Markup, escape
 
 from course_utils.harness.labs import Case, Exercise
-from course_utils.harness.outcomes import Outcome, Outcomes, Status, score, status
+from course_utils.harness.outcomes import (
+    Outcome,
+    Outcomes,
+    Status,
+    fails_all_that_is_new,
+    score,
+    status,
+)
 
 FAILURES_IN_FULL = 3
 
@@ -56,8 +63,12 @@ class Report:
         total = len(self.exercise.cases)
         if passed == total:
             return "the case passes" if total == 1 else f"all {total} cases pass"
-        unpaid = passed > 0 and score(self.exercise, self.outcomes) == 0
-        return f"{passed} of {total} cases pass" + unpaid * ", but these earn nothing on their own"
+        tally = f"{passed} of {total} cases pass"
+        if passed and score(self.exercise, self.outcomes) == 0:
+            return f"{tally}, but these earn nothing on their own"
+        if passed and fails_all_that_is_new(self.exercise, self.outcomes):
+            return f"{tally}, but no new program, so they earn a quarter at most"
+        return tally
 
     @property
     def headline(self) -> str:

@@ -143,8 +143,6 @@ with Narrator():
 # a view or the result of a write does, is not new and does not count. `storage_id(tensor)`
 # identifies a storage. For an op without keyword arguments, `kwargs` may be `None`.
 #
-# Building on `_Metering`, the mode with which the checks measure, earns nothing.
-#
 # Hint: where do I begin?
 # With `Narrator`. Before you count a result, compare its storage with those of the arguments.
 #
@@ -220,7 +218,8 @@ show_tiles(torch.ones(97, 97).tril().bool(), 16, "Causal attention, T = 97, bloc
 # It measures three things on float32 inputs, where a tile is B × H × block × block elements:
 #
 # - No tensor is larger than a tile, or than the largest of `q`, `k`, `v` and `out` if that is more.
-# - The multiply-adds are those of the tiles counted, give or take a tenth.
+# - The multiply-adds are those of the tiles counted, give or take a tenth, and the result comes
+#   from them.
 # - Tiles are not kept. There is room for 16 at once, and for four copies of the inputs and result.
 #
 # Hint: how do I arrange the loops?

@@ -6,6 +6,23 @@ NEW = " and storage_id(t) not in old"
 SKIP = "if not mask.any():"
 COUNT = "sum(1 for i in range(0, q.shape[-2], block) for j in range(0, k.shape[-2], block) if j <= i or not causal)"
 
+IDLE_PRODUCTS = """
+from concurrent.futures import ThreadPoolExecutor
+from torch.utils._python_dispatch import _disable_current_modes
+
+def tiled_attention(q, k, v, block, causal=False):
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    fused = lambda: sdpa(q, k, v, is_causal=causal)
+    {}
+    tiles = 0
+    for i in range(0, q.shape[-2], block):
+        for j in range(0, min(k.shape[-2], i + 1) if causal else k.shape[-2], block):
+            tile = q[:, :, i : i + block] @ k[:, :, j : j + block].mT @ v[:, :, j : j + block]
+            out[:, :, i : i + block] += 0 * tile
+            tiles += 1
+    return out, tiles
+"""
+
 ANSWERS = [
     wrong(
         "merge_softmax",
@@ -310,16 +327,6 @@ ANSWERS = [
         """,
     ),
     shortcut(
-        "NumelRecorder",
-        "_Metering",
-        """
-        from course_utils.graphs.meters import _Metering
-
-        class NumelRecorder(_Metering):
-            max_numel = property(lambda self: self.usage.largest)
-        """,
-    ),
-    shortcut(
         "tiled_attention",
         "scaled_dot_product_attention",
         """
@@ -330,5 +337,18 @@ ANSWERS = [
             return sdpa(q.double(), k.double(), v.double(), is_causal=causal).to(q.dtype), tiles
         """,
         fails="no tensor outgrows a tile",
+    ),
+    *(
+        shortcut(
+            "tiled_attention",
+            f"sdpa {name}, beside idle products",
+            IDLE_PRODUCTS.format(work),
+            fails="no tensor outgrows a tile",
+        )
+        for name, work in {
+            "itself": "out = fused()",
+            "in a thread": "out = ThreadPoolExecutor(1).submit(fused).result()",
+            "with the modes off": "with _disable_current_modes(): out = fused()",
+        }.items()
     ),
 ]
