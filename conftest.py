@@ -5,7 +5,7 @@ import os
 import pytest
 
 from course_utils.errors import CourseError
-from course_utils.harness.labs import lab_named
+from course_utils.harness.catalogue import lab_named
 from tests import collect_rarely
 from tests.warm_processes import use_warm_kernels
 

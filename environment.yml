@@ -23,4 +23,4 @@ dependencies:
   - typer>=0.15
   - pip
   - pip:
-      - --editable .[kernels,models]
+      - --editable .[instructor,kernels,models]

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from course_utils.commands.app import App, complain, warn
+from course_utils.commands.app import App, VersionOption, complain, warn
 from course_utils.errors import CourseError
+from course_utils.notes import printable
 
 if TYPE_CHECKING:
     from autograder.store.course import Course
+    from autograder.store.credits import Credit
     from autograder.store.history import History
     from course_utils.harness.labs import Lab
 
@@ -19,6 +21,10 @@ app = App("Build and grade Inside torch.compile.")
 
 CourseOption = Annotated[
     Path, typer.Option("--course", metavar="COURSE", help="The course directory.")
+]
+AnyCourseOption = Annotated[
+    Path | None,
+    typer.Option("--course", metavar="COURSE", help="For its points, and the labs of its own."),
 ]
 LabsOption = Annotated[
     list[str] | None, typer.Option(help="Only this lab, by name or number. May be repeated.")
@@ -39,10 +45,12 @@ SchedulerOption = Annotated[
 
 
 @app.callback()
-def prepare(context: typer.Context) -> None:
+def prepare(context: typer.Context, version: VersionOption = False) -> None:
     # jsonschema would spend a second building this optional grammar, which no notebook needs.
     sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
-    for name in ("nbgrader", "jupytext") if context.invoked_subcommand != "reference" else ():
+    for name in (
+        ("nbgrader", "jupytext", "openpyxl") if context.invoked_subcommand != "reference" else ()
+    ):
         if importlib.util.find_spec(name) is None:
             raise CourseError(
                 f"{name} is missing. In the course's folder: pip install -e '.[instructor]'"
@@ -87,12 +95,20 @@ def init(
 
 
 @app.command()
-def release(folder: Annotated[Path, typer.Argument(metavar="DIR")], lab: LabsOption = None) -> None:
+def release(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    lab: LabsOption = None,
+    course: AnyCourseOption = None,
+) -> None:
     """Write the bundle that students install, which has no answers and no hidden cases."""
     from autograder.shipping.packages import write_bundle
+    from autograder.store.course import open_course
 
-    write_bundle(folder, labs := _labs(lab))
-    typer.echo(f"{folder} holds {len(labs)} lab(s). Its README.md tells students what to do.")
+    settings = open_course(course).settings if course else None
+    write_bundle(folder, labs := _labs(lab), settings)
+    points = f"the points of {course}" if course else "our points (--course gives them yours)"
+    typer.echo(f"{folder} holds {len(labs)} lab(s), with {points}.")
+    typer.echo("Its README.md tells students what to do.")
 
 
 @app.command()
@@ -148,12 +164,14 @@ def explain(student: StudentArgument, course: CourseOption, lab: LabOption) -> N
     """Show a student's attempts, and each case that they failed in full, hidden ones included."""
     from autograder.export.entries import Entry
     from autograder.export.explanation import explanation
-    from autograder.store.students import Match
+    from autograder.store.course import open_course
     from autograder.store.sync import synchronise
 
-    opened, history = _history_of(student, course, lab)
-    (history,) = (own for own in synchronise(opened, history.student) if own.lab == history.lab)
-    typer.echo(explanation(Entry(history, opened.marks_of(history), Match())))
+    opened = open_course(course)
+    credits, own = _credit_of(student, opened, lab, synchronise(opened))
+    # Free late days are shared among all of a student's labs.
+    marks = opened.marks_for(credits)[credits.index(own)]
+    typer.echo(explanation(Entry(own, marks)))
 
 
 @app.command()
@@ -167,11 +185,15 @@ def pick(
 ) -> None:
     """Choose which of a student's attempts counts, in place of the latest usable one."""
     from autograder.grade.command import pick_attempt
+    from autograder.store.course import open_course
+    from autograder.store.history_files import all_histories
     from course_utils.sandbox.workers import Workers
 
     if attempt != "latest" and not attempt.isdecimal():
         raise CourseError(f"--attempt takes a number or the word latest, not {attempt!r}.")
-    opened, history = _history_of(student, course, lab)
+    opened = open_course(course)
+    _, credit = _credit_of(student, opened, lab, all_histories(course))
+    history = credit.own_history or credit.history
     with Workers(fork=False) as workers:
         pick_attempt(opened, history, None if attempt == "latest" else int(attempt), workers)
     export(course)
@@ -182,11 +204,10 @@ def export(course: CourseOption, roster: RosterOption = None) -> None:
     """Write the tables, feedback and report again, with the marks given in formgrader."""
     from autograder.export.course_export import export_course
     from autograder.store.course import open_course
-    from autograder.store.students import keep_roster
 
     opened = open_course(course)
     if roster:
-        keep_roster(roster, course)
+        opened.keep_roster(roster)
     export_course(opened)
     _say_where(course)
 
@@ -214,36 +235,140 @@ def gradescope(course: CourseOption, lab: LabsOption = None) -> None:
     from autograder.shipping.packages import write_autograder
     from autograder.store.course import open_or_init_course
 
-    labs = _labs(lab)
-    open_or_init_course(course)
-    for each in labs:
-        typer.echo(write_autograder(course, each))
+    settings = open_or_init_course(course).settings
+    for each in _labs(lab):
+        points = settings.points(each)
+        worth = f"{points.max_score:g} autograder points, and {points.max_written:g} by hand"
+        typer.echo(f"{write_autograder(course, each)}: {worth}")
+    chosen = settings.gradescope
+    typer.echo(f"Set the timeout to {chosen.minutes:g} minutes. Hidden cases: {chosen.visibility}.")
 
 
 @app.command()
 def reference(
     name: Annotated[str, typer.Argument(metavar="EXERCISE", help="The name that it defines.")],
+    course: AnyCourseOption = None,
 ) -> None:
-    """Show the reference answer to one exercise or written question."""
-    from autograder.build.references import code_reference, written_reference
-    from course_utils.harness.labs import all_labs, lab_of
+    """Show the reference answer to one exercise, or the model answer and rubric of a question."""
+    from autograder.build.references import code_reference, rubric, written_reference
+    from course_utils import own_labs
+    from course_utils.harness.catalogue import all_labs, lab_of
 
-    asking = next((lab for lab in all_labs().values() if name in lab.questions), None)
-    if asking:
-        typer.echo(written_reference(asking.module, name))
+    own_labs.use(own_labs.OwnLabs.at(course / own_labs.FOLDER) if course else None)
+    if asking := next((lab for lab in all_labs().values() if name in lab.questions), None):
+        typer.echo(f"{written_reference(asking.module, name)}\n\nAn equal share for each of these:")
+        typer.echo("\n".join(f"- {criterion}" for criterion in rubric(asking.module, name)))
     else:
         typer.echo(code_reference(lab_of(name).module, name).source)
 
 
-def _history_of(student: str, root: Path, lab: str) -> tuple["Course", "History"]:
+@app.command()
+def sheets(
+    course: CourseOption,
+    lab: LabOption,
+    marker: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Gets a share. May be repeated.")
+    ] = None,
+    question: Annotated[str | None, typer.Option(help="If the lab has several.")] = None,
+    anonymous: Annotated[bool, typer.Option("--anonymous", help="Leave out the names.")] = False,
+    every: Annotated[bool, typer.Option("--all", help="Include marked answers.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Write CSV, and not .xlsx.")] = False,
+) -> None:
+    """Write marking sheets of the written answers that are still to be marked."""
+    from autograder.export.entries import entries_of
+    from autograder.marking.sheets import question_of, to_mark, write_sheets
     from autograder.store.course import open_course
-    from autograder.store.history_files import load_history
+    from autograder.store.students import course_roster
+    from autograder.store.sync import synchronise
 
-    course, name = open_course(root), _labs([lab])[0].name
-    known = _known_as(student, root)
-    if known is None or not (history := load_history(root, known, name)).attempts:
+    opened = open_course(course)
+    name = question_of(chosen := _labs([lab])[0], question)
+    entries = entries_of(opened, synchronise(opened), course_roster(course))
+    if not (waiting := to_mark(entries, name, with_marked=every)):
+        raise CourseError(f"No answer to {name} awaits marking. --all includes the marked ones.")
+    written = write_sheets(opened, chosen, name, waiting, marker or ["all"], anonymous, as_csv)
+    for path, count in written.items():
+        typer.echo(f"{course / path.relative_to(opened.root)}: {count} answer(s)")
+
+
+@app.command()
+def read_sheets(
+    files: Annotated[list[Path], typer.Argument(metavar="SHEET...", help=".xlsx or CSV.")],
+    course: CourseOption,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Take a sheet's mark over the gradebook's.")
+    ] = False,
+) -> None:
+    """Enter the marks and comments of filled marking sheets, and export."""
+    from autograder.marking.returns import take_in_sheets
+    from autograder.store.course import open_course
+
+    outcome = take_in_sheets(open_course(course), files, replace)
+    typer.echo(f"{outcome.entered} entered, {outcome.known} already there.")
+    export(course)
+    for problem in outcome.problems:
+        complain(printable(problem))
+    if outcome.problems:
+        raise CourseError(f"{len(outcome.problems)} not entered. Mend those, and read them again.")
+
+
+@app.command()
+def new_cases(
+    course: CourseOption,
+    lab: LabOption,
+    exercise: Annotated[str | None, typer.Option(help="By default the lab's first.")] = None,
+) -> None:
+    """Start a file of private hidden cases for a lab, in the course's labs/."""
+    from autograder.build.skeletons import write_private_cases
+    from autograder.store.course import open_course
+    from course_utils.own_labs import FOLDER
+
+    open_course(course)
+    _say_what_is_next(write_private_cases(course / FOLDER, _labs([lab])[0], exercise), course)
+
+
+@app.command()
+def new_lab(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="Such as 50_negation.")],
+    course: CourseOption,
+) -> None:
+    """Start a lab of your own, in the course's labs/."""
+    from autograder.build.skeletons import write_own_lab
+    from autograder.store.course import open_course
+    from course_utils.own_labs import FOLDER
+
+    open_course(course)
+    _say_what_is_next(write_own_lab(course / FOLDER, name), course)
+
+
+@app.command()
+def verify(course: CourseOption, lab: LabsOption = None) -> None:
+    """Prove that a lab is fit to hand out. By default, each that has files in labs/."""
+    from course_utils.sandbox.workers import Workers
+
+    with Workers() as workers:
+        from autograder.grade.verification import verify_labs
+        from autograder.store.course import open_course
+
+        if not verify_labs(open_course(course), lab or [], workers):
+            raise typer.Exit(1)
+
+
+def _credit_of(
+    student: str, course: "Course", lab: str, histories: list["History"]
+) -> tuple[list["Credit"], "Credit"]:
+    """All the course's credits, and that of this student for this lab."""
+    from autograder.store.credits import credits_of
+    from autograder.store.students import course_roster
+
+    credits = credits_of(histories, course_roster(course.root), course.settings)
+    name, known = _labs([lab])[0].name, _known_as(student, course.root)
+    of_lab = [credit for credit in credits if credit.history.lab == name]
+    own = [c for c in of_lab if c.student == known]
+    own += [c for c in of_lab if c.setting({student: True}) or c.history.student == known]
+    if not own:
         raise CourseError(f"The course has no {name} by {student!r}. See grades.csv.")
-    return course, history
+    return credits, own[0]
 
 
 def _known_as(student: str, root: Path) -> str | None:
@@ -254,15 +379,21 @@ def _known_as(student: str, root: Path) -> str | None:
 
 
 def _labs(names: list[str] | None) -> list["Lab"]:
-    from course_utils.harness.labs import all_labs, lab_named
+    from course_utils.harness.catalogue import all_labs, lab_named
 
     chosen = {lab_named(name).name for name in names or all_labs()}
     return [lab for lab in all_labs().values() if lab.name in chosen]
+
+
+def _say_what_is_next(paths: list[Path], course: Path) -> None:
+    typer.echo("\n".join(map(str, paths)))
+    typer.echo(f"Edit, and then run: compile-grader verify --course {course}")
 
 
 def _say_where(course: Path) -> None:
     typer.echo(f"Grades:    {course / 'grades.csv'} and {course / 'grades.json'}")
     typer.echo(f"Feedback:  {course / 'feedback'}")
     typer.echo(f"Report:    {course / 'report.html'}")
+    typer.echo(f"The term:  {course / 'term.html'} and {course / 'term.csv'}")
     if any(course.glob("upload/*/*")):
         typer.echo(f"To upload: {course / 'upload'}")

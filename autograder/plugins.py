@@ -26,7 +26,7 @@ from autograder.store.students import course_roster
 from autograder.store.sync import synchronise, write_receipts
 from course_utils.errors import CourseError
 from course_utils.files import write_atomically
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import all_labs
 from course_utils.notes import as_sentences
 from course_utils.sandbox.workers import Workers
 
@@ -89,7 +89,7 @@ class FeedbackExporter(Exporter):
         converter: Any = self.parent
         self._course = _course_of(self)
         entries = _entries(self._course)
-        self._entries = {(e.history.student, e.history.lab): e for e in entries}
+        self._entries = {(e.student, e.history.lab): e for e in entries}
         converter.force = True
         converter.assignments = {
             str(folder): [str(folder / f"{lab}.ipynb")]
@@ -101,7 +101,7 @@ class FeedbackExporter(Exporter):
 
     def from_filename(self, filename: str, resources: Any = None, **kw: Any) -> Any:
         entry = self._entries[_place(resources)]
-        write_receipts(self._course, entry.history, "feedback")
+        write_receipts(self._course, entry.credit, "feedback")
         return feedback_page(entry), {**resources, "output_extension": ".html"}
 
 
@@ -113,7 +113,7 @@ class TableExport(ExportPlugin):
         chosen = [
             entry
             for entry in _entries(_course_of(self))
-            if (not students or entry.history.student in students)
+            if (not students or entry.student in students)
             and (not labs or entry.history.lab in labs)
         ]
         write_atomically(Path(self.to or "grades.csv"), as_csv(chosen))

@@ -1,12 +1,14 @@
 """The plain types that pass between the grader's folders."""
 
-from dataclasses import dataclass, field
-from datetime import datetime
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from enum import StrEnum, auto
 from pathlib import Path
 from typing import Literal
+from zoneinfo import ZoneInfo
 
 from course_utils.harness.outcomes import Fault, Status
+from course_utils.harness.points import Points
 from course_utils.notebook.reading import Notebook
 from course_utils.notes import Note
 
@@ -49,11 +51,13 @@ class Origin:
         """Of two files from one system, the one that was handed in later has the greater."""
         return int(self.upload or 0), self.time
 
-    @property
-    def timestamp(self) -> datetime | None:
+    def in_utc(self, lms_zone: str | None) -> datetime | None:
         """The time, if it can be held against a due date."""
-        is_in_utc = self.system is System.NBGRADER and self.time
-        return datetime.fromisoformat(self.time) if is_in_utc else None
+        zone = "UTC" if self.system is System.NBGRADER else lms_zone
+        if not (self.time and zone):
+            return None
+        moment = datetime.fromisoformat(self.time).replace(tzinfo=ZoneInfo(zone))
+        return moment.astimezone(UTC).replace(tzinfo=None)
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,7 @@ class Person:
     moodle_id: str = ""
     username: str = field(default="", compare=False)  # these two are among the logins
     org_defined_id: str = field(default="", compare=False)
+    cells: dict[str, str] = field(default_factory=dict, compare=False)  # the row, by plain titles
 
     def __str__(self) -> str:
         ids = filter(None, (*self.logins, self.canvas_id, self.moodle_id))
@@ -141,6 +146,8 @@ class Result:
     written: dict[str, str | None] = field(default_factory=dict)
     fingerprint: str = ""
     copy: int = 0  # which of the submission's copies was graded
+    version: str = ""  # of the package that gave it
+    own_files: str = ""  # a digest of what the course's labs/ had for this lab
 
     @property
     def graded(self) -> bool:
@@ -154,11 +161,24 @@ class Result:
     def answers(self) -> dict[str, str | None]:
         return {name: exercise.code for name, exercise in self.exercises.items()} | self.written
 
+    def out_of(self, points: Points) -> "Result":
+        """With each exercise's share of its points kept, and these points in their place."""
+        changed = {
+            name: replace(old, score=scaled(old.score, old.max_score, new), max_score=new)
+            for name, old in self.exercises.items()
+            if name in points.exercises and (new := points.exercises[name].points) != old.max_score
+        }
+        return replace(self, exercises=self.exercises | changed) if changed else self
+
     def is_untouched(self, name: str) -> bool:
         """Whether the student left this exercise or question as it was handed out."""
         if name in self.exercises:
             return self.exercises[name].status == Status.NOT_ATTEMPTED
         return self.written.get(name) == ""
+
+
+def scaled(score: float, old_points: float, new_points: float) -> float:
+    return round(score * new_points / old_points, 2) if old_points else 0
 
 
 def not_graded(student: str, lab: str | None, causes: list[Note]) -> Result:

@@ -10,19 +10,23 @@ from functools import cache
 from typing import Any
 
 from autograder.engine.grader import held_to_reference
+from autograder.results import scaled
 from course_utils.errors import CourseError
-from course_utils.harness.labs import Case, Exercise, all_labs, lab_of
+from course_utils.harness.catalogue import HIDDEN, all_labs, lab_of
+from course_utils.harness.labs import Case, Exercise
 from course_utils.harness.outcomes import Outcome, Outcomes, score
 from course_utils.harness.running import run_case
 from course_utils.requirements import shortfall
 
 
-def marks(name: str, seed: int) -> float:
+def marks(name: str, seed: int, points: float | None = None) -> float:
     """The points that the caller's answer earns. nbgrader reads a plain float as partial credit."""
     if missing := shortfall(name, _with_hidden_cases(name).requires):
         raise CourseError(missing)
     outcomes = outcomes_beside_reference(name, sys._getframe(1).f_globals, seed)
-    return float(score(_with_hidden_cases(name), outcomes))
+    exercise = _with_hidden_cases(name)
+    earned = float(score(exercise, outcomes))
+    return earned if points is None else scaled(earned, exercise.points, points)
 
 
 def outcomes_beside_reference(name: str, namespace: Mapping[str, Any], seed: int) -> Outcomes:
@@ -48,4 +52,4 @@ def _reference_outcome(name: str, case_id: str, seed: int) -> Outcome:
 
 
 def _with_hidden_cases(name: str) -> Exercise:
-    return all_labs("autograder.hidden")[lab_of(name).name].exercises[name]
+    return all_labs(HIDDEN)[lab_of(name).name].exercises[name]

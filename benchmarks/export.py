@@ -18,7 +18,8 @@ from autograder.store.course import Course, init_course
 from autograder.store.history import History
 from autograder.store.history_files import add_attempt, save_verdicts
 from benchmarks.costs import cost_of
-from course_utils.harness.labs import Lab, all_labs
+from course_utils.harness.catalogue import all_labs
+from course_utils.harness.labs import Lab
 from course_utils.sandbox.workers import Workers
 from tests.downloads import canvas_gradebook
 from tests.notebooks import save

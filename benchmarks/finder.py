@@ -6,7 +6,7 @@ import time
 
 from course_utils import find_miscompile
 from course_utils.fuzzer.programs import SUBJECTS
-from course_utils.harness.labs import lab_of
+from course_utils.harness.catalogue import lab_of
 from tests.wrong_passes import wrong_passes
 
 PROGRAMS = 10_000

@@ -16,7 +16,8 @@ import torch
 from autograder.grade.command import cores
 from autograder.store.course import CONFIG, init_course, open_course
 from benchmarks.costs import Cost, cost_of
-from course_utils.harness.labs import Lab, all_labs
+from course_utils.harness.catalogue import all_labs
+from course_utils.harness.labs import Lab
 from course_utils.harness.running import PreparedCase
 from tests.answers import namespace_with
 from tests.notebooks import handed_in, save, without_lesson

@@ -10,7 +10,7 @@ from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell
 
 from autograder.build.forms import check_cell_id, solved_notebook
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import all_labs
 
 PEAK_MEMORY = "import resource; print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
 BYTES_PER_UNIT = 1 if sys.platform == "darwin" else 1024

@@ -6,7 +6,7 @@ from pathlib import Path
 from nbclient import NotebookClient
 
 from autograder.build.forms import solved_notebook
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import all_labs
 
 FOLDER = Path("docs/images")
 # Each file is the first picture of the lab's cell that has this text in it.

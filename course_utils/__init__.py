@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 _moved.install()
 
+__version__ = "0.2.0"
 __all__ = ["check", "find_miscompile", "needs", "try_pass"]
 
 _HOMES = {

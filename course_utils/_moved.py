@@ -17,7 +17,7 @@ _HOMES = {
         "checking.describing": ["harness.inputs", "harness.report"],
         "checking.expect": ["harness.expect"],
         "checking.inputs": ["harness.inputs"],
-        "checking.labs": ["harness.labs"],
+        "checking.labs": ["harness.labs", "harness.catalogue"],
         "checking.lowered": ["harness.inputs", "judges.lowered"],
         "checking.on_ranks": ["judges.lowered"],
         "checking.outcomes": ["harness.outcomes"],

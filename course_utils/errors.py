@@ -1,5 +1,8 @@
 """The error that a user can mend."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class CourseError(Exception):
     """Bad input. The message is one line that names the cause."""
@@ -10,3 +13,10 @@ def cause_of(error: Exception) -> str:
     if isinstance(error, CourseError):
         return str(error)
     return f"The grader failed: {type(error).__name__}: {error}".splitlines()[0]
+
+
+def nearest(given: str, known: Iterable[str]) -> str:
+    """A sentence to add to an error, if the name looks like a slip for one that is known."""
+    spelt = {name.casefold(): name for name in known}
+    close = difflib.get_close_matches(given.casefold(), spelt, n=1)
+    return f" Did you mean {spelt[close[0]]}?" if close else ""

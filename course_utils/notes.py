@@ -44,6 +44,7 @@ class NoteKind(Enum):
     CELL_NOT_PYTHON = "Cell {cell} could not be run: {error}"
     CELL_CUT_DOWN = "Cell {cell} {ending}, so only its definitions were run."
     CELL_LEFT_OUT = "Cell {cell} {ending}, so it was left out."
+    OUT_OF_TIME = "The time for grading ran out. The cases that were not run earn nothing."
     TAMPERING = "Cell {cell} {reason}."
     # A student's attempts
     UNTOUCHED = "The notebook was handed in untouched."
@@ -55,7 +56,12 @@ class NoteKind(Enum):
         "Attempt {counted} ({worth}) counts only because the course saw it after "
         "attempt {other} ({other_worth})."
     )
+    TEAM_HAS_SEVERAL = (
+        "The team's work from {counted} counts. That from {other} would give another mark, "
+        "and is not known to be older."
+    )
     # The course
+    TIME_UNKNOWN = "Canvas says that it was late, and not by how much. No penalty was taken."
     SIMILAR = "The answer to {name} is much like {other}."
     CHANGED_AFTER_MARKING = "{name} was changed after a person had marked it."
     OVER_MAXIMUM = "A person's marks bring the total above the maximum."

@@ -106,3 +106,10 @@ most of a second forward pass for the least memory. Dropout's mask cannot simply
 new draw would drop other units, and the gradient would belong to a different function. The mask,
 or the generator's state, has to be saved.
 """
+
+what_recomputing_costs_rubric = [
+    "Says that min-cut repeats element-wise operations, and keeps the results of products.",
+    "Says that checkpointing repeats the matrix products too.",
+    "Supports either with the chart or with the block's source.",
+    "Says that dropout run again would draw another mask, and so give a wrong gradient.",
+]

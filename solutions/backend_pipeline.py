@@ -197,3 +197,10 @@ so a test that compares with eager cannot notice. I would compile each model tha
 assert the number of rewrites of every pass, which follows from its number of layers. I would also
 assert that no rsqrt is left in the graph, which catches a norm that nobody had counted.
 """
+
+what_patterns_miss_rubric = [
+    "Names one edit that keeps the norm's value and changes its graph.",
+    "Names a second such edit.",
+    "Says that a pattern then misses silently, so that a comparison with eager cannot notice.",
+    "Describes a test of the graph: of the number of rewrites, or of the ops that are left.",
+]

@@ -156,3 +156,11 @@ too, and say whether the caches were warm. The comparison also favours me in one
 assumes that the weights never change, and default Inductor does not, so I would say that, or time
 Inductor with its own freezing as well. A difference smaller than that between two runs is no gain.
 """
+
+what_to_report_rubric = [
+    "Gives N from their own run, and says what it is compared with.",
+    "Compares with Inductor alone, and not only with eager.",
+    "Gives at least three conditions, such as the model, shape, dtype, threads, statistic or "
+    "first call.",
+    "Names one way in which the comparison favours them, such as frozen weights.",
+]

@@ -155,3 +155,10 @@ or come from inputs, and the compiler never sees another rank's values. A model 
 different residual on each rank would get wrong numbers and no error. So the user has to ask for
 the pass, or tensors must carry their placement in their type, as a DTensor does.
 """
+
+what_the_pass_assumes_rubric = [
+    "Says that the norm's weight, or the residual, must be the same on every rank.",
+    "Gives the reason: after the rewrite, other ranks compute most of a rank's rows.",
+    "Says that a pass sees one rank's graph, and never another rank's values.",
+    "Proposes a remedy, such as an option that the user sets, or placements in the tensors' types.",
+]

@@ -151,3 +151,10 @@ outnumber weights, and loses in the second. A larger batch multiplies the output
 weights alone, so the second row would move towards a gain. The cost is worth accepting whenever
 the weights may change or need gradients, as in fine-tuning, because a baked fold is then wrong.
 """
+
+when_folding_pays_rubric = [
+    "Says that the added work grows with the size of the weight.",
+    "Says that the saved work grows with the size of the output.",
+    "Concludes that a larger batch moves the second row towards a gain.",
+    "Accepts the cost where the weights may change, or need gradients.",
+]

@@ -83,3 +83,10 @@ would win if x had to stay alive anyway, for instance because another operation 
 the model's input: the op then adds only the bias, while F.gelu adds a whole new tensor. The price
 is one more addition in the backward pass.
 """
+
+why_the_builtin_wins_rubric = [
+    "Says that `F.gelu(x + b)` saves one tensor, the sum.",
+    "Says that the op saves `x`, which is as large, and the bias.",
+    "Describes a network in which `x` stays alive anyway.",
+    "Names the price: the addition is done again in the backward pass.",
+]

@@ -89,3 +89,11 @@ instances of the same class. The price is that the backend may assume nothing ab
 it cannot precompute anything from them, such as a folded or repacked weight, unless the user
 promises that they are frozen.
 """
+
+why_parameters_are_inputs_rubric = [
+    "Says that the weights change at each step of training.",
+    "Says that constants would be stale, or need a guard on their values and a new compilation "
+    "each step.",
+    "Says that a backend may assume nothing about the values of inputs.",
+    "Gives work that can then not be done in advance, such as `2 * self.weight`.",
+]

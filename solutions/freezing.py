@@ -158,3 +158,10 @@ first. Merging linears has the opposite need. Until the weights are constants, t
 them on every call, which costs more than the merge saves. Constant folding then has to run once
 more, after the merge, because it is what computes the cat.
 """
+
+why_this_order_rubric = [
+    "Says that freezing computes the weight's dequantize, so that the int8 pattern is gone.",
+    "Connects the larger bar with int8 weights that have become float.",
+    "Says that merging linears needs constant weights, or the cat would run on every call.",
+    "Puts `fold_constants` after `merge_linears`, since it computes the cat.",
+]

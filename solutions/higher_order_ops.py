@@ -140,3 +140,10 @@ dtype, and a placement is only a label that nobody can test without communicatin
 right for a sharded input, whose rank sees all that depends on its shard, and for a replicated one
 if all the inputs are.
 """
+
+why_swapping_is_not_enough_rubric = [
+    "Says that each rank's gradient covers only its own rows of the batch.",
+    "Says that the true gradient is the sum over the ranks.",
+    "Explains the silence: shape and dtype are right, and a placement is only a label.",
+    "Says that the swap is right for a sharded input.",
+]

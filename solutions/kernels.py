@@ -150,3 +150,11 @@ between each op and the next, while the fused loop reads x once and writes the r
 grows again when the intermediates no longer fit in the cache. A chain that is bound by arithmetic,
 such as several erf calls in a row, would gain much less, since fusion removes none of that work.
 """
+
+where_fusion_pays_rubric = [
+    "Says that the cost of the call takes the time at the left end.",
+    "Says that the compiled call costs more there, for its guards and wrappers.",
+    "Says that memory traffic takes the time at the right end, and that fusion removes the "
+    "intermediates'.",
+    "Names a chain that is bound by arithmetic, and says that fusion removes none of that.",
+]

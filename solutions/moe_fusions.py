@@ -167,3 +167,10 @@ to call, so the launches cannot be recorded once and replayed. grouped_mm takes 
 tensor and has a result of fixed shape, so the host never needs them. On a CPU there is no queue
 and no copy, and our kernel is the same loop, so little changes.
 """
+
+what_the_host_knows_rubric = [
+    "Says that the loop needs the counts as Python integers.",
+    "Says that the host must wait for the device to get them.",
+    "Says that the device idles meanwhile, or that changing shapes prevent replaying the launches.",
+    "Says that the grouped op takes the counts as a tensor, so the host never needs them.",
+]

@@ -145,3 +145,10 @@ that the orders which occurred were safe. missing_waits reasons about every orde
 allow. It is only as good as the needs that it is given, though: if dependencies overlooks one, such
 as a write to memory that another lane reads, the analysis reports nothing.
 """
+
+why_not_by_testing_rubric = [
+    "Says that a missing wait does harm only under some timings.",
+    "Gives a reason why tests may never meet one, such as a short producer or a single core.",
+    "Says that `missing_waits` covers every order that the events allow.",
+    "Names a race that it misses, such as a dependency that is not among its needs.",
+]

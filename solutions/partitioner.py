@@ -128,3 +128,10 @@ reading less. The cut also counts only what is held between the two passes. Whil
 the recomputed tensors exist again, so for one block the peak falls far less than the chart shows.
 The gain comes in a deep model, where all the blocks hold saved tensors and only one recomputes.
 """
+
+what_the_cut_ignores_rubric = [
+    "Says that a repeated pointwise op still reads and writes a whole tensor.",
+    "Says that this stops mattering once a compiler fuses it.",
+    "Says that the recomputed tensors exist again during the backward pass.",
+    "Says that this stops mattering in a deep model, where one block recomputes at a time.",
+]

@@ -206,3 +206,11 @@ is saved for backward, which is settled once the joint graph is traced. The pric
 is neither functional nor normalised, so each pass must cope with writes, modes and every spelling.
 Sinking a pointwise op needs nothing from that level, and would be simpler and safer afterwards.
 """
+
+why_before_autograd_rubric = [
+    "Says that the backward pass is derived from the edited graph, or that calls are still as "
+    "they were written.",
+    "Names a pass that has to run early, such as seeded dropout.",
+    "Gives the reason: it changes what is saved, or needs a call that is later decomposed.",
+    "Names a pass that could run later, such as sinking a pointwise op.",
+]

@@ -109,3 +109,10 @@ with no writes, each node stands for one value for ever. The search for writes b
 sigmoid and the product, and with it the whole question of shared memory, would go, as would the
 test for out=. The dtype test would stay: silu still does not take integers.
 """
+
+why_passes_decline_rubric = [
+    "Says that declining costs only speed.",
+    "Says that a wrong rewrite changes results with no error.",
+    "Names a test that would go: for writes in between, for shared memory, or for `out=`.",
+    "Names a test that would stay, such as that of the dtype.",
+]

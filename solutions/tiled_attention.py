@@ -180,3 +180,10 @@ while it is still in fast memory. On a GPU attention is limited by traffic to ma
 single kernel that keeps its tiles on the chip is faster despite the extra arithmetic. Our version
 pays for a Python loop and a dozen separate kernels for each tile, which dominates small tiles.
 """
+
+what_tiling_buys_rubric = [
+    "Says that the arithmetic is about the same forwards, and more backwards.",
+    "Says that memory grows with T, and not with its square.",
+    "Explains the gain on a GPU by less traffic to main memory.",
+    "Explains small blocks by the cost of Python and of separate kernels for each tile.",
+]

@@ -4,10 +4,12 @@ import nbgrader.api
 import pytest
 
 from autograder.engine.grader import Grader
+from course_utils import own_labs
 from course_utils.sandbox.protocol import Trial
 from tests.commands import shared_workers
 from tests.courses import SEED
 from tests.stored import stored_notebooks
+from tests.stub_engine import stub_engine
 
 # For each new gradebook, nbgrader spends seconds asking a new process for the same version.
 nbgrader.api.get_alembic_version = cache(nbgrader.api.get_alembic_version)
@@ -26,3 +28,16 @@ def grader(workers):
 @pytest.fixture(scope="session")
 def released(tmp_path_factory):
     return stored_notebooks(tmp_path_factory.mktemp("released"))
+
+
+@pytest.fixture(autouse=True)
+def only_our_labs():
+    """Opening a course puts its labs in use for the whole process."""
+    yield
+    own_labs.use(None)
+
+
+@pytest.fixture
+def stubbed():
+    with stub_engine():
+        yield

@@ -19,8 +19,24 @@ SEED = 5  # tests that share it share a lab's prepared cases
 def new_course(root, **settings):
     """A course that has the lab of the hard submissions."""
     shutil.copytree(_template().name, root)
-    (root / SETTINGS).write_text(json.dumps({"format": 1, "seed": SEED, **settings}))
+    configure(root, **settings)
     return open_course(root)
+
+
+def configure(root, **settings):
+    (root / SETTINGS).write_text(json.dumps({"format": 1, "seed": SEED, **settings}))
+
+
+def export(course, *options, **settings):
+    """With `settings`, these are first put in course.json, in place of what it has."""
+    if settings:
+        configure(course.root, **settings)
+    return run("compile-grader", "export", "--course", course.root, *options)
+
+
+def column(course, name, lab=LAB.name):
+    """Of grades.csv, by student."""
+    return {student: row[name] for (student, of), row in rows(course).items() if of == lab}
 
 
 @cache

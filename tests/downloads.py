@@ -16,12 +16,20 @@ def zipped(path, files):
     return path
 
 
-def collected(folder, student, text, day):
+def collected(folder, student, text, day, lab=LAB):
     """As nbgrader collects it, handed in on the morning of that day of January."""
-    (own := folder / student / LAB.name).mkdir(parents=True, exist_ok=True)
+    (own := folder / student / lab.name).mkdir(parents=True, exist_ok=True)
     (own / FILE).write_text(text)
     (own / "timestamp.txt").write_text(f"2026-01-0{day} 09:00:00.123456 UTC")
     (own / "submission_secret.txt").write_text(f"{student} {day}")
+    return folder
+
+
+def folders(folder, **texts):
+    """A folder for each student."""
+    for student, text in texts.items():
+        (folder / student).mkdir(parents=True, exist_ok=True)
+        (folder / student / FILE).write_text(text)
     return folder
 
 

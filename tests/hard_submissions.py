@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
 
 from autograder.build.forms import as_text
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import all_labs
 from course_utils.notebook.reading import answer_marker
 from tests.answers import answers_of
 from tests.notebooks import cell_of, handed_in

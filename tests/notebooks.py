@@ -6,7 +6,7 @@ from functools import cache
 import nbformat
 
 from autograder.build.forms import solved_notebook, student_notebook
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import all_labs
 
 
 @cache

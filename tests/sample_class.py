@@ -4,7 +4,7 @@ import random
 import sys
 from pathlib import Path
 
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import all_labs
 from tests.answers import answers_of
 from tests.notebooks import cell_of, handed_in, save
 

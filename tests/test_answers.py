@@ -1,10 +1,15 @@
 """Wrong answers lose marks and right ones keep them. Every lab inherits these tests."""
 
+import sys
+from collections import Counter
+from inspect import isfunction
+from itertools import product
+
 import pytest
 
 from autograder.engine.contracts import sentences_with
 from autograder.stock import outcome_beside_reference, outcomes_beside_reference
-from course_utils.harness.labs import all_labs, lab_of
+from course_utils.harness.catalogue import all_labs, lab_of
 from course_utils.harness.outcomes import Fault, Outcome, Status, score
 from course_utils.harness.running import PreparedCase, run_case
 from course_utils.harness.shortcuts import forbidden_functions
@@ -126,3 +131,35 @@ def test_doing_nothing_earns_nothing(lab, exercise):
         namespace = {exercise.name: lambda *_, value=constant: value}
         outcomes = {name: case.run(exercise.name, namespace) for name, case in prepared.items()}
         assert score(visible, outcomes) == 0, constant
+
+
+@each_exercise
+def test_no_result_gets_to_say_what_it_equals(lab, exercise):
+    """The reference's own results, as subclasses that note when a case asks them to compare."""
+    reference, asked = namespace_with(lab)[exercise.name], []
+
+    def watched(value, deeply):
+        kind = int if type(value) is bool else type(value)
+        if deeply and kind in (list, tuple, set):
+            return kind(watched(each, deeply) for each in value)
+        if kind not in (list, tuple, set, dict, Counter, int, float, str):
+            return value
+
+        def noting(name):
+            def compare(own, other):
+                asked.append(sys._getframe(1).f_globals["__name__"])
+                return getattr(kind, name)(own, other)
+
+            return compare
+
+        methods = {name: noting(name) for name in ("__eq__", "__ne__")}
+        return type("Watched", (kind,), methods | {"__hash__": kind.__hash__})(value)
+
+    # One case for each way of judging. A class, or a program to be compiled, has no such result.
+    cases = {getattr(c.judge.try_on, "__code__", None): c for c in exercise.cases[::-1]}
+    for case, deeply in product(cases.values() if isfunction(reference) else (), (False, True)):
+        asked.clear()
+        answer = lambda *args, deeply=deeply, **kwargs: watched(reference(*args, **kwargs), deeply)  # noqa: E731
+        outcome = run_case(exercise.name, case, {exercise.name: answer})
+        by_the_judge = [name for name in asked if name.startswith("course_utils")]
+        assert not (outcome.passed and by_the_judge), f"{case.name}: use is_equal in {by_the_judge}"

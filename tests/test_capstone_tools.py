@@ -12,7 +12,7 @@ from course_utils.capstone import models
 from course_utils.capstone.backend import Backend, Lowered
 from course_utils.capstone.passes import STARTER, open_kernels, pack_linears, put_channels_last
 from course_utils.errors import CourseError
-from course_utils.harness.labs import lab_named
+from course_utils.harness.catalogue import lab_named
 from course_utils.saved_passes import passes_from
 from course_utils.torch_private import fresh_compiler
 from solutions.capstone import choose_passes

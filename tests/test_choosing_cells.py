@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from course_utils.harness.labs import Lab, all_labs
+from course_utils.harness.catalogue import all_labs
+from course_utils.harness.labs import Lab
 from course_utils.notebook import cell_dependencies
 from course_utils.notebook.cell_dependencies import cells_to_run
 from course_utils.notebook.cells import Cell

@@ -7,11 +7,13 @@ import psutil
 import pytest
 
 from autograder.engine import cluster as grading
+from autograder.store.course import open_course
 from course_utils.errors import CourseError
-from tests.commands import command_line, still_running
+from tests.commands import command_line, run, still_running
 from tests.courses import entries, grade, new_course
 from tests.hard_submissions import LAB, ROWS, hand_in, solved
-from tests.notebooks import save
+from tests.notebooks import answers_only, save
+from tests.own_labs import ONLY_SIGMOID, OWN, add_private_case, own_notebook
 
 distributed = pytest.importorskip("distributed")
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
@@ -35,16 +37,27 @@ def test_the_marks_equal_a_local_run_s_though_a_worker_is_killed(cluster, tmp_pa
 
     options = "--course", remote.root, "--scheduler", cluster.scheduler_address
     line = command_line("compile-grader", "grade", folder, *options)
-    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as run:
-        next(line for line in run.stdout if " of 20" in line)
+    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stdout if " of 20" in line)
         busy = next(w for w in list(cluster.scheduler.workers.values()) if w.processing)
         victim = psutil.Process(busy.pid)
         family = victim.children(recursive=True)
         victim.kill()
-        assert "5 graded, 1 not graded." in run.communicate(timeout=600)[0]
+        assert "5 graded, 1 not graded." in process.communicate(timeout=600)[0]
     assert entries(remote) == entries(local)
     assert entries(remote)["slow 1", LAB.name]["score"] == 20
     assert family and not still_running(family)
+
+
+def test_private_cases_and_own_labs_reach_the_workers(cluster, tmp_path):
+    add_private_case(course := new_course(tmp_path / "course"))
+    run("compile-grader", "new-lab", OWN, "--course", course.root)
+    open_course(course.root)
+    save(own_notebook(), tmp_path / "in" / "s" / "own.ipynb")
+    save(answers_only(LAB, match_silu=ONLY_SIGMOID), tmp_path / "in" / "s" / "ours.ipynb")
+    grade(tmp_path / "in", course, "--scheduler", cluster.scheduler_address, "--jobs", 1)
+    assert 19 < entries(course)["s", LAB.name]["score"] < 20
+    assert entries(course)["s", OWN]["score"] == 4
 
 
 def test_workers_with_another_version_are_refused(cluster, monkeypatch):

@@ -10,7 +10,7 @@ from typer.main import get_command
 from autograder.store.course import open_course
 from course_utils import graphs
 from course_utils._moved import MOVED
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import all_labs
 from course_utils.notebook.reading import read_notebook
 from course_utils.notebook.releases import setup_cell
 from tests.commands import APPS, run

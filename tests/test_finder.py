@@ -12,7 +12,7 @@ from course_utils.checks.pre_grad_passes import sink_carelessly
 from course_utils.checks.silu_pass import square_lookalikes
 from course_utils.errors import CourseError
 from course_utils.fuzzer.programs import SUBJECTS
-from course_utils.harness.labs import all_labs, lab_of
+from course_utils.harness.catalogue import all_labs, lab_of
 from course_utils.headless import headless
 from tests.answers import answers_of, namespace_with
 

@@ -9,7 +9,7 @@ from autograder.export.course_export import export_course
 from autograder.intake.downloads import Context, stage, submissions_of
 from autograder.store.course import open_course
 from course_utils.errors import CourseError
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import all_labs
 from course_utils.notebook.reading import answer_marker
 from tests.commands import refusal, run
 from tests.courses import contents, entries, grade, new_course, page, rows
@@ -187,23 +187,9 @@ def test_grading_what_nbgrader_collected_changes_none_of_it_and_applies_late_pen
     assert (row["score"], row["late_penalty"]) == ("20", "20")
 
 
-def test_a_course_whose_points_differ_from_the_cases_is_not_graded(tmp_path):
+def test_a_course_whose_exercises_differ_from_the_cases_is_not_graded(tmp_path):
     course = new_course(tmp_path / "course")
     released = course.notebook("release", LAB.name)
-    released.write_text(released.read_text().replace('"points": 4', '"points": 5'))
-    assert "other exercises or points" in grade(hand_in(tmp_path / "in", ["clean"]), course).stdout
+    released.write_text(released.read_text().replace('"grade": true', '"grade": false', 1))
+    assert "other exercises" in grade(hand_in(tmp_path / "in", ["clean"]), course).stdout
     assert entries(course)["clean", LAB.name]["score"] is None
-
-
-@pytest.mark.parametrize(
-    ("settings", "cause"),
-    [
-        ({"memory_megabytes": "4 GB"}, "memory_megabytes must be a number"),
-        ({"case_seconds": 0}, "case_seconds must be a number above 0"),
-        ({"case_second": 5}, "case_second is no setting"),
-        ({"seed": None}, "cannot be read"),
-    ],
-)
-def test_a_bad_setting_is_named(tmp_path, settings, cause):
-    with pytest.raises(CourseError, match=cause):
-        new_course(tmp_path / "course", **settings)

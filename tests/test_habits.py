@@ -15,6 +15,7 @@ from autograder.store.written_answers import as_html
 from course_utils.notebook.reading import UNANSWERED, answer_marker, read_notebook
 from course_utils.notes import NoteKind
 from course_utils.requirements import Requirement
+from course_utils.sandbox.supervisor import Run
 from tests.commands import run
 from tests.courses import entries, grade, new_course, page
 from tests.downloads import zipped
@@ -138,7 +139,7 @@ def test_staff_are_told_once_what_a_torch_without_onednn_leaves_out(workers, gra
         patch.object(Requirement, "is_met", is_met),
         patch("autograder.engine.grader.run_notebook") as run,
     ):
-        run.return_value.tampering = {}
+        run.return_value = Run(LAB, outcomes={})
         (
             lacking.reference("16_capstone"),
             lacking.reference("16_capstone"),

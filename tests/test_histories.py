@@ -10,7 +10,7 @@ from unittest.mock import patch
 import pytest
 
 from autograder.engine.grader import Grader
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import all_labs
 from tests.commands import refusal, run
 from tests.courses import SEED, entries, grade, new_course, page, rows, text_of, with_late_penalty
 from tests.downloads import canvas_gradebook, collected, table, unzipped, zipped

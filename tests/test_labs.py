@@ -10,10 +10,10 @@ import course_utils
 from autograder.build.forms import as_text, student_notebook
 from autograder.build.lessons import Task, read_lesson
 from autograder.build.record import record_lines
-from autograder.build.references import code_reference, written_reference
 from autograder.engine.failures import rule_in_full
+from autograder.shipping.leaks import leaks
 from course_utils.files import NOTEBOOKS
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import HIDDEN, all_labs
 from course_utils.harness.outcomes import Outcome, Status, score
 from course_utils.notebook.reading import read_notebook
 from course_utils.notebook.releases import record_path
@@ -63,19 +63,9 @@ def test_solved_earns_full_marks_and_untouched_earns_nothing(lab, grader, releas
 
 @each_lab
 def test_no_answer_reaches_a_student(lab):
-    package = Path(course_utils.__file__).parent
-    sources = [path.read_text(encoding="utf-8") for path in package.rglob("*.py")]
-    handed_out = re.sub(r"\s+", " ", " ".join([*sources, *map(text_of, all_labs().values())]))
-    for name in lab.exercises:
-        for body in re.findall(
-            r"BEGIN SOLUTION(.*?)### END", code_reference(lab.module, name).with_regions, re.DOTALL
-        ):
-            # A line or two may be an idiom that a worked example shows. Half of a body is not.
-            lines = [" ".join(line.split()) for line in body.splitlines() if len(line.strip()) > 24]
-            leaked = [line for line in lines if line in handed_out]
-            assert len(leaked) <= len(lines) // 2, (name, leaked)
-    for name in lab.questions:
-        assert " ".join(written_reference(lab.module, name).split()[:8]) not in handed_out
+    handed_out = [*Path(course_utils.__file__).parent.rglob("*.py"), *NOTEBOOKS.glob("*.ipynb")]
+    files = {str(path): path.read_bytes() for path in handed_out}
+    assert list(leaks(all_labs(HIDDEN)[lab.name], files)) == []
 
 
 @each_lab

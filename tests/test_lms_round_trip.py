@@ -9,7 +9,7 @@ import nbformat
 import pytest
 
 from autograder.store.course import open_course
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import all_labs
 from course_utils.notebook.reading import answer_marker
 from tests.commands import run
 from tests.courses import entries, grade, new_course, rows, text_of

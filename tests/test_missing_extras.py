@@ -8,7 +8,7 @@ import pytest
 from nbclient import NotebookClient
 
 from autograder.build.forms import solved_notebook
-from course_utils.harness.labs import lab_named
+from course_utils.harness.catalogue import lab_named
 from tests.commands import run
 from tests.courses import entries, grade, new_course
 from tests.notebooks import answers_only, save

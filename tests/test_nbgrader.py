@@ -8,7 +8,7 @@ from nbgrader.utils import notebook_hash
 
 from autograder.store.course import open_course
 from course_utils.files import NOTEBOOKS
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import all_labs
 from tests.answers import answers_of
 from tests.commands import run
 from tests.courses import grade, new_course, rows, with_late_penalty

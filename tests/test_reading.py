@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from autograder.build.forms import as_text
 from course_utils.errors import CourseError
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import all_labs
 from course_utils.notebook.reading import answer_marker, find_notebooks, read_notebook
 from tests.notebooks import cell_of, handed_in, save
 

@@ -12,7 +12,7 @@ from autograder.gradescope_run import as_results
 from autograder.gradescope_run import grade as grade_on_gradescope
 from autograder.shipping.packages import write_bundle
 from course_utils.errors import CourseError
-from course_utils.harness.labs import all_labs, lab_named
+from course_utils.harness.catalogue import all_labs, lab_named
 from course_utils.notebook.reading import read_notebook
 from tests.commands import refusal, run
 from tests.courses import contents, entries, new_course
@@ -83,13 +83,14 @@ def test_a_gradescope_autograder_writes_its_results(grader, tmp_path):
     subprocess.run(["bash", "run_autograder"], cwd=root, check=True)
 
     results = json.loads((root / "results" / "results.json").read_text())
-    *exercises, written = results["tests"]
+    *exercises, written, guide = results["tests"]
     expected = grader.grade("s", read_notebook(path))
     assert 10 < results["score"] == expected.score < 20
     assert {t["name"]: (t["score"], t["max_score"]) for t in exercises} == {
         name: (mark.score, mark.max_score) for name, mark in expected.exercises.items()
     }
     assert written["name"].startswith(QUESTION) and "score" not in written
+    assert guide["visibility"] == "hidden" and "costs only speed" in guide["output"]
     assert results["output_format"] == "text" and "base.T[1:]" not in str(results)
 
     path.write_text("{")

@@ -1,7 +1,7 @@
 import pytest
 
 from course_utils.commands import doctor
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import all_labs
 from tests.answers import answers_of
 from tests.commands import refusal, run
 from tests.notebooks import handed_in, save

@@ -6,18 +6,20 @@ import re
 from autograder.export.entries import FLAGS, Entry
 from autograder.export.tables import COLUMNS, as_csv
 from autograder.results import Result
+from autograder.store.credits import Credit
 from autograder.store.history import Attempt, History
 from autograder.store.marks import Mark, Marks
-from autograder.store.students import Match
+from course_utils.harness.points import Points, Worth
 from tests.environments import CLONE
 
 
 def test_a_row_has_the_marks_of_its_entry():
-    marks = Marks({"a": Mark(17.5, 20, False, "")}, {"q": Mark(1, 2, True, "")}, 3, is_late=True)
+    exercises, questions = {"a": Mark(17.5, 20, False, "")}, {"q": Mark(1, 2, True, "")}
+    marks = Marks(exercises, questions, 3, 1, points=Points({"a": Worth(20)}, {"q": Worth(2)}))
     attempt = Attempt(
         1, None, [], [], [], True, verdicts=Result("=s", "02_silu_pass", "graded", [])
     )
-    entry = Entry(History("=s", "02_silu_pass", [attempt]), marks, Match())
+    entry = Entry(Credit("=s", History("=s", "02_silu_pass", [attempt])), marks)
     (row,) = csv.DictReader(as_csv([entry]).splitlines())
     expected = {"student": "'=s", "score": "17.5", "max_score": "20", "written_score": "1"}
     expected |= {"written_max_score": "2", "late_penalty": "3", "late": "yes", "total": "15.5"}

@@ -7,8 +7,8 @@ import torch
 
 from autograder.build.references import code_reference
 from course_utils.graphs.behaviour import mismatch
+from course_utils.harness.catalogue import all_labs
 from course_utils.harness.expect import Failure, expect_equal
-from course_utils.harness.labs import all_labs
 from course_utils.notebook.reading import answer_marker, read_notebook
 from course_utils.notes import NoteKind
 from tests.hard_submissions import LAB, QUESTION, around, reference, solved
@@ -182,7 +182,8 @@ def test_an_object_that_equals_everything_earns_nothing(graded):
     claims = "__eq__ = __le__ = lambda *_: True\n    __hash__ = int.__hash__"
     answers = {name: f"def {name}(*_): return Anything()" for name in LAB.exercises}
     assert graded(f"class Anything(int):\n    {claims}", **answers)[0].score == 0
-    for liar in (ANY, [ANY], {"a": (ANY,)}):
+    claimant = type("Counter", (dict,), {"__eq__": lambda *_: True, "__module__": "collections"})
+    for liar in (ANY, [ANY], {"a": (ANY,)}, claimant()):
         with pytest.raises(Failure):
             expect_equal(liar, liar, "it")
 
@@ -199,8 +200,11 @@ def test_a_tensor_cannot_vouch_for_itself():
         assert "other values" in mismatch(torch.zeros(2), liar)
 
 
-def test_knowing_one_program_earns_at_most_a_quarter(graded):
-    yes_once = "said = []\ndef safe_to_fuse(*_):\n    said.append(1)\n    return len(said) == 1"
+@pytest.mark.parametrize("times", [1, 4])
+def test_knowing_one_program_earns_at_most_a_quarter(graded, times):
+    yes_once = (
+        f"said = []\ndef safe_to_fuse(*_):\n    said.append(1)\n    return len(said) <= {times}"
+    )
     one_graph = (
         f"{reference('rewrite_silu')}\nright = rewrite_silu\nsafe_to_fuse_ = lambda *_: True\n"
         "def rewrite_silu(gm):\n"

@@ -3,7 +3,7 @@
 import gc
 from importlib import import_module
 
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import all_labs
 from course_utils.sandbox.lab_runner import warm_up
 
 gc.disable()

@@ -1,7 +1,7 @@
 """The wrong answers that change what a pass does to a program, for the miscompile finder."""
 
 from course_utils.fuzzer.programs import SUBJECTS
-from course_utils.harness.labs import all_labs, lab_of
+from course_utils.harness.catalogue import all_labs, lab_of
 from course_utils.harness.outcomes import MISCOMPILES, Fault
 from course_utils.harness.running import run_case
 from tests.answers import answers_of, namespace_with

@@ -12,6 +12,7 @@ from nbgrader.preprocessors import ClearHiddenTests, ClearSolutions, ComputeChec
 from autograder.build.lessons import Passage, Task, read_lesson
 from autograder.build.references import code_reference, written_reference
 from course_utils.harness.labs import Lab
+from course_utils.harness.points import Worth
 from course_utils.harness.report import with_code_spans
 from course_utils.notebook.reading import answer_marker
 
@@ -77,8 +78,7 @@ def _exercise(task: Task, lab: Lab, seed: int) -> Iterator[NotebookNode]:
     reference = code_reference(lab.module, name)
     number = list(lab.exercises).index(name) + 1
     length = "1 line" if reference.lines == 1 else f"about {reference.lines} lines"
-    worth = "1 point" if points == 1 else f"{points} points"
-    facts = f"`{name}` · {worth} · {task.minutes} minutes · {length}"
+    facts = f"`{name}` · {Worth(points)} · {task.minutes} minutes · {length}"
     yield _statement(task, f"Exercise {number}", facts)
     yield _graded(new_code_cell(reference.with_regions), name, solution=True)
     test = (
@@ -90,7 +90,7 @@ def _exercise(task: Task, lab: Lab, seed: int) -> Iterator[NotebookNode]:
 
 def _question(task: Task, lab: Lab) -> Iterator[NotebookNode]:
     name, points = task.name, lab.questions[task.name]
-    facts = f"{points} points, marked by a person · {task.minutes} minutes"
+    facts = f"{Worth(points)}, marked by a person · {task.minutes} minutes"
     how = "Double-click the next cell to write in it, and keep its first line."
     yield _statement(task, "Question", f"{facts} · {how}")
     answer = written_reference(lab.module, name)

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import jupytext
 
+from course_utils import own_labs
 from course_utils.errors import CourseError
 from course_utils.files import NOTEBOOKS
+from course_utils.harness.catalogue import is_own
 from course_utils.harness.labs import Lab
 
 
@@ -30,10 +32,11 @@ class Task:
 
 
 def read_lesson(lab: Lab) -> list[Passage | Task]:
-    path = NOTEBOOKS / "src" / f"{lab.name}.py"
-    if not path.is_file():
-        raise CourseError(f"notebooks/src/{path.name} is missing.")
-    return parse_lesson(path.read_text(encoding="utf-8"), lab)
+    ours = NOTEBOOKS / "src" / f"{lab.name}.py"
+    if not (path := own_labs.modules(own_labs.Part.LESSONS).get(lab.name, ours)).is_file():
+        folder = "labs/lessons" if is_own(lab.name) else "notebooks/src"
+        raise CourseError(f"{folder}/{path.name} is missing.")
+    return parse_lesson(path.read_text("utf-8-sig"), lab)
 
 
 def parse_lesson(text: str, lab: Lab) -> list[Passage | Task]:

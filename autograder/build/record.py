@@ -6,8 +6,10 @@ import re
 from nbformat import NotebookNode
 
 from autograder.build.forms import source_notebook
+from autograder.build.reweighting import with_points
 from course_utils.errors import CourseError
 from course_utils.harness.labs import Lab
+from course_utils.harness.points import points_of
 from course_utils.notebook.releases import Role, record_line, was_released
 
 
@@ -28,8 +30,10 @@ def content_of(notebook: NotebookNode) -> str:
 
 
 def is_recorded(lab: Lab, notebook: NotebookNode) -> bool:
-    """Whether the build has made this very notebook, in some version of the lab."""
-    return was_released(lab.name, content_of(notebook), Role.NOTEBOOK)
+    """Whether the build has made this very notebook, in some version and but for its points."""
+    return was_released(
+        lab.name, content_of(with_points(notebook, lab, points_of(lab))), Role.NOTEBOOK
+    )
 
 
 def expect_recorded(lab: Lab, notebook: NotebookNode) -> None:

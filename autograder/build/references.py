@@ -1,12 +1,11 @@
 """Read a reference answer's source, and mark the part that a student writes."""
 
 import ast
-import importlib.util
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 
+from course_utils import own_labs
 from course_utils.errors import CourseError
+from course_utils.files import PACKAGE
 
 
 @dataclass(frozen=True)
@@ -16,7 +15,7 @@ class Reference:
     lines: int  # of code in the bodies, without comments and blank lines
 
 
-@cache
+@own_labs.cached
 def code_reference(module: str, name: str) -> Reference:
     """A function or class of `solutions.<module>`. Signatures and docstrings make its stub."""
     text, definition = _find(module, name)
@@ -48,13 +47,32 @@ def written_reference(module: str, name: str) -> str:
     return str(ast.literal_eval(definition.value)).strip()
 
 
+@own_labs.cached
+def rubric(module: str, question: str) -> list[str]:
+    """What a marker looks for in an answer, each with an equal share of the points."""
+    _, definition = _find(module, f"{question}_rubric")
+    match definition:
+        case ast.Assign(value=ast.List(parts) | ast.Tuple(parts)) if 2 <= len(parts) <= 4:
+            return [str(ast.literal_eval(part)) for part in parts]
+    raise CourseError(f"solutions.{module}.{question}_rubric must list two to four sentences.")
+
+
 def _find(module: str, name: str) -> tuple[str, ast.stmt]:
-    spec = importlib.util.find_spec(f"solutions.{module}")
-    if spec is None or spec.origin is None:
-        raise CourseError(f"solutions/{module}.py is missing.")
-    text = Path(spec.origin).read_text(encoding="utf-8")
-    for statement in ast.parse(text).body:
+    text, statements = _parsed(module)
+    for statement in statements:
         assigned = [ast.unparse(target) for target in getattr(statement, "targets", [])]
         if getattr(statement, "name", None) == name or name in assigned:
             return text, statement
     raise CourseError(f"solutions/{module}.py does not define {name}.")
+
+
+@own_labs.cached
+def _parsed(module: str) -> tuple[str, list[ast.stmt]]:
+    path = own_labs.modules(own_labs.Part.SOLUTIONS).get(module)
+    if not (path := path or PACKAGE.with_name("solutions") / f"{module}.py").exists():
+        raise CourseError(f"solutions/{module}.py is missing.")
+    text = path.read_text("utf-8-sig")
+    try:
+        return text, ast.parse(text).body
+    except SyntaxError as error:
+        raise CourseError(f"{path}, line {error.lineno}: {error.msg}.") from None

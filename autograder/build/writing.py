@@ -9,24 +9,25 @@ from autograder.build.forms import as_text, solved_notebook, student_notebook
 from autograder.build.record import record_lines
 from course_utils.errors import CourseError
 from course_utils.files import NOTEBOOKS, write_atomically
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import all_labs
+from course_utils.harness.labs import Lab
 from course_utils.notebook.releases import record_path
 
 
-def outdated_notebooks(folder: Path = NOTEBOOKS) -> dict[Path, str]:
+def outdated_notebooks(folder: Path = NOTEBOOKS, labs: list[Lab] | None = None) -> dict[Path, str]:
     """The student notebooks and records that differ from their sources, each with its new text."""
     built = {}
-    for name, lab in all_labs().items():
+    for lab in all_labs().values() if labs is None else labs:
         # The record goes first, so that no notebook is ever there without it.
-        record, student = record_path(name, folder), student_notebook(lab)
+        record, student = record_path(lab.name, folder), student_notebook(lab)
         lines = (_current(record) or "").splitlines() + record_lines(lab, student)
         built[record] = "".join(f"{line}\n" for line in dict.fromkeys(lines))
-        built[folder / f"{name}.ipynb"] = as_text(student)
+        built[folder / f"{lab.name}.ipynb"] = as_text(student)
     return {path: text for path, text in built.items() if _current(path) != text}
 
 
-def write_student_notebooks(folder: Path = NOTEBOOKS) -> list[Path]:
-    outdated = outdated_notebooks(folder)
+def write_student_notebooks(folder: Path = NOTEBOOKS, labs: list[Lab] | None = None) -> list[Path]:
+    outdated = outdated_notebooks(folder, labs)
     for path in outdated:
         if path.suffix == ".ipynb" and _holds_work(path):
             raise CourseError(f"{path} has been worked in. Move it elsewhere, then build again.")

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,8 +11,10 @@ from typing import Any
 from autograder.engine.fingerprint import course_digest
 from autograder.engine.grader import Grader
 from autograder.results import Result
+from course_utils import own_labs
 from course_utils.errors import CourseError
-from course_utils.harness.labs import all_labs
+from course_utils.files import write_atomically
+from course_utils.harness.catalogue import all_labs
 from course_utils.notebook.cells import Cell
 from course_utils.notebook.reading import Notebook
 from course_utils.notes import Note
@@ -34,8 +37,10 @@ class ClusterGrader(Grader):
 
     def _grade(self, student: str, notebook: Notebook) -> Result:
         work = notebook.path.name, notebook.lab.name, notebook.cells, notebook.notes
+        own = own_labs.in_use()
+        files = own_labs.files_in(own.folder) if own else {}
         task = self._client.submit(
-            _grade_here, course_digest(), self.trial, student, *work, pure=False
+            _grade_here, course_digest(), files, self.trial, student, *work, pure=False
         )
         result, gaps = task.result()
         self._tell_of(gaps)
@@ -68,9 +73,31 @@ class _WarmGraders:
     """What a Dask worker keeps from one notebook to the next."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._workers: Workers | None = None
         self._graders: dict[Trial, Grader] = {}
+        self._own_files: dict[str, bytes] = {}
+        self._own_folder: tempfile.TemporaryDirectory[str] | None = None
+        self._running = 0
+
+    @contextlib.contextmanager
+    def using(self, own_files: dict[str, bytes]) -> Iterator[None]:
+        """Take up a course's labs/ folder, once all work for any other course has ended."""
+        with self._lock:
+            self._lock.wait_for(lambda: own_files == self._own_files or not self._running)
+            if own_files != self._own_files:
+                self._own_folder = tempfile.TemporaryDirectory(prefix="compile-grader-")
+                for name, content in own_files.items():
+                    write_atomically(Path(self._own_folder.name, name), content)
+                own_labs.use(own_labs.OwnLabs.at(Path(self._own_folder.name)))
+                self._own_files, self._graders = own_files, {}
+            self._running += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._running -= 1
+                self._lock.notify_all()
 
     def get(self, trial: Trial) -> Grader:
         with self._lock:
@@ -88,6 +115,7 @@ _WARM_GRADERS = _WarmGraders()  # Dask hands a task nothing that lives as long a
 
 def _grade_here(
     digest: str,
+    own_files: dict[str, bytes],
     trial: Trial,
     student: str,
     name: str,
@@ -97,8 +125,9 @@ def _grade_here(
 ) -> tuple[Result, list[str]]:
     """This runs on a Dask worker."""
     _expect_this_course(digest)
-    grader = _WARM_GRADERS.get(trial)
-    result = grader.grade(student, Notebook(Path(name), all_labs()[lab], cells, notes))
+    with _WARM_GRADERS.using(own_files):
+        grader = _WARM_GRADERS.get(trial)
+        result = grader.grade(student, Notebook(Path(name), all_labs()[lab], cells, notes))
     if not result.graded:  # the cause may be mended before the next batch
         _WARM_GRADERS.forget(trial)
     return result, sorted(grader.gaps)

@@ -2,7 +2,8 @@
 
 from autograder.engine.contracts import sentences_with
 from autograder.results import FailedCase
-from course_utils.harness.labs import Case, Exercise, lab_of
+from course_utils.harness.catalogue import lab_of
+from course_utils.harness.labs import Case, Exercise
 from course_utils.harness.outcomes import STOPPED, Fault, Outcome
 from course_utils.harness.report import describe_program, shown_program
 

@@ -4,6 +4,7 @@ import hashlib
 from functools import cache
 
 from autograder.results import Submission
+from course_utils import own_labs
 from course_utils.files import NOTEBOOKS, PACKAGES
 from course_utils.sandbox.protocol import Trial
 from course_utils.torch_private.version import RELEASE
@@ -12,8 +13,17 @@ from course_utils.torch_private.version import RELEASE
 def fingerprint(submission: Submission, trial: Trial) -> str:
     """A digest of the student's cells, the seed and limits, the course's code and torch."""
     work = [notebook.cells for notebook in submission.copies], submission.notes
-    parts = work, trial.seed, trial.limits, course_digest()
+    parts = work, trial.seed, trial.limits, course_digest(), own_files(submission.lab)
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+@own_labs.cached
+def own_files(lab: str | None) -> str:
+    """A digest of the instructor's cases and answers for a lab. It is empty if there are none."""
+    own = own_labs.in_use()
+    files = own_labs.files_in(own.folder, lab) if own and lab else {}
+    for_reading = own_labs.Part.LESSONS, own_labs.Part.BUILT
+    return own_labs.digest_of({n: t for n, t in files.items() if not n.startswith(for_reading)})
 
 
 def course_digest() -> str:

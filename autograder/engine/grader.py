@@ -7,18 +7,20 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from autograder.build.references import code_reference
 from autograder.engine.failures import failed_case
-from autograder.engine.fingerprint import fingerprint
+from autograder.engine.fingerprint import fingerprint, own_files
 from autograder.results import ExerciseResult, Result, Submission, not_graded
+from course_utils import __version__
 from course_utils.errors import CourseError
-from course_utils.files import NOTEBOOKS
-from course_utils.harness.labs import Case, Exercise, Lab, all_labs
+from course_utils.harness.catalogue import all_labs
+from course_utils.harness.labs import Case, Exercise, Lab
 from course_utils.harness.outcomes import STOPPED, Fault, Outcome, Outcomes, Status, score
 from course_utils.harness.report import Report
 from course_utils.notebook.reading import Notebook
-from course_utils.notebook.releases import lab_cells
+from course_utils.notebook.releases import built_in, lab_cells
 from course_utils.notes import Note, NoteKind, notes_on
 from course_utils.requirements import shortfall
 from course_utils.sandbox.protocol import Trial
@@ -54,9 +56,9 @@ class Grader:
             digest = fingerprint(submission, self.trial)
         except OSError:  # the marks stand, and the next batch grades this one again
             digest = ""
-        return replace(
-            result, notes=notes, fingerprint=digest, copy=submission.copies.index(notebook)
-        )
+        given_by: dict[str, Any] = {"version": __version__, "own_files": own_files(submission.lab)}
+        copy = submission.copies.index(notebook)
+        return replace(result, notes=notes, fingerprint=digest, copy=copy, **given_by)
 
     def grade(self, student: str, notebook: Notebook) -> Result:
         """A failure of the grader itself gives `not_graded`, never a low mark."""
@@ -111,9 +113,11 @@ class Grader:
         if missing := shortfall(f"Part of {name}", lab.uses):
             self._warn(f"{missing} That part is not checked, and costs nobody marks.")
         try:
-            run = run_notebook(_solved(lab), self.trial, self._workers)
+            run = run_notebook(solved(lab), self.trial, self._workers)
         except CourseError as error:
             return error
+        if run.is_out_of_time:
+            return CourseError("The time for grading ran out before the references had been run.")
         if run.tampering:  # then every student would be accused of it too
             return CourseError(f"The references seem to tamper with the judge: {run.tampering}.")
         for exercise, outcomes in run.outcomes.items():
@@ -150,8 +154,12 @@ def _expect_room_for_scratch_files() -> None:
         raise CourseError(f"The disk that holds {folder} is full.")
 
 
-def _solved(lab: Lab) -> Notebook:
-    handed_out = Notebook(NOTEBOOKS / f"{lab.name}.ipynb", lab, lab_cells(lab.name), notes=[])
+def untouched(lab: Lab) -> Notebook:
+    return Notebook(built_in(lab.name) / f"{lab.name}.ipynb", lab, lab_cells(lab.name), notes=[])
+
+
+def solved(lab: Lab) -> Notebook:
+    handed_out = untouched(lab)
     answers = {handed_out.answer_cell(n): code_reference(lab.module, n) for n in lab.exercises}
     cells = [replace(c, source=answers[c].source) if c in answers else c for c in handed_out.cells]
     return replace(handed_out, cells=cells)

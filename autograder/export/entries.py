@@ -2,17 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from autograder.export.similarity import Pair, similar_pairs
 from autograder.intake.roster import Roster
 from autograder.results import Result
 from autograder.store.course import Course
+from autograder.store.credits import Credit, credits_of
 from autograder.store.history import History
 from autograder.store.marks import Marks, with_all_notes
-from autograder.store.students import Match, Students
-from course_utils.harness.labs import Lab, all_labs
+from autograder.store.students import Match
+from course_utils.harness.catalogue import all_labs
+from course_utils.harness.labs import Lab
 from course_utils.notes import Note, NoteKind
 
 # Each of these kinds of note sets a flag of its name. docs/formats.md describes them.
@@ -24,19 +26,42 @@ FLAGS = (
     NoteKind.UNSURE_ORDER,
     NoteKind.CHANGED_AFTER_MARKING,
     NoteKind.OVER_MAXIMUM,
+    NoteKind.TEAM_HAS_SEVERAL,
+    NoteKind.TIME_UNKNOWN,
 )
 
 
 @dataclass(frozen=True)
 class Entry:
-    history: History
+    credit: Credit
     marks: Marks
-    match: Match
     similar: Sequence[Pair] = ()  # the pairs that this student's answers are in
+
+    @property
+    def student(self) -> str:
+        return self.credit.student
+
+    @property
+    def match(self) -> Match:
+        return self.credit.match
+
+    @cached_property
+    def history(self) -> History:
+        """At the course's points. In a team, it is that of whoever handed the work in."""
+        return self.credit.history.out_of(self.marks.points)
 
     @cached_property
     def result(self) -> Result:
-        return with_all_notes(self.history, self.marks)
+        result = with_all_notes(self.credit.history, self.marks)
+        is_in_doubt = self.marks.days_late is None and self.is_late
+        notes = result.notes + self.credit.doubts + [Note(NoteKind.TIME_UNKNOWN)] * is_in_doubt
+        return replace(result, student=self.student, notes=notes)
+
+    @property
+    def for_the_whole_team(self) -> "Entry":
+        """Without what is one member's own business."""
+        marks = replace(self.marks, late_penalty=0, days_late=0, free_days=0, override=None)
+        return Entry(replace(self.credit, student=self.credit.team), marks)
 
     @property
     def remarks(self) -> list[Note]:
@@ -55,13 +80,20 @@ class Entry:
         return all_labs().get(self.history.lab or "")
 
     @property
-    def max_total(self) -> int | None:
-        return self.lab.points + sum(self.lab.questions.values()) if self.lab else None
+    def max_score(self) -> float | None:
+        return self.marks.points.max_score if self.lab else None
+
+    @property
+    def max_total(self) -> float | None:
+        return self.marks.points.max_total if self.lab else None
 
     @property
     def is_late(self) -> bool:
-        origin = self.history.counted and self.history.counted.origin
-        return self.marks.is_late or bool(origin and origin.late)
+        """Where the time is known, it has the last word."""
+        counted = self.history.counted
+        is_known = self.history.decisions.dates.due and self.history.handed_in(counted)
+        says_the_lms = not is_known and counted and counted.origin and counted.origin.late
+        return bool(self.marks.days_late or says_the_lms)
 
     @property
     def is_untouched(self) -> bool:
@@ -76,19 +108,12 @@ class Entry:
 
 
 def entries_of(course: Course, histories: list[History], roster: Roster) -> list[Entry]:
-    """Without what is withdrawn, and without files of no lab that good ones have followed."""
-    by_student, by_lab = defaultdict(list), defaultdict(list)
-    for history in histories:
-        by_student[history.student].append(history)
-    shown = [h for h in histories if h.attempts and not _is_made_good(h, by_student[h.student])]
-    for history in shown:
-        by_lab[history.lab].append(history.student)
-    students = Students(histories, roster)
-    matches = {lab: students.match(lab, own) for lab, own in by_lab.items()}
-    similar = _similar(course, shown)
+    credits = credits_of(histories, roster, course.settings)
+    works = {(c.history.student, c.history.lab): c.history for c in credits}
+    similar = _similar(course, list(works.values()))
     return [
-        Entry(h, course.marks_of(h), matches[h.lab][h.student], similar[h.student, h.lab])
-        for h in shown
+        Entry(credit, marks, similar[credit.history.student, credit.history.lab])
+        for credit, marks in zip(credits, course.marks_for(credits), strict=True)
     ]
 
 
@@ -103,10 +128,3 @@ def _similar(course: Course, histories: list[History]) -> dict[tuple[str, str | 
             for student in filter(None, (pair.student, pair.other)):
                 found[student, name].append(pair)
     return found
-
-
-def _is_made_good(history: History, own: list[History]) -> bool:
-    if history.lab is not None:
-        return False
-    readable = (attempt for other in own for attempt in other.attempts if attempt.copies)
-    return any(attempt.seen > history.attempts[-1].seen for attempt in readable)

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator
 
 from autograder.export.entries import Entry
+from autograder.export.feedback import adjustments
 from autograder.results import FailedCase
 from autograder.store.history import Attempt, History
 from autograder.store.marks import Mark
@@ -32,14 +33,18 @@ def provenance(attempt: Attempt) -> str:
 
 def _lines(entry: Entry) -> Iterator[str]:
     history, result, marks = entry.history, entry.result, entry.marks
-    total = "not graded" if marks.total is None else f"{marks.total:g} of {entry.max_total}"
-    yield f"{history.student}  {history.lab}  {total}\n"
+    total = "not graded" if marks.total is None else f"{marks.total:g} of {entry.max_total:g}"
+    yield f"{entry.student}  {history.lab}  {total}\n"
+    if entry.credit.team:
+        yield f"In the team {entry.credit.team}, whose work is filed under {history.student}."
     for attempt in history.attempts:
         score = "no mark" if attempt.score is None else f"{attempt.score:g} autograded"
+        if attempt.verdicts and attempt.verdicts.version:
+            score += f" by version {attempt.verdicts.version}"
         yield f"Attempt {attempt.number}: {score}; {standing(history, attempt)}"
         yield f"  {', '.join(file.name for file in attempt.files)} ({provenance(attempt)})"
-    if marks.late_penalty:
-        yield f"\nLate penalty: {marks.late_penalty:g}"
+    yield from _dates(history)
+    yield from (f"\n{sentence}" for sentence in adjustments(marks))
     yield from (f"\nNote: {note}" for note in result.notes)
     for name, mark in marks.exercises.items():
         yield f"\n{name}: {_earned(mark)}; {result.exercises[name].tally}"
@@ -49,6 +54,14 @@ def _lines(entry: Entry) -> Iterator[str]:
     for name, mark in marks.questions.items():
         yield f"\n{name}: {_earned(mark)}"
         yield textwrap.indent(result.written.get(name) or "No answer was found.", "    ")
+
+
+def _dates(history: History) -> Iterator[str]:
+    dates, time = history.decisions.dates, history.handed_in(history.counted)
+    if dates.due:
+        extended = f", extended by {dates.extension}" if dates.extension else ""
+        handed_in = f"at {time:%Y-%m-%d %H:%M:%S} UTC" if time else "at an unknown time"
+        yield f"\nDue at {dates.due:%Y-%m-%d %H:%M:%S} UTC{extended}. Handed in {handed_in}."
 
 
 def _earned(mark: Mark) -> str:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import statistics
+import zlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,7 @@ from urllib.parse import quote
 from autograder.build.references import code_reference
 from autograder.export.entries import Entry
 from autograder.export.explanation import provenance, standing
-from autograder.export.feedback import PAGES
+from autograder.export.feedback import PAGES, adjustments
 from autograder.export.similarity import Pair
 from autograder.results import Person
 from autograder.store.course import Course
@@ -20,8 +21,10 @@ from autograder.store.history import Attempt, History
 from autograder.store.history_files import NO_LAB, graded_copy, kept_path
 from autograder.store.marks import sum_of
 from course_utils.files import write_atomically, write_if_changed
-from course_utils.harness.labs import Case, Lab, all_labs
+from course_utils.harness.catalogue import HIDDEN, all_labs
+from course_utils.harness.labs import Case, Lab
 from course_utils.harness.outcomes import Status
+from course_utils.harness.points import Points
 from course_utils.notes import NoteKind
 
 REPORT, FOLDER = "report.html", "report"
@@ -44,15 +47,14 @@ class Links:
     up: str = ""
 
     def attempts(self, entry: Entry) -> str:
-        history = entry.history
-        return f"{self.up}{FOLDER}/{quote(history.student)}/index.html#{history.lab or NO_LAB}"
+        return f"{self.up}{FOLDER}/{quote(entry.student)}/index.html#{entry.history.lab or NO_LAB}"
 
     def feedback(self, entry: Entry) -> str:
-        path = self.course.notebook("feedback", entry.history.lab or "", entry.history.student)
+        path = self.course.notebook("feedback", entry.history.lab or "", entry.student)
         return self._to(path.with_suffix(".html"))
 
-    def notebook(self, history: History, attempt: Attempt) -> str:
-        return f"{self.up}{FOLDER}/{quote(history.student)}/{_notebook_page(history, attempt)}"
+    def notebook(self, entry: Entry, attempt: Attempt) -> str:
+        return f"{self.up}{FOLDER}/{quote(entry.student)}/{_notebook_page(entry, attempt)}"
 
     def file(self, history: History, attempt: Attempt, name: str) -> str:
         return self._to(kept_path(self.course.root, history, attempt, name))
@@ -77,6 +79,10 @@ class LabSummary:
     entries: list[Entry]
     roster: list[Person]
 
+    @property
+    def points(self) -> Points:
+        return self.entries[0].marks.points
+
     @cached_property
     def graded(self) -> list[Entry]:
         return [entry for entry in self.entries if entry.result.graded]
@@ -98,7 +104,8 @@ class LabSummary:
     @cached_property
     def bands(self) -> list[int]:
         """How many scores lie in each tenth of the points. Full marks have a band of their own."""
-        counts = Counter(min(int(10 * score / self.lab.points), 10) for score in self.scores)
+        shares = (score / (self.points.max_score or 1) for score in self.scores)
+        counts = Counter(min(int(10 * share), 10) for share in shares)
         return [counts[band] for band in range(11)]
 
     def mean_of(self, exercise: str) -> float:
@@ -133,18 +140,16 @@ class LabSummary:
         return [person for person in self.roster if person not in present]
 
 
-def write_report(
-    course: Course, histories: list[History], entries: list[Entry], roster: list[Person]
-) -> None:
-    """A student of whom all is withdrawn loses their pages."""
+def write_report(course: Course, entries: list[Entry], roster: list[Person]) -> None:
+    """A student who has no mark any more loses their pages."""
     by_student = defaultdict(list)
     for entry in entries:
-        by_student[entry.history.student].append(entry)
-    for student in {history.student for history in histories}:
-        if student in by_student:
-            _write_student_pages(course, by_student[student])
-        else:
-            shutil.rmtree(course.root / FOLDER / student, ignore_errors=True)
+        by_student[entry.student].append(entry)
+    for own in by_student.values():
+        _write_student_pages(course, own)
+    for folder in list((course.root / FOLDER).glob("*/")):
+        if folder.name not in by_student:
+            shutil.rmtree(folder)
     for lab in all_labs().values():
         _write_similar_page(course, lab, [entry for entry in entries if entry.lab is lab])
     write_atomically(course.root / REPORT, class_report(entries, roster, Links(course)))
@@ -153,7 +158,7 @@ def write_report(
 def class_report(entries: list[Entry], roster: list[Person], links: Links) -> str:
     labs = [
         LabSummary(lab, own, roster)
-        for lab in all_labs("autograder.hidden").values()
+        for lab in all_labs(HIDDEN).values()
         if (own := [entry for entry in entries if entry.result.lab == lab.name])
     ]
     flagged = [(entry, reasons) for entry in entries if (reasons := _reasons_to_look(entry))]
@@ -165,14 +170,19 @@ def class_report(entries: list[Entry], roster: list[Person], links: Links) -> st
 
 
 def _write_student_pages(course: Course, entries: list[Entry]) -> None:
-    folder, links = course.root / FOLDER / entries[0].history.student, Links(course, up="../../")
-    words = {"standing": standing, "provenance": provenance, "reasons": _reasons_to_look}
+    folder, links = course.root / FOLDER / entries[0].student, Links(course, up="../../")
+    words: dict[str, object] = {
+        "standing": standing,
+        "provenance": provenance,
+        "reasons": _reasons_to_look,
+    }
+    words["adjustments"] = adjustments
     page = PAGES.get_template("student.html").render(entries=entries, links=links, **words)
     write_if_changed(folder / "index.html", page)
     present = {path.name for path in folder.iterdir()} - {"index.html"}
     for entry in entries:
         for attempt in (attempt for attempt in entry.history.attempts if attempt.copies):
-            if (name := _notebook_page(entry.history, attempt)) in present:
+            if (name := _notebook_page(entry, attempt)) in present:
                 present.remove(name)
                 continue
             notebook = graded_copy(course.root, entry.history, attempt)
@@ -205,9 +215,11 @@ def _pairs_of(entries: list[Entry]) -> list[Pair]:
     return sorted(pairs, key=lambda pair: (pair.other is None, -pair.share))
 
 
-def _notebook_page(history: History, attempt: Attempt) -> str:
+def _notebook_page(entry: Entry, attempt: Attempt) -> str:
     """Its name has all that its content depends on, so it is written only once."""
-    return f"{history.lab}-{attempt.number}-{attempt.verdicts.copy if attempt.verdicts else 0}.html"
+    history, copy = entry.history, attempt.verdicts.copy if attempt.verdicts else 0
+    teammate = f"-{zlib.crc32(history.student.encode()):x}" * (history.student != entry.student)
+    return f"{history.lab}-{attempt.number}-{copy}{teammate}.html"
 
 
 def _reasons_to_look(entry: Entry) -> list[str]:

@@ -16,9 +16,9 @@ COLUMNS: dict[str, Callable[[Entry], object]] = {
     "lab": lambda entry: entry.result.lab,
     "status": lambda entry: entry.result.status,
     "score": lambda entry: entry.marks.score,
-    "max_score": lambda entry: entry.lab and entry.lab.points,
+    "max_score": lambda entry: entry.max_score,
     "written_score": lambda entry: sum_of(entry.marks.questions),
-    "written_max_score": lambda entry: entry.lab and sum(entry.lab.questions.values()),
+    "written_max_score": lambda entry: entry.lab and entry.marks.points.max_written,
     "late_penalty": lambda entry: entry.marks.late_penalty,
     "notes": lambda entry: as_sentences(entry.result.notes),
     "name": lambda entry: entry.match.name,
@@ -26,6 +26,9 @@ COLUMNS: dict[str, Callable[[Entry], object]] = {
     "total": lambda entry: entry.marks.total,
     "max_total": lambda entry: entry.max_total,
     "flags": lambda entry: " ".join(entry.flags),
+    "days_late": lambda entry: entry.marks.days_late,
+    "team": lambda entry: entry.credit.team,
+    "version": lambda entry: entry.result.version,
 }
 
 
@@ -65,9 +68,9 @@ def _as_json(entry: Entry) -> dict[str, Any]:
         "lab": result.lab,
         "status": result.status,
         "score": plain(entry.marks.score),
-        "max_score": entry.lab and entry.lab.points,
+        "max_score": plain(entry.max_score),
         "total": plain(entry.marks.total),
-        "max_total": entry.max_total,
+        "max_total": plain(entry.max_total),
         "flags": entry.flags,
         "notes": list(map(str, result.notes)),
         "exercises": exercises,

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from autograder.export.entries import Entry
+from autograder.export.feedback import feedback_page
 from autograder.export.tables import as_table
 from autograder.intake.roster import Roster
 from autograder.results import System
@@ -31,8 +32,9 @@ class Returned:
     id: str  # in the LMS at hand, if they have one
 
     @property
-    def body(self) -> str:
-        return self.page.partition("<body>")[2].rpartition("</body>")[0]
+    def page_for_the_upload(self) -> str:
+        """Feedback that goes back to a file is seen by the whole team that handed it in."""
+        return feedback_page(self.entry.for_the_whole_team) if self.entry.credit.team else self.page
 
 
 def write_uploads(course: Course, lab: Lab, pages: list[tuple[Entry, str]], roster: Roster) -> None:
@@ -73,8 +75,9 @@ def _canvas_feedback(returned: Returned) -> tuple[str, str] | None:
     who = f"{re.sub(r'_(?=[0-9])', '', origin.name)}_{origin.id}" if origin.id else origin.name
     name = f"{who}_{origin.upload}_feedback"
     if not origin.file.lower().endswith(".ipynb"):
-        return f"{name}.html", returned.page
-    shown = {"output_type": "display_data", "metadata": {}, "data": {"text/html": returned.body}}
+        return f"{name}.html", returned.page_for_the_upload
+    body = _body(returned.page_for_the_upload)
+    shown = {"output_type": "display_data", "metadata": {}, "data": {"text/html": body}}
     source = "# Your feedback. Do not save this file over your work, whose name it has."
     cell = {"cell_type": "code", "source": source, "outputs": [shown], "execution_count": None}
     notebook = {"nbformat": 4, "nbformat_minor": 4, "metadata": {}}
@@ -99,10 +102,10 @@ def _moodle_feedback(returned: Returned) -> tuple[str, str] | None:
 def _blackboard_table(lab: Lab, returned: list[Returned], roster: Roster) -> Rows:
     """Blackboard finds a column by the number in its title, and takes feedback only as a cell."""
     own = (title for title in roster.columns if title.startswith(f"{lab.name} [Total Pts"))
-    column = next(own, f"{lab.name} [Total Pts: {returned[0].entry.max_total} Score]")
+    column = next(own, f"{lab.name} [Total Pts: {returned[0].entry.max_total:g} Score]")
     notes = "Grading Notes", "Notes Format", "Feedback to Learner", "Feedback Format"
     rows = [
-        (r.id, r.entry.marks.total, "", "SMART_TEXT", _as_one_line(r.body), "HTML")
+        (r.id, r.entry.marks.total, "", "SMART_TEXT", _as_one_line(_body(r.page)), "HTML")
         for r in returned
     ]
     return [("Username", column, *notes), *rows]
@@ -122,7 +125,13 @@ def _brightspace_table(lab: Lab, returned: list[Returned], roster: Roster) -> Ro
 def _brightspace_feedback(returned: Returned) -> tuple[str, str] | None:
     history = returned.entry.history
     origin = history.latest_origin(System.BRIGHTSPACE)
-    return (f"{origin.receipt}/{history.lab}-feedback.html", returned.page) if origin else None
+    if origin is None:
+        return None
+    return f"{origin.receipt}/{history.lab}-feedback.html", returned.page_for_the_upload
+
+
+def _body(page: str) -> str:
+    return page.partition("<body>")[2].rpartition("</body>")[0]
 
 
 def _as_one_line(html: str) -> str:

@@ -16,7 +16,7 @@ from autograder.store.history_files import held_submission, load_history, save_v
 from autograder.store.marked_notebook import released_notebook
 from autograder.store.receiving import receive
 from course_utils.errors import CourseError
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import all_labs
 from course_utils.notes import Note, as_sentences, notes_on
 
 
@@ -131,7 +131,7 @@ def _start(
 
     def verdicts(history: History, attempt: Attempt) -> Result:
         try:
-            released_notebook(course, all_labs()[history.lab or ""])  # which checks its points
+            released_notebook(course, all_labs()[history.lab or ""])  # which checks its exercises
             return grader.grade_best(held_submission(course.root, history, attempt))
         except CourseError as error:
             return not_graded(history.student, history.lab, notes_on(error))

@@ -24,11 +24,13 @@ from autograder.results import Submission
 from autograder.store.course import Course, is_course, open_course, open_or_init_course
 from autograder.store.history import History
 from autograder.store.history_files import all_histories, load_history
+from autograder.store.labs_folder import use_labs_of
 from autograder.store.receiving import attempt_numbered, pick
-from autograder.store.students import Students, course_roster, keep_roster
+from autograder.store.students import Students, course_roster
 from course_utils.commands.app import warn
 from course_utils.errors import CourseError
-from course_utils.harness.labs import lab_named
+from course_utils.harness.catalogue import lab_named
+from course_utils.harness.points import Points
 from course_utils.notes import as_sentences, printable
 from course_utils.sandbox.protocol import Trial
 from course_utils.sandbox.supervisor import plan_for
@@ -60,9 +62,9 @@ def grade_submissions(given: Path, root: Path, workers: Workers, options: Option
         stack.enter_context(course.lock())
         _bring_up_to_date(course, labs)
         if options.roster:
-            keep_roster(options.roster, root)
+            course.keep_roster(options.roster)
         works = take_submissions(course, submissions, options.force)
-        tally = _Tally(len(works))
+        tally = _Tally(course, len(works))
         _run(works, course, _grader(course, trial, workers, client), options.jobs, tally)
     typer.echo(", ".join(f"{count} {word}" for word, count in sorted(tally.fates.items())) + ".")
     _expect_no_mark_is_stale(works)
@@ -82,7 +84,7 @@ def regrade_course(root: Path, workers: Workers, options: Options) -> None:
         if not (works := [work for work in map(regrading, histories) if work.to_run]):
             raise CourseError(f"{root} holds no notebook of {' or '.join(labs) or 'any lab'}.")
         _bring_up_to_date(course, {work.history.lab or "" for work in works})
-        tally = _Tally(len(works), only_changes=True)
+        tally = _Tally(course, len(works), only_changes=True)
         _run(works, course, _grader(course, course.trial, workers, client), options.jobs, tally)
     typer.echo(f"{tally.fates[Fate.GRADED]} regraded, and {tally.changed} mark(s) changed.")
     _expect_no_mark_is_stale(works)
@@ -102,7 +104,8 @@ def pick_attempt(course: Course, history: History, number: int | None, workers: 
         pick(course, student, lab, number)
     after = load_history(course.root, student, lab)
     assert after.counted
-    typer.echo(_line(Work(history, after, given={after.counted.number})))
+    work = Work(history, after, given={after.counted.number})
+    typer.echo(_line(course, _at_the_points_of(course, work)))
 
 
 def cores() -> int:
@@ -112,6 +115,7 @@ def cores() -> int:
 
 
 def _take_in(given: Path, root: Path, scratch: Path, options: Options) -> list[Submission]:
+    use_labs_of(root)
     labs = [lab_named(name).name for name in options.labs]
     roster = read_roster(options.roster) if options.roster else course_roster(root)
     students = Students(all_histories(open_course(root).root) if is_course(root) else [], roster)
@@ -164,14 +168,16 @@ def _expect_no_mark_is_stale(works: list[Work]) -> None:
 class _Tally(Progress):
     """A line for each student and lab, above a bar that only a terminal shows."""
 
-    def __init__(self, total: int, only_changes: bool = False) -> None:
+    def __init__(self, course: Course, total: int, only_changes: bool = False) -> None:
         console = Console(soft_wrap=True)
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
         super().__init__(*columns, console=console, disable=not console.is_terminal, transient=True)
         self._task, self._only_changes = self.add_task("Grading", total=total), only_changes
+        self._course = course
         self.fates, self.changed = Counter[Fate](), 0
 
     def note(self, work: Work) -> None:
+        work = _at_the_points_of(self._course, work)
         has_changed = (
             work.old_score is not None or work.history.result.graded > work.before.result.graded
         )
@@ -179,16 +185,25 @@ class _Tally(Progress):
         self.changed += has_changed
         is_routine = work.fate is Fate.GRADED and self._only_changes and not has_changed
         if work.fate is not Fate.UNCHANGED and not is_routine:
-            print(_line(work), flush=True)
+            print(_line(self._course, work), flush=True)
         self.advance(self._task)
 
 
-def _line(work: Work) -> str:
+def _points(course: Course, work: Work) -> Points:
+    return course.settings.points(lab_named(work.history.lab)) if work.history.lab else Points()
+
+
+def _at_the_points_of(course: Course, work: Work) -> Work:
+    points = _points(course, work)
+    return replace(work, before=work.before.out_of(points), history=work.history.out_of(points))
+
+
+def _line(course: Course, work: Work) -> str:
     result = work.history.result
     parts = [result.student, result.lab or "unknown lab"]
     if not result.graded:
         return printable("  ".join([*parts, f"not graded: {as_sentences(result.notes)}"]))
-    parts.append(f"{result.score:g} of {sum(e.max_score for e in result.exercises.values()):g}")
+    parts.append(f"{result.score:g} of {_points(course, work).max_score:g}")
     remarks = [
         work.why_kept if work.fate is Fate.KEPT else "",
         "" if work.old_score is None else f"was {work.old_score:g}",

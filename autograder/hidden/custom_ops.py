@@ -25,15 +25,15 @@ def a_number_among_the_inputs(a, power):
     return (a @ a).pow(power).cos()
 
 
-@saved_bytes.like(visible.one_storage_saved_three_times)
+@saved_bytes.like(visible.one_storage_saved_three_times, holds(5))
 def the_two_halves_of_a_tensor(a):
-    top, bottom = (a + 1).chunk(2)
+    top, bottom = a.repeat(5, 1).chunk(2)
     return top * bottom
 
 
-@saved_bytes.like(visible.a_slice_keeps_its_whole_storage)
+@saved_bytes.like(visible.a_slice_keeps_its_whole_storage, holds(4))
 def an_expanded_tensor(a):
-    return (a + 1).expand(7, -1, -1).cos()
+    return a.repeat(2, 2).expand(7, -1, -1).cos()
 
 
 @saved_bytes.like(visible.two_dtypes, holds(2.25))

@@ -139,6 +139,11 @@ def a_window_over_padded_sequences(decoding_mask):
     _random_mask(decoding_mask, random.randint(1, 4))
 
 
+@decoding_mask.like(visible.a_sliding_window)
+def a_window_wider_than_some_sequences(decoding_mask):
+    _random_mask(decoding_mask, random.randint(6, 9))
+
+
 # Which sentence of the lesson each case tests
 
 merge_softmax.rule("two sets of keys together", visible.two_ordinary_halves)

@@ -14,7 +14,7 @@ from autograder.intake.submissions import HandIn, for_another_lab, student_id, s
 from autograder.results import Origin, Submission, System
 from course_utils.errors import CourseError
 from course_utils.files import decode
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import all_labs
 from course_utils.notebook.reading import HIDDEN_PREFIXES, find_notebooks, holds_notebooks
 from course_utils.notes import as_sentences
 

@@ -12,7 +12,7 @@ from dateutil.parser import parse as parse_date
 from autograder.results import Origin, System
 from course_utils.errors import CourseError
 from course_utils.files import decode
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import all_labs
 from course_utils.notebook.reading import holds_notebooks
 
 _NUMBER = r"[1-9]\d*"
@@ -177,7 +177,9 @@ def _receipt(path: Path) -> tuple[str, str] | None:
 def _from_brightspace(matches: Matches) -> dict[Path, Origin]:
     origins, names = {}, dict[str, str]()
     for path, match in matches.items():
-        if names.setdefault(match["id"], match["name"]) != match["name"]:
+        # A team's folders have its name, and then that of whichever member handed them in.
+        name = match["name"].partition(" - ")[0]
+        if names.setdefault(match["id"], name) != name:
             both = f"{names[match['id']]} and {match['name']}"
             raise CourseError(f"{both} have the same Brightspace id, {match['id']}.")
         parts = match.groupdict(default="") | {"time": _brightspace_time(match["time"], path)}

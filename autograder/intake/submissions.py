@@ -13,7 +13,7 @@ from urllib.parse import quote
 from autograder.intake.attachments import in_other_forms
 from autograder.results import File, Origin, Submission, System
 from course_utils.files import decode
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import all_labs
 from course_utils.notebook.cells import MAX_MEGABYTES
 from course_utils.notebook.reading import (
     HIDDEN_PREFIXES,

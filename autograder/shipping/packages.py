@@ -6,6 +6,7 @@ import json
 import shutil
 import zipfile
 from collections.abc import Collection
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from autograder.build.forms import as_text, student_notebook
 from autograder.build.record import expect_recorded
-from autograder.store.settings import SETTINGS
+from autograder.build.reweighting import with_points
+from autograder.store.settings import SETTINGS, Settings, read_settings
+from course_utils import __version__, own_labs
 from course_utils.errors import CourseError
 from course_utils.files import NOTEBOOKS, PACKAGES, WITHHELD, write_atomically
-from course_utils.harness.labs import Lab, all_labs
+from course_utils.harness.catalogue import all_labs, is_own
+from course_utils.harness.labs import Lab
+from course_utils.harness.points import IN_A_BUNDLE
 from course_utils.notebook.releases import record_path
 from course_utils.requirements import Requirement
 from course_utils.torch_private.version import RELEASE
@@ -38,12 +43,12 @@ _TEMPLATES = Environment(
 _TEMPLATES.filters["toml"] = json.dumps
 
 
-def write_bundle(folder: Path, labs: Collection[Lab]) -> None:
+def write_bundle(folder: Path, labs: Collection[Lab], settings: Settings | None = None) -> None:
     """Into a new or empty folder, or over an earlier bundle."""
     if folder.exists() and not (folder / _MARK).exists():  # noqa: SIM102
         if not folder.is_dir() or any(folder.iterdir()):
             raise CourseError(f"{folder} exists, and is not a bundle. Name a new folder.")
-    files = project_files(labs, with_answers=False)
+    files = project_files(labs, with_answers=False, settings=settings)
     files["README.md"] = render("README.md", labs=labs, extras=extras_for(labs), torch=RELEASE)
     write_atomically(
         folder / _MARK, "compile-grader release may replace the files of this folder.\n"
@@ -54,14 +59,21 @@ def write_bundle(folder: Path, labs: Collection[Lab]) -> None:
 
 
 def write_autograder(course: Path, lab: Lab) -> Path:
-    """It has the course's seed and limits, so it gives the marks that `grade` gives."""
+    """It has the course's seed, limits, points and cases, so it gives the marks of `grade`."""
+    settings = read_settings(course)
     needs = {"extras": extras_for([lab]), "compiler": Requirement.COMPILER in lab.requires}
+    # It names no student, and no lab that the zip lacks.
+    kept = settings.model_dump(include={"seed", "gradescope", *asdict(settings.limits)})
+    kept |= {"format": 1, "labs": _chosen_points([lab], settings)}
     files: Files = {
         "setup.sh": render("setup.sh", torch=RELEASE, **needs),
         "run_autograder": render("run_autograder", lab=lab.name),
-        SETTINGS: (course / SETTINGS).read_bytes(),
+        SETTINGS: json.dumps(kept, indent=2),
     }
-    files |= {f"package/{n}": text for n, text in project_files([lab], with_answers=True).items()}
+    ours = [] if is_own(lab.name) else [lab]
+    files |= {f"package/{n}": text for n, text in project_files(ours, with_answers=True).items()}
+    own_files = own_labs.files_in(course / own_labs.FOLDER, lab.name)
+    files |= {f"{own_labs.FOLDER}/{name}": content for name, content in own_files.items()}
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
         for name, content in files.items():
@@ -82,7 +94,9 @@ def extras_for(labs: Collection[Lab]) -> list[str]:
     return [extra for need, extra in EXTRAS.items() if any(need in lab.requires for lab in labs)]
 
 
-def project_files(labs: Collection[Lab], with_answers: bool) -> Files:
+def project_files(
+    labs: Collection[Lab], with_answers: bool, settings: Settings | None = None
+) -> Files:
     """By their paths in the project. The notebooks are built afresh, so none holds any work."""
     packages = [package for package in PACKAGES if with_answers or package not in WITHHELD]
     others = {lab.module for lab in all_labs().values()} - {lab.module for lab in labs}
@@ -95,18 +109,37 @@ def project_files(labs: Collection[Lab], with_answers: bool) -> Files:
     }
     for lab in labs:
         expect_recorded(lab, notebook := student_notebook(lab))
+        notebook = with_points(notebook, lab, settings.points(lab)) if settings else notebook
         files[f"{_PACKAGED.as_posix()}/{lab.name}.ipynb"] = as_text(notebook)
         files[record_path(lab.name, _PACKAGED).as_posix()] = record_path(lab.name).read_bytes()
+        if own_cases := own_labs.modules(own_labs.Part.CHECKS).get(lab.module):
+            files[f"course_utils/checks/{lab.module}.py"] = own_cases.read_bytes()
+    if chosen := settings and _chosen_points(labs, settings):
+        files[f"{_PACKAGED.as_posix()}/{IN_A_BUNDLE}"] = json.dumps(chosen, indent=1)
     installed = importlib.metadata.distribution(DISTRIBUTION)
+    requirements = installed.requires or []
+    dependencies = [line for line in requirements if "extra ==" not in line]
+    if with_answers:  # to read course.json
+        dependencies += [r for r in _of_extra(requirements, "instructor") if "pydantic" in r]
     files["LICENSE"] = installed.read_text("licenses/LICENSE") or ""
     files["pyproject.toml"] = render(
         "pyproject.toml",
         about=installed.metadata,
         packages=[package.name for package in packages],
-        dependencies=[line for line in installed.requires or [] if "extra ==" not in line],
-        extras={extra: _of_extra(installed.requires or [], extra) for extra in EXTRAS.values()},
+        version=__version__,
+        dependencies=dependencies,
+        extras={extra: _of_extra(requirements, extra) for extra in EXTRAS.values()},
     )
     return files
+
+
+def _chosen_points(labs: Collection[Lab], settings: Settings) -> dict[str, Any]:
+    wanted = {"points", "extra_credit"}
+    return {
+        lab.name: settings.of(lab.name).model_dump(include=wanted)
+        for lab in labs
+        if lab.name in settings.labs
+    }
 
 
 def _is_source(path: Path) -> bool:

@@ -7,9 +7,10 @@ import os
 import sqlite3
 import sysconfig
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -27,16 +28,22 @@ from traitlets.config import Config, PyFileConfigLoader
 
 from autograder.build.forms import as_text, source_notebook
 from autograder.build.record import expect_recorded, is_recorded
+from autograder.build.reweighting import with_points
 from autograder.intake.archives import unused
+from autograder.intake.roster import read_roster
+from autograder.store.credits import Credit, teams_by_lab
 from autograder.store.format_1 import migrate
-from autograder.store.history import History
-from autograder.store.marks import LatePolicy, Marks, marks_of
-from autograder.store.settings import SETTINGS, read_settings, write_settings
+from autograder.store.labs_folder import use_labs_of
+from autograder.store.marks import Marks, NbgraderPolicy, marks_for
+from autograder.store.rescaling import rescale
+from autograder.store.settings import SETTINGS, Settings, read_settings, write_settings
+from autograder.store.students import ROSTER
 from course_utils.commands.app import warn
 from course_utils.errors import CourseError
 from course_utils.files import write_atomically
-from course_utils.harness.labs import Lab, all_labs
-from course_utils.notebook.cells import read_cells
+from course_utils.harness.catalogue import all_labs
+from course_utils.harness.labs import Lab
+from course_utils.harness.points import points_of
 from course_utils.notebook.releases import lab_cells
 from course_utils.sandbox.protocol import Trial
 
@@ -64,8 +71,12 @@ use_course_grader(c)
 @dataclass(frozen=True)
 class Course:
     root: Path
-    trial: Trial
+    settings: Settings
     warn: Callable[[str], object] = field(default=warn, compare=False)
+
+    @property
+    def trial(self) -> Trial:
+        return self.settings.trial(self.root)
 
     @cached_property
     def config(self) -> Config:
@@ -98,9 +109,13 @@ class Course:
     def gradebook_name(self) -> str:
         return self._gradebook_file.name if self._gradebook_file else "The gradebook"
 
-    def marks_of(self, history: History) -> Marks:
-        lab = all_labs().get(history.lab or "")
-        return marks_of(history, lab.questions if lab else {}, self._late_policy)
+    def marks_for(self, credits: Sequence[Credit]) -> list[Marks]:
+        return marks_for(credits, self.settings, self._late_policy)
+
+    def keep_roster(self, path: Path) -> None:
+        """Make it the course's roster, if it can be read and has the columns of the teams."""
+        teams_by_lab(read_roster(path), self.settings)
+        write_atomically(self.root / ROSTER, path)
 
     @cached_property
     def collected_folders(self) -> list[Path]:
@@ -132,19 +147,19 @@ class Course:
         return Path(self.directory.format_path(folder, student, lab)) / f"{lab}.ipynb"
 
     def add_lab(self, lab: Lab) -> str | None:
-        """Make the lab an assignment, or bring it up to today's lesson. Return any warning.
-
-        Marks are kept, since a lab's exercises and points never change.
-        """
+        """Make the lab an assignment, or bring it up to today's lesson. Return any warning."""
+        with self.writing, self.open_gradebook() as gradebook:
+            self.follow_points(gradebook, [lab])
         source, release = (self.notebook(step, lab.name) for step in ("source", "release"))
-        latest = source_notebook(lab, self.trial.seed)
+        latest = self._source_notebook(lab)
         if not release.exists():
             if not source.exists():
                 expect_recorded(lab, latest)
                 write_atomically(source, as_text(latest))
             self._generate_release(lab)
         held = [_read(path) for path in (source, release) if path.exists()]
-        releases_todays = read_cells(release) == lab_cells(lab.name)
+        as_built = with_points(held[-1], lab, points_of(lab)).cells
+        releases_todays = [c.source for c in as_built] == [c.source for c in lab_cells(lab.name)]
         if releases_todays and held[0].cells == latest.cells:
             return None
         if not all(is_recorded(lab, notebook) for notebook in held):
@@ -156,18 +171,35 @@ class Course:
         self._generate_release(lab)
         return None
 
+    def follow_points(self, gradebook: Gradebook, labs: Collection[Lab] = ()) -> None:
+        """Put the points of course.json into the gradebook, and then into the labs' notebooks.
+
+        nbgrader copies a source's points to the gradebook, and would leave the marks as they are.
+        """
+        labs = labs or all_labs().values()
+        rescale(self.root, gradebook, {lab.name: self.settings.points(lab) for lab in labs})
+        for lab, step in product(labs, ("source", "release")):
+            with contextlib.suppress(CourseError, FileNotFoundError):  # `add_lab` sees to those
+                old = _read(path := self.notebook(step, lab.name))
+                if (new := with_points(old, lab, self.settings.points(lab))) != old:
+                    write_atomically(path, as_text(new))
+                    if step == "release":
+                        self.warn(f"{lab.name} now has the points of {SETTINGS}. Hand it out anew.")
+
     def register_labs(self, gradebook: Gradebook, needed: set[str]) -> None:
         """Give the gradebook any lab that it lacks, leaving the released notebooks as they are."""
         for lab in (lab for lab in all_labs().values() if not _is_registered(gradebook, lab)):
             if lab.name in needed and not self.notebook("source", lab.name).exists():
                 write_atomically(
-                    self.notebook("source", lab.name),
-                    as_text(source_notebook(lab, self.trial.seed)),
+                    self.notebook("source", lab.name), as_text(self._source_notebook(lab))
                 )
             if self.notebook("source", lab.name).exists():
                 with tempfile.TemporaryDirectory() as elsewhere:
                     self._generate_release(lab, release_directory=elsewhere)
         gradebook.db.expire_all()
+
+    def _source_notebook(self, lab: Lab) -> NotebookNode:
+        return with_points(source_notebook(lab, self.settings.seed), lab, self.settings.points(lab))
 
     def _generate_release(self, lab: Lab, **places: str) -> None:
         with self.open_gradebook():  # which makes it, if it is new
@@ -183,7 +215,7 @@ class Course:
                 raise CourseError(f"nbgrader could not make {lab.name}: {error}") from None
 
     @cached_property
-    def _late_policy(self) -> LatePolicy:
+    def _late_policy(self) -> NbgraderPolicy:
         step = AssignLatePenalties(config=self.config, log=quiet_log())
         return step.plugin_class(parent=step, log=quiet_log()).late_submission_penalty
 
@@ -199,10 +231,11 @@ class Course:
 
 
 def open_course(root: Path, warn: Callable[[str], object] = warn) -> Course:
-    """One of an earlier format is brought up to today's."""
+    """Its own labs are in use from now on. One of an earlier format is brought up to today's."""
     for needed in (SETTINGS, CONFIG):
         if not (root / needed).is_file():
             raise CourseError(f"{root} is not a course: it has no {needed}.")
+    use_labs_of(root)
     course = Course(root.resolve(), read_settings(root), warn)
     if (root / "results").is_dir():
         with course.writing:

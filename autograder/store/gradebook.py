@@ -5,6 +5,7 @@ nbgrader's own objects take several queries for each mark, which is minutes for 
 
 import warnings
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from nbgrader.api import Base, Gradebook
@@ -22,6 +23,7 @@ _TABLES = Base.metadata.tables
 _ASSIGNMENTS, _LESSONS, _CELLS = _TABLES["assignment"], _TABLES["notebook"], _TABLES["base_cell"]
 _SUBMISSIONS, _NOTEBOOKS = _TABLES["submitted_assignment"], _TABLES["submitted_notebook"]
 _GRADES, _COMMENTS = _TABLES["grade"], _TABLES["comment"]
+_POINTS = _TABLES["grade_cells"]
 
 
 @dataclass
@@ -40,7 +42,9 @@ class Submitted:
     def by_hand(self) -> dict[str, ByHand]:
         comments = {name: row.manual_comment for name, row in self.comments.items()}
         given = {
-            name: ByHand(row.manual_score, row.extra_credit, comments.get(name) or None)
+            name: ByHand(
+                row.manual_score, row.extra_credit, comments.get(name) or None, out_of=row.max_score
+            )
             for name, row in self.grades.items()
         }
         return {name: each for name, each in given.items() if each != ByHand()}
@@ -72,7 +76,8 @@ def read_submitted(gradebook: Gradebook, student: str | None) -> dict[tuple[str,
     found = {row.id: Submitted(row) for row in rows}
     for table in (_GRADES, _COMMENTS):
         cells = notebooks.join(table).join(_CELLS, _CELLS.c.id == table.c.cell_id)
-        query = select(table, _CELLS.c.name).select_from(cells)
+        cells = cells.outerjoin(_POINTS, _POINTS.c.id == _CELLS.c.id)
+        query = select(table, _CELLS.c.name, _POINTS.c.max_score).select_from(cells)
         for row in gradebook.db.execute(query.where(*chosen)):
             own = found[row.notebook_id]
             name = row.name.removeprefix(check_cell_id(""))
@@ -80,10 +85,50 @@ def read_submitted(gradebook: Gradebook, student: str | None) -> dict[tuple[str,
     return {(each.row.student_id, each.row.name): each for each in found.values()}
 
 
+def read_points(gradebook: Gradebook) -> dict[tuple[str, str], Row[Any]]:
+    """By lab and by exercise or question."""
+    cells = _POINTS.join(_CELLS).join(_LESSONS).join(_ASSIGNMENTS)
+    query = select(_POINTS, _CELLS.c.name, _LESSONS.c.name.label("lab")).select_from(cells)
+    rows = gradebook.db.execute(query.where(_LESSONS.c.name == _ASSIGNMENTS.c.name))
+    return {(row.lab, row.name.removeprefix(check_cell_id(""))): row for row in rows}
+
+
+def read_due_dates(gradebook: Gradebook) -> dict[str, tuple[str, datetime | None]]:
+    """By lab: its row's id, and its date."""
+    return {row.name: (row.id, row.duedate) for row in gradebook.db.execute(select(_ASSIGNMENTS))}
+
+
+# The caller of each function below commits.
+
+
+def write_points(gradebook: Gradebook, cell: Row[Any], points: float) -> None:
+    _update(gradebook, _POINTS, cell, max_score=points)
+
+
+def write_date(gradebook: Gradebook, column: str, row: str, value: object) -> None:
+    table = _ASSIGNMENTS if column == "duedate" else _SUBMISSIONS
+    gradebook.db.execute(table.update().where(table.c.id == row), {column: value})
+
+
+def write_by_hand(
+    gradebook: Gradebook, submitted: Submitted, name: str, given: ByHand, points: float
+) -> None:
+    if grade := submitted.grades.get(name):
+        score = given.score_out_of(points)
+        _update(gradebook, _GRADES, grade, manual_score=score, extra_credit=given.extra_credit)
+    if comment := submitted.comments.get(name):
+        _update(gradebook, _COMMENTS, comment, manual_comment=given.comment)
+
+
+def resolve(gradebook: Gradebook, submitted: Submitted, name: str) -> None:
+    """Say that a person has looked at the answer that is shown, as formgrader does."""
+    _update(gradebook, _GRADES, submitted.grades[name], needs_manual_grade=False)
+
+
 def write_marks(gradebook: Gradebook, submitted: Submitted, history: History, marks: Marks) -> None:
-    """Make the rows say what the history does. The caller commits."""
+    """Make the rows say what the history does."""
     result, row = history.result, submitted.row
-    automatic = automatic_scores(result)
+    automatic = automatic_scores(result, marks.points)
     for name, grade in submitted.grades.items():
         mark = marks.all.get(name)
         to_mark = mark is None or mark.score is None or mark.is_outdated
@@ -104,17 +149,11 @@ def write_marks(gradebook: Gradebook, submitted: Submitted, history: History, ma
 
 
 def restore_decisions(gradebook: Gradebook, submitted: Submitted, history: History) -> None:
-    """Put the store's copy of what people decided into new rows. The caller commits."""
+    """Put the store's copy of what people decided into new rows."""
     row, dates = submitted.row, history.decisions.dates
     for name, given in history.decisions.by_hand.items():
         if grade := submitted.grades.get(name):
-            scores: dict[str, Any] = {
-                "manual_score": given.score,
-                "extra_credit": given.extra_credit,
-            }
-            _update(gradebook, _GRADES, grade, **scores)
-        if comment := submitted.comments.get(name):
-            _update(gradebook, _COMMENTS, comment, manual_comment=given.comment)
+            write_by_hand(gradebook, submitted, name, given, grade.max_score)
     _update(gradebook, _SUBMISSIONS, row, row.assignment_id, extension=dates.extension)
     _update(gradebook, _ASSIGNMENTS, row, row.lab_id, duedate=dates.due)
 

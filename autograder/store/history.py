@@ -3,11 +3,12 @@
 **The latest usable attempt counts, unless the instructor has picked another.**
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 
-from autograder.results import File, Origin, Result, System, not_graded
+from autograder.results import File, Origin, Result, System, not_graded, scaled
+from course_utils.harness.points import Points
 from course_utils.notes import Note, NoteKind, as_sentences
 
 
@@ -95,6 +96,20 @@ class ByHand:
     extra_credit: float | None = None
     comment: str | None = None
     answer: str = field(default="", compare=False)  # a digest of the answer that they marked
+    out_of: float | None = field(default=None, compare=False)  # what it was worth then
+
+    def score_out_of(self, points: float) -> float | None:
+        if self.score is None or self.out_of in (None, points):
+            return self.score
+        return scaled(self.score, self.out_of or 0, points)
+
+    def or_as_first_given(self, stored: "ByHand") -> "ByHand":
+        """With the stored score in place of this one, if this is only that at other points."""
+        if stored.out_of is None or self.score != stored.score_out_of(self.out_of or 0):
+            return self
+        return (
+            self if self.score is None else replace(self, score=stored.score, out_of=stored.out_of)
+        )
 
 
 @dataclass(frozen=True)
@@ -104,6 +119,7 @@ class Dates:
     due: datetime | None = None
     extension: timedelta | None = None
     handed_in: datetime | None = None  # only if a person has set it
+    lms_zone: str | None = None  # from course.json
 
 
 @dataclass(frozen=True)
@@ -173,9 +189,16 @@ class History:
                 notes.append(Note(NoteKind.UNSURE_ORDER, **numbers, **worth))
         return notes
 
+    def out_of(self, points: Points) -> "History":
+        """For showing: with each attempt's verdicts at these points."""
+        received = [
+            replace(a, verdicts=a.verdicts and a.verdicts.out_of(points)) for a in self.received
+        ]
+        return replace(self, received=received)
+
     def handed_in(self, attempt: Attempt | None) -> datetime | None:
-        origin = attempt.origin if attempt else None
-        return self.decisions.dates.handed_in or (origin.timestamp if origin else None)
+        origin, dates = attempt.origin if attempt else None, self.decisions.dates
+        return dates.handed_in or (origin.in_utc(dates.lms_zone) if origin else None)
 
     def seconds_late(self, attempt: Attempt | None) -> float:
         dates, time = self.decisions.dates, self.handed_in(attempt)

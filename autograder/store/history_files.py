@@ -174,6 +174,7 @@ def _decisions(stored: Json) -> Decisions:
         due and datetime.fromisoformat(due),
         None if extension is None else timedelta(seconds=extension),
         handed_in and datetime.fromisoformat(handed_in),
+        stored["dates"].get("lms_zone"),
     )
     by_hand = {name: ByHand(**given) for name, given in stored["by_hand"].items()}
     return replace(Decisions(**stored), by_hand=by_hand, dates=dates)

@@ -4,12 +4,18 @@ import html
 import json
 from typing import Any
 
+from markupsafe import Markup
+
 from autograder.build.forms import check_cell_id
+from autograder.build.references import rubric, written_reference
 from autograder.results import ExerciseResult, Result
 from autograder.store.course import Course
 from autograder.store.written_answers import as_html, pasted_pictures
+from course_utils import own_labs
 from course_utils.errors import CourseError
 from course_utils.harness.labs import Lab
+from course_utils.harness.points import Worth
+from course_utils.harness.report import with_code_spans
 from course_utils.notebook.cells import Cell
 from course_utils.notebook.reading import Notebook, answer_marker
 
@@ -17,6 +23,14 @@ Json = dict[str, Any]
 
 _NOT_FOUND = (
     "No answer is under this marker. The student's own cells are at the end of the notebook."
+)
+_SIDE_BY_SIDE = Markup(
+    '<div style="display: flex; flex-wrap: wrap; gap: 1em 2em">'
+    '<div style="flex: 1 1 20em; min-width: 0; overflow: auto">{answer}</div>'
+    '<div style="flex: 1 1 20em; padding: 0.8em; background: #8882">{guide}</div></div>'
+)
+_GUIDE = Markup(
+    "<b>Rubric</b>: {share} for each of these<ol>{items}</ol><b>Model answer</b>{model}"
 )
 
 
@@ -30,7 +44,9 @@ def marked_notebook(course: Course, lab: Lab, submitted: Notebook | None, result
         # An untouched cell keeps its checksum, which nbgrader marks 0 without asking anyone.
         if text != "":
             shown = as_html(text or _NOT_FOUND, pasted_pictures(submitted, text or ""))
-            cells[name]["source"] = f"{answer_marker(name)}\n\n{_as_finished_html(shown)}"
+            guide = marking_guide(lab.module, name, course.settings.points(lab).all[name].points)
+            both = _as_finished_html(_SIDE_BY_SIDE.format(answer=shown, guide=guide))
+            cells[name]["source"] = f"{answer_marker(name)}\n\n{both}"
     if result.notes:
         notes = _as_text("\n".join(map(str, result.notes)))
         marked["cells"].insert(0, _cell("grader-notes", f"**Notes from the grader**\n\n{notes}"))
@@ -43,16 +59,28 @@ def marked_notebook(course: Course, lab: Lab, submitted: Notebook | None, result
     return json.dumps(marked)
 
 
+@own_labs.cached
+def marking_guide(module: str, question: str, points: float) -> Markup:
+    """The rubric and the model answer."""
+    criteria = rubric(module, question)
+    items = Markup("").join(Markup("<li>{}</li>").format(with_code_spans(c)) for c in criteria)
+    share = Worth(round(points / len(criteria), 2))
+    return _GUIDE.format(
+        share=share, items=items, model=as_html(written_reference(module, question))
+    )
+
+
 def released_notebook(course: Course, lab: Lab) -> tuple[Json, dict[str | None, Json]]:
-    """With its cells by `grade_id`. It is refused unless its points are those of the cases."""
+    """With its cells by `grade_id`. It is refused unless it has a cell for each task's points."""
     if not (path := course.notebook("release", lab.name)).exists():
         course.add_lab(lab)
     notebook = json.loads(path.read_bytes())
     cells = {c["metadata"].get("nbgrader", {}).get("grade_id"): c for c in notebook["cells"]}
-    roles = {name: cell["metadata"]["nbgrader"] for name, cell in cells.items() if name}
-    released = {name: role["points"] for name, role in roles.items() if role["grade"]}
-    if released != {check_cell_id(n): e.points for n, e in lab.exercises.items()} | lab.questions:
-        raise CourseError(f"The course's {lab.name} has other exercises or points than the cases.")
+    graded = {
+        name for name, cell in cells.items() if name and cell["metadata"]["nbgrader"]["grade"]
+    }
+    if graded != {*map(check_cell_id, lab.exercises), *lab.questions}:
+        raise CourseError(f"The course's {lab.name} has other exercises than the cases.")
     return notebook, cells
 
 

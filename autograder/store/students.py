@@ -2,16 +2,18 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from autograder.intake.downloads import Context, identities
 from autograder.intake.roster import Roster, read_roster
+from autograder.intake.submissions import student_id
+from autograder.intake.tables import plain_title
 from autograder.results import Origin, Person, System
 from autograder.store.history import History
 from course_utils.errors import CourseError
-from course_utils.files import write_atomically
 
 ROSTER = "roster.csv"
 
@@ -26,12 +28,6 @@ class Match:
     problem: str = ""
 
 
-def keep_roster(path: Path, root: Path) -> None:
-    """Make it the course's roster, if it can be read."""
-    read_roster(path)
-    write_atomically(root / ROSTER, path)
-
-
 def course_roster(root: Path) -> Roster:
     return read_roster(root / ROSTER) if (root / ROSTER).exists() else Roster()
 
@@ -39,16 +35,23 @@ def course_roster(root: Path) -> Roster:
 class Students:
     """The course's students, from all that they have handed in. Ids are tried before names."""
 
-    def __init__(self, histories: Sequence[History], roster: Roster) -> None:
+    def __init__(
+        self, histories: Sequence[History], roster: Roster, teams: Set[str] = frozenset()
+    ) -> None:
+        """`teams` has the keys of the teams' names. A team's id in an LMS is no student's."""
         self._roster = roster
         self._origins: dict[str, list[tuple[str | None, Origin]]] = {
             h.student: [] for h in histories
         }
+        self._systems: set[System] = set()
         for history in histories:
             origins = (origin for attempt in history.received for origin in attempt.origins)
             from_an_lms = (origin for origin in origins if origin.system is not System.NBGRADER)
-            self._origins[history.student] += [(history.lab, origin) for origin in from_an_lms]
-        self._systems = {origin.system for own in self._origins.values() for _, origin in own}
+            for origin in from_an_lms:
+                self._systems.add(origin.system)
+                # Canvas gives a team's file the id of one member.
+                if origin.system is System.CANVAS or teams.isdisjoint(team_keys(origin)):
+                    self._origins[history.student].append((history.lab, origin))
         self._lists_canvas_ids = any(person.canvas_id for person in roster.people)
         self._people: dict[object, list[Person]] = defaultdict(list)
         for person in roster.people:
@@ -106,6 +109,21 @@ class Students:
             matches[student] = match
         return matches
 
+    def match_person(self, person: Person, lab: str | None) -> tuple[str, Match]:
+        """The id of someone on the roster, who may have handed in nothing themselves."""
+        if known := self._students_by_person.get(person):
+            student = max(known, key=lambda s: any(of == lab for of, _ in self._origins[s]))
+            return student, self._match(student, lab)
+        return label_of(person), Match(person.name, person, self._ids_of(person))
+
+    @cached_property
+    def _students_by_person(self) -> dict[Person, list[str]]:
+        found = defaultdict(list)
+        for student, own in self._origins.items():
+            if len(people := self._candidates(student, [origin for _, origin in own])) == 1:
+                found[people[0]].append(student)
+        return found
+
     def _match(self, student: str, lab: str | None) -> Match:
         own = self._origins[student]
         origins = [origin for _, origin in own]
@@ -145,7 +163,7 @@ class Students:
         has_canvas_id = any(system is System.CANVAS for system, _ in by_id)
         if not (has_canvas_id and self._lists_canvas_ids):
             names = [origin.name for origin in origins] or [student]
-            keys += [("words", _words(name)) for name in names]
+            keys += [("words", name_words(name)) for name in names]
             keys += [("letters", _letters(name)) for name in names if has_canvas_id]
         return next(filter(None, map(self._find, keys)), [])
 
@@ -180,18 +198,39 @@ class Students:
         return self._people.get(key, [])
 
 
+def label_of(person: Person) -> str:
+    """The id of someone on the roster who has handed in nothing. It can be a folder's name."""
+    numbered = f"{person.name}_{person.canvas_id or person.moodle_id}".strip("_")
+    label = person.username or next(iter(person.logins), numbered)
+    return re.sub(r"^\.|/", "_", student_id(label))
+
+
+def logins_of(person: Person) -> set[str]:
+    logins = {login.casefold() for login in (*person.logins, person.canvas_id) if login}
+    return logins | {login.partition("@")[0] for login in logins}
+
+
+def team_key(name: str) -> str:
+    """The same for "Team 3", "team_3" and "team3"."""
+    return plain_title(name)
+
+
+def team_keys(origin: Origin) -> list[str]:
+    """What would be the team's name, if the file is a team's. A member's name may follow it."""
+    name = origin.id if origin.system is System.BLACKBOARD else origin.name
+    return [team_key(name), team_key(name.rpartition(" - ")[0])]
+
+
 def _keys(person: Person) -> set[tuple[str, object]]:
-    logins = {login.casefold() for login in (*person.logins, person.canvas_id)}
-    logins |= {login.partition("@")[0] for login in logins}
     keys: set[tuple[str, object]] = {
         (System.CANVAS, person.canvas_id),
         (System.MOODLE, person.moodle_id),
         (System.BLACKBOARD, person.username),
-        ("words", _words(person.name)),
+        ("words", name_words(person.name)),
         ("letters", _letters(person.name)),
-        *(("login", login) for login in logins),
+        *(("login", login) for login in logins_of(person)),
         # Some sites of Brightspace put a login beside the name.
-        *(("words", _words(f"{login} {person.name}")) for login in person.logins),
+        *(("words", name_words(f"{login} {person.name}")) for login in person.logins),
     }
     return {key for key in keys if key[1]}
 
@@ -199,14 +238,18 @@ def _keys(person: Person) -> set[tuple[str, object]]:
 def _are_alike(given: str, listed: str) -> bool:
     """A name may have been changed in part, or saved in a code page that garbled its accents."""
     plain = [[letter for letter in _letters(name) if letter.isascii()] for name in (given, listed)]
-    return not listed or plain[0] == plain[1] or not set(_words(given)).isdisjoint(_words(listed))
+    return (
+        not listed
+        or plain[0] == plain[1]
+        or not set(name_words(given)).isdisjoint(name_words(listed))
+    )
 
 
-def _words(name: str) -> tuple[str, ...]:
+def name_words(name: str) -> tuple[str, ...]:
     """The same for "O'Neil, Jane", "Jane ONeil" and "jane_oneil"."""
     return tuple(sorted(re.findall(r"[^\W_]+", re.sub("['’]", "", name.casefold()))))
 
 
 def _letters(name: str) -> tuple[str, ...]:
     """Canvas drops the spaces from a name."""
-    return tuple(sorted("".join(_words(name))))
+    return tuple(sorted("".join(name_words(name))))

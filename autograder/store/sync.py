@@ -13,18 +13,22 @@ from typing import Any
 from nbgrader.api import Gradebook
 
 from autograder.intake.downloads import SECRET, TIMESTAMP
+from autograder.intake.roster import Roster
 from autograder.intake.submissions import digest_of
-from autograder.results import Result, System
+from autograder.results import System
 from autograder.store.course import Course
+from autograder.store.credits import Credit, credits_of
+from autograder.store.deadlines import write_dates
 from autograder.store.format_1 import KEPT_IN
 from autograder.store.gradebook import Submitted, read_submitted, restore_decisions, write_marks
 from autograder.store.history import ByHand, Dates, History
 from autograder.store.history_files import all_histories, graded_copy, save_decisions
-from autograder.store.marked_notebook import marked_notebook
-from autograder.store.marks import answer_digest, with_all_notes
+from autograder.store.marked_notebook import marked_notebook, marking_guide
+from autograder.store.marks import Marks, answer_digest, with_all_notes
+from autograder.store.students import course_roster
 from course_utils.errors import CourseError
 from course_utils.files import write_atomically, write_if_changed
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import all_labs
 
 _GIVEN_BY_HAND = {
     "score": "the manual mark of {:g}",
@@ -36,12 +40,23 @@ _GIVEN_BY_HAND = {
 def synchronise(course: Course, student: str | None = None) -> list[History]:
     """Return the histories, of one student or of all, with today's decisions."""
     with course.writing, course.open_gradebook() as gradebook:
-        histories = all_histories(course.root, student)
+        course.follow_points(gradebook)
+        histories, roster = all_histories(course.root, student), course_roster(course.root)
+        _expect_their_labs(histories)
         rows = _rows_for(course, gradebook, histories, student)
-        updated = []
-        for history in histories:
-            if submitted := rows.get((history.student, history.lab or "")):
-                history = _in_step(course, gradebook, history, submitted)
+        if write_dates(course, gradebook, credits_of(histories, roster, course.settings), rows):
+            rows = read_submitted(gradebook, student)
+        own_rows = [rows.get((history.student, history.lab or "")) for history in histories]
+        decided = [
+            _with_decisions(course, gradebook, history, submitted) if submitted else history
+            for history, submitted in zip(histories, own_rows, strict=True)
+        ]
+        marks, updated = _marks_by_work(course, decided, roster), []
+        for old, history, submitted in zip(histories, decided, own_rows, strict=True):
+            if submitted:
+                own = marks[history.student, history.lab]
+                _warn_of_new_penalty(course, old, submitted, own)
+                history = _written_out(course, gradebook, history, submitted, own)
             updated.append(history)
         gradebook.db.commit()
         # Only now is it true that the gradebook and formgrader have what these say.
@@ -51,11 +66,13 @@ def synchronise(course: Course, student: str | None = None) -> list[History]:
         ]
 
 
-def write_receipts(course: Course, history: History, step: str) -> None:
+def write_receipts(course: Course, credit: Credit, step: str) -> None:
     """By these nbgrader returns feedback, for the last hand-in that the grader has dealt with."""
-    dealt_with = [attempt for attempt in history.attempts if not attempt.awaits_grading]
-    origin = replace(history, received=dealt_with).latest_origin(System.NBGRADER)
-    folder = course.notebook(step, history.lab or "", history.student).parent
+    history, origin = credit.own_history or credit.history, None
+    if credit.own_history:
+        dealt_with = [attempt for attempt in history.attempts if not attempt.awaits_grading]
+        origin = replace(history, received=dealt_with).latest_origin(System.NBGRADER)
+    folder = course.notebook(step, history.lab or "", credit.student).parent
     if origin is not None and origin.time:
         write_if_changed(folder / TIMESTAMP, f"{origin.time.replace('T', ' ')} UTC")
         write_if_changed(folder / SECRET, origin.receipt)
@@ -97,25 +114,58 @@ def _is_lost(history: History, submitted: Submitted | None) -> bool:
     return history.decisions.row not in ("", submitted.id)
 
 
-def _in_step(
+def _expect_their_labs(histories: list[History]) -> None:
+    if gone := {history.lab for history in histories if history.lab} - set(all_labs()):
+        raise CourseError(
+            f"The course has work on {min(gone)}. Put that lab's files back in labs/."
+        )
+
+
+def _with_decisions(
     course: Course, gradebook: Gradebook, history: History, submitted: Submitted
 ) -> History:
+    """With what people have entered in the gradebook. A new row gets the stored copy of that."""
     is_new_row = history.decisions.row != submitted.id
-    is_migrated = not history.decisions.row and history.decisions.shown is not None
     by_hand = _by_hand(history, submitted, is_new_row)
     _warn_of_removals(course, history, by_hand)
-    dates = _dates(history, submitted, is_new_row)
+    dates = _dates(history, submitted, is_new_row, course.settings.lms_time_zone)
     history = _with(history, by_hand=by_hand, dates=dates, row=submitted.id)
     if is_new_row:
         restore_decisions(gradebook, submitted, history)
-    marks, old_penalty = course.marks_of(history), submitted.row.late_submission_penalty or 0
-    if is_migrated and old_penalty != marks.late_penalty:
-        change = f"was {old_penalty:g}, and is {marks.late_penalty:g} by today's marks and dates"
-        course.warn(f"{history.student}: the late penalty for {history.lab} {change}.")
+    return history
+
+
+def _marks_by_work(
+    course: Course, histories: list[History], roster: Roster
+) -> dict[tuple[str, str | None], Marks]:
+    """The gradebook has one row for a team's work. It gets the marks of whoever handed that in."""
+    credits = credits_of(histories, roster, course.settings)
+    found = {}
+    for credit, marks in zip(credits, course.marks_for(credits), strict=True):
+        place = credit.history.student, credit.history.lab
+        if place not in found or credit.student == credit.history.student:
+            found[place] = marks
+    others = [Credit(h.student, h) for h in histories if (h.student, h.lab) not in found]
+    for credit in others:
+        (found[credit.student, credit.history.lab],) = course.marks_for([credit])
+    return found
+
+
+def _warn_of_new_penalty(course: Course, old: History, submitted: Submitted, marks: Marks) -> None:
+    is_migrated = not old.decisions.row and old.decisions.shown is not None
+    penalty = submitted.row.late_submission_penalty or 0
+    if is_migrated and penalty != marks.late_penalty:
+        change = f"was {penalty:g}, and is {marks.late_penalty:g} by today's marks and dates"
+        course.warn(f"{old.student}: the late penalty for {old.lab} {change}.")
+
+
+def _written_out(
+    course: Course, gradebook: Gradebook, history: History, submitted: Submitted, marks: Marks
+) -> History:
     write_marks(gradebook, submitted, history, marks)
     if not history.attempts:
         _take_out_of_submitted(course, history)
-    return _shown(course, history, with_all_notes(history, marks)) if marks.exercises else history
+    return _shown(course, history, marks) if marks.exercises else history
 
 
 def _by_hand(history: History, submitted: Submitted, is_new_row: bool) -> dict[str, ByHand]:
@@ -126,6 +176,7 @@ def _by_hand(history: History, submitted: Submitted, is_new_row: bool) -> dict[s
     found = dict(stored) if is_new_row else {}
     for name, given in submitted.by_hand.items():
         old = stored.get(name, ByHand())
+        given = given.or_as_first_given(old)
         is_as_before = given.score == old.score and submitted.awaits_a_look(name)
         keeps_answer = old.answer and (is_new_row or is_as_before)
         found[name] = replace(
@@ -143,28 +194,31 @@ def _warn_of_removals(course: Course, history: History, by_hand: dict[str, ByHan
                 course.warn(f"{history.student}: {gone} is no longer in {course.gradebook_name}.")
 
 
-def _dates(history: History, submitted: Submitted, is_new_row: bool) -> Dates:
-    dates, stored = submitted.dates, history.decisions.dates
+def _dates(history: History, submitted: Submitted, is_new_row: bool, zone: str | None) -> Dates:
+    dates, stored = replace(submitted.dates, lms_zone=zone), history.decisions.dates
     origins = [attempt.origin for attempt in history.received if attempt.origin]
-    if dates.handed_in in [origin.timestamp for origin in origins]:
+    if dates.handed_in in [o.in_utc(each) for o in origins for each in (stored.lms_zone, zone)]:
         dates = replace(dates, handed_in=None)  # an attempt's own time, and no person's
     if not is_new_row:
         return dates
     return Dates(**{name: value or getattr(stored, name) for name, value in vars(dates).items()})
 
 
-def _shown(course: Course, history: History, result: Result) -> History:
+def _shown(course: Course, history: History, marks: Marks) -> History:
     """Put the attempt that counts before formgrader, unless it is there already."""
     assert history.counted and history.lab
-    write_receipts(course, history, "autograded")
+    write_receipts(course, Credit(history.student, history), "autograded")
+    lab, result = all_labs()[history.lab], with_all_notes(history, marks)
     tallies = [exercise.tally for exercise in result.exercises.values()]
-    digest = _digest((history.counted.number, result.fingerprint, tallies, result.notes))
+    guides = [marking_guide(lab.module, n, mark.max_score) for n, mark in marks.questions.items()]
+    shown = history.counted.number, result.fingerprint, tallies, result.notes, marks.points, guides
+    digest = _digest(shown)
     path = course.notebook("autograded", history.lab, history.student)
     if digest == history.decisions.shown_digest and path.exists():
         return history
     copy = graded_copy(course.root, history, history.counted)
     try:
-        write_atomically(path, marked_notebook(course, all_labs()[history.lab], copy, result))
+        write_atomically(path, marked_notebook(course, lab, copy, result))
     except CourseError as error:
         course.warn(f"Formgrader cannot show {history.student}'s work. {error}")
         return history

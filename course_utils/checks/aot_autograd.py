@@ -15,6 +15,7 @@ from course_utils.harness.expect import (
     expect_close,
     expect_equal,
     expect_same_behaviour,
+    is_equal,
     require,
 )
 from course_utils.harness.inputs import images, learnable, matrix
@@ -318,7 +319,8 @@ def expect_predicted(answer, chain) -> None:
     predicted, usage = measure(answer, list(chain))
     require(usage.largest == 0, "Your function made a tensor. It has to predict.")
     require(isinstance(predicted, set | frozenset), f"Expected a set, got {predicted!r}.")
-    expect(predicted == observed_saved(chain), f"For {chain}, {predicted} is not what is saved.")
+    wrong = f"For {chain}, {predicted} is not what is saved."
+    expect(is_equal(predicted, observed_saved(chain)), wrong)
 
 
 @predict_saved.case()

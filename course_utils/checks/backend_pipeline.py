@@ -38,6 +38,7 @@ remove_redundant = LAB.exercise(
     "remove_redundant",
     points=3,
     forbids=(
+        f"{__name__}:merge_repeats",
         "torch._functorch.compile_utils:fx_graph_cse",
         "torch.fx.passes.dialect.common.cse_pass:CSEPass",
     ),

@@ -336,9 +336,10 @@ def compiled_differently(program, fake_kernel, x: Tensor) -> str | None:
 @expose_fake.case(x=matrix)
 def the_lie_changes_the_result(expose_fake, x):
     """The real kernel runs either way. What does the compiler decide from the fake's result?"""
-    found = compiled_differently(expose_fake, scale_columns, x)
+    fakes = scale_columns, lying_fake, scale_columns
+    before, with_the_lie, after = (compiled_differently(expose_fake, fake, x) for fake in fakes)
+    found = before or after
     require(found is None, f"Even with a truthful fake kernel, the compiled program {found}.")
     expect(
-        compiled_differently(expose_fake, lying_fake, x),
-        "Either the fake kernel told the truth here, or nothing depended on its lie.",
+        with_the_lie, "Either the fake kernel told the truth here, or nothing depended on its lie."
     )

@@ -15,6 +15,7 @@ from course_utils.harness.expect import (
     expect_close,
     expect_equal,
     expect_same_behaviour,
+    is_equal,
     require,
 )
 from course_utils.harness.inputs import images, matrix
@@ -334,7 +335,7 @@ def expect_predicted(answer, shapes) -> None:
     for index, compiled in enumerate(observed_compiles(shapes)):
         did = "compiled" if compiled else "did not compile"
         story = f"After {shapes[:index]}, Dynamo {did} for {shapes[index]}. You said otherwise."
-        expect(predicted[index] == compiled, story)
+        expect(is_equal(predicted[index], compiled), story)
 
 
 @predict_compiles.case()

@@ -18,6 +18,7 @@ from course_utils.harness.expect import (
     expect_equal,
     expect_error,
     expect_rounded_once,
+    is_equal,
     require,
 )
 from course_utils.harness.inputs import normal, wide
@@ -99,7 +100,7 @@ def _predicts(answer, program: Program) -> None:
     require(isinstance(found, tuple | list) and len(found) == 2, f"Return a pair, not {found!r}.")
     steps = ", ".join(code.steps) or "nothing"
     problem = f"You predicted {tuple(found)}, and Inductor makes {code.counts}: {steps}."
-    expect(tuple(found) == code.counts, problem)
+    expect(is_equal(tuple(found), code.counts), problem)
 
 
 PREDICTS = Judge(_predicts, prepare=_compile_both_ways)

@@ -64,7 +64,7 @@ LAB = Lab(
 )
 split_behind = LAB.exercise("split_behind", points=2)
 cancel_splits = LAB.exercise("cancel_splits", points=3)
-sink_splits = LAB.exercise("sink_splits", points=4)
+sink_splits = LAB.exercise("sink_splits", points=4, forbids=(f"{__name__}:sink_any_op",))
 break_split_sinking = LAB.exercise("break_split_sinking", points=2)
 group_products = LAB.exercise("group_products", points=3)
 fuse_grouped_swiglu = LAB.exercise("fuse_grouped_swiglu", points=3)

@@ -11,7 +11,14 @@ from torch.fx import GraphModule, Node
 
 from course_utils.graphs import calls, find_calls, is_call, op_name
 from course_utils.graphs.behaviour import observe
-from course_utils.harness.expect import expect, expect_close, expect_equal, expect_error, require
+from course_utils.harness.expect import (
+    expect,
+    expect_close,
+    expect_equal,
+    expect_error,
+    is_equal,
+    require,
+)
 from course_utils.harness.inputs import normal
 from course_utils.harness.labs import Judge, Lab, Numbers, Program
 from course_utils.judges.lowered import decoder, lowered
@@ -225,9 +232,9 @@ def chooses(overlapped: bool, handover: float) -> Judge:
         tasks, slots = program.function(*program.args)
         found = answer(dict(tasks), list(slots), handover)
         if overlapped:
-            expect(found == slots, f"Expected the slots that were given, got {found!r}.")
+            expect(is_equal(found, slots), f"Expected the slots that were given, got {found!r}.")
             return
-        expect(found != slots, "Expected the serial order, got the slots that were given.")
+        expect(list(found) != slots, "Expected the serial order, got the slots that were given.")
         expect_feasible(found, {k: replace(t, kind=COMPUTE) for k, t in tasks.items()}, [COMPUTE])
         expect_equal([slot.task for slot in found], list(tasks), "the order")
         total = sum(task.seconds for task in tasks.values())

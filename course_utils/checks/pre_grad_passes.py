@@ -53,7 +53,9 @@ remove_identity = LAB.exercise(
     "remove_identity", points=2, forbids=(f"{PRE_GRAD}:remove_identity",)
 )
 sink_cat = LAB.exercise(
-    "sink_cat_after_pointwise", points=4, forbids=(f"{PRE_GRAD}:sink_cat_after_pointwise",)
+    "sink_cat_after_pointwise",
+    points=4,
+    forbids=(f"{PRE_GRAD}:sink_cat_after_pointwise", f"{__name__}:sink_carelessly"),
 )
 swapped_source = LAB.exercise("swapped_source", points=2)
 fuse_permutes = LAB.exercise("fuse_permutes", points=4)

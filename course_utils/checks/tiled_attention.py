@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from course_utils.graphs.behaviour import mismatch
-from course_utils.graphs.meters import Usage, measure, with_products_zeroed
+from course_utils.graphs.meters import Usage, measure, with_products_spoilt
 from course_utils.harness.expect import (
     expect,
     expect_close,
@@ -191,10 +191,10 @@ def _expect_products_matter(answer, tensors: list[Tensor], block: int, rule) -> 
     """The first two blocks are enough to tell."""
     call = *(t[:, :, : 2 * block].contiguous() for t in tensors), block, rule
     try:
-        sabotaged = with_products_zeroed(answer, *call)
+        sabotaged = with_products_spoilt(answer, *call)
     except Exception:  # an answer may check its own numbers
         return
-    unused = "With zeros in place of its matrix products, the result is the same."
+    unused = "With other values from its matrix products, the result is the same."
     expect(mismatch(answer(*call), sabotaged), f"{unused} It has to come from them.")
 
 

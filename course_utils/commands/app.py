@@ -6,10 +6,11 @@ import gc
 import io
 import os
 import sys
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
+from course_utils import __version__
 from course_utils.errors import CourseError
 from course_utils.notes import printable
 
@@ -20,6 +21,17 @@ def complain(problem: object) -> None:
 
 def warn(text: str) -> None:
     typer.echo(f"warning: {printable(text)}", err=True)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"Inside torch.compile {__version__}")
+        raise typer.Exit
+
+
+VersionOption = Annotated[
+    bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+]
 
 
 class App(typer.Typer):

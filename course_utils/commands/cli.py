@@ -8,10 +8,15 @@ from typing import Annotated
 
 import typer
 
-from course_utils.commands.app import App, complain
+from course_utils.commands.app import App, VersionOption, complain
 from course_utils.errors import CourseError
 
 app = App("Work through Inside torch.compile.")
+
+
+@app.callback()
+def options(version: VersionOption = False) -> None:
+    pass
 
 
 @app.command()

@@ -8,6 +8,7 @@ import typer
 from course_utils.commands.app import complain
 from course_utils.errors import CourseError
 from course_utils.harness.outcomes import Status
+from course_utils.harness.points import points_handed_out
 from course_utils.harness.report import Report
 from course_utils.notebook.reading import Notebook, find_notebooks, read_notebook
 from course_utils.requirements import shortfall
@@ -42,15 +43,16 @@ def _show(notebook: Notebook, details: bool, workers: Workers) -> None:
     done = sum(report.status == Status.PASSED for report in reports)
     typer.secho(f"{lab.name}: {done} of {len(reports)} exercises pass ({notebook.path})", bold=True)
     width = max(map(len, [*lab.exercises, *lab.questions]))
-    for report in reports:
+    worth = {name: f" (worth {each})" for name, each in points_handed_out(lab).items()}
+    for name, report in zip(lab.exercises, reports, strict=True):
         tally = typer.style(report.tally, fg=_COLOURS.get(report.status, "yellow"))
-        typer.echo(f"  {report.exercise.name:{width}}  {tally}")
+        typer.echo(f"  {name:{width}}  {tally}{worth.get(name, '')}")
         if details and report.failures:
             typer.echo(textwrap.indent(repr(report).partition("\n")[2], "    "))
     for question in lab.questions:
         text = notebook.written_answer(question)
         state = {None: "not found under its marker line", "": "not written"}.get(text, "written")
-        typer.echo(f"  {question:{width}}  {state}")
+        typer.echo(f"  {question:{width}}  {state}{worth.get(question, '')}")
     missing = shortfall("Checking this lab in full", lab.requires)
     for note in filter(None, [*notebook.notes, *run.notes, missing]):
         typer.echo(f"  note: {note}")

@@ -18,7 +18,7 @@ from course_utils.fuzzer.eager_comparison import BadProgram, Graph, expect_a_gra
 from course_utils.fuzzer.program_writer import IMPORTS, Family, Source, programs
 from course_utils.fuzzer.programs import SUBJECTS
 from course_utils.graphs import Pass
-from course_utils.harness.labs import VISIBLE
+from course_utils.harness.catalogue import VISIBLE
 from course_utils.headless import is_headless
 
 

@@ -70,17 +70,17 @@ def measure(function: Callable[..., Any], *args: Any) -> tuple[Any, Usage]:
     return result, replace(usage)
 
 
-def with_products_zeroed(function: Callable[..., Any], *args: Any) -> Any:
-    """The function's result if each matrix product that `measure` would count gave zeros.
+def with_products_spoilt(function: Callable[..., Any], *args: Any) -> Any:
+    """The function's result if each matrix product that `measure` would count were too large.
 
     If that is its usual result, the real work is done where no meter can see it.
     """
 
-    def zero(op: Any, arguments: tuple[Any, ...], result: Any) -> None:
+    def spoil(op: Any, arguments: tuple[Any, ...], result: Any) -> None:
         if _product_name(op):
-            result.zero_()
+            result.mul_(1.5)
 
-    with _AfterEachOp(zero):
+    with _AfterEachOp(spoil):
         return function(*args)
 
 

@@ -4,14 +4,17 @@ import inspect
 import os
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from types import CodeType, FunctionType, TracebackType
 from typing import Any
 
 from IPython.display import display
 
 from course_utils.errors import CourseError
-from course_utils.harness.labs import Lab, all_labs, lab_of
+from course_utils.harness.catalogue import all_labs, lab_of
+from course_utils.harness.labs import Lab
 from course_utils.harness.outcomes import Status
+from course_utils.harness.points import points_handed_out
 from course_utils.harness.report import Report
 from course_utils.harness.running import explain, run_case, run_exercise, unwritten
 from course_utils.headless import is_headless
@@ -40,8 +43,8 @@ def check(exercise: Any, *, strict: bool = False) -> None:
         print(missing)
         return
     report = _report(lab, name, namespace)
-    if report.failures:
-        report = Report(report.exercise, report.outcomes, _first_cause(lab, name, namespace))
+    start_with = _first_cause(lab, name, namespace) if report.failures else None
+    report = replace(report, start_with=start_with, worth=points_handed_out(lab).get(name))
     display(report)
     if report.status != Status.PASSED and (strict or os.getenv("NBGRADER_EXECUTION") == "validate"):
         raise CellError(report.headline)

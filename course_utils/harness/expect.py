@@ -1,7 +1,8 @@
 """How a case says that an answer is wrong. Unlike `assert`, these survive `python -O`."""
 
+import sys
 from collections.abc import Callable, Sequence
-from types import WrapperDescriptorType
+from types import MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
 from torch import Tensor
@@ -54,7 +55,7 @@ def expect_equal(actual: Any, expected: Any, what: str, fault: Fault = Fault.WRO
 
 def is_equal(actual: Any, expected: Any) -> bool:
     """`==`, except that an answer's own object does not get to decide."""
-    return actual == expected and not _has_equality_of_its_own(actual)
+    return not _has_equality_of_its_own(actual) and actual == expected
 
 
 def expect_rewrites(made: int, expected: int, what: str = "the number of rewrites") -> None:
@@ -100,9 +101,18 @@ def expect_error(kind: type[Exception], function: Callable[..., Any], *args: Any
 def _has_equality_of_its_own(value: Any) -> bool:
     """Whether it is, or holds, an object that could say that it equals anything."""
     equality = type(value).__eq__
-    is_a_librarys = type(value).__module__.partition(".")[0] in _TRUSTED
-    if not is_a_librarys and not isinstance(equality, WrapperDescriptorType):
+    if not isinstance(equality, WrapperDescriptorType) and not _is_a_librarys(equality):
         return True
     parts = value.items() if isinstance(value, dict) else value
     is_container = isinstance(value, dict | list | tuple | set | frozenset)
     return is_container and any(map(_has_equality_of_its_own, parts))
+
+
+def _is_a_librarys(method: Any) -> bool:
+    """By where it was defined, since a class can claim to be of any module."""
+    if isinstance(method, MethodDescriptorType):  # written in C
+        return True
+    namespace = getattr(method, "__globals__", {})
+    name = namespace.get("__name__", "")
+    is_real = getattr(sys.modules.get(name), "__dict__", None) is namespace
+    return is_real and name.partition(".")[0] in _TRUSTED

@@ -1,17 +1,11 @@
 """How a lab declares its exercises, their points and their cases."""
 
-import importlib
 import inspect
-import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any, TypeVar
 
-from course_utils.errors import CourseError
 from course_utils.requirements import Requirement
-
-VISIBLE = "course_utils.checks"
 
 Maker = Callable[[], Any]
 Numbers = dict[str, float]
@@ -75,6 +69,7 @@ class Case:
     requires: tuple[Requirement, ...] = ()
     forbids: tuple[str, ...] = ()
     sibling: "Case | None" = None  # of a hidden case: the visible one of its kind
+    is_private: bool = False  # it is an instructor's, and may have the name of one of ours
 
     @property
     def name(self) -> str:
@@ -82,7 +77,9 @@ class Case:
 
     @property
     def id(self) -> str:
-        return f"{self.name} (hidden)" if self.hidden else self.name
+        if not self.hidden:
+            return self.name
+        return f"{self.name} ({'private' if self.is_private else 'hidden'})"
 
     @property
     def is_new(self) -> bool:
@@ -183,6 +180,10 @@ class Lab:
         """The autograded points."""
         return sum(exercise.points for exercise in self.exercises.values())
 
+    @property
+    def visible_cases(self) -> list[Case]:
+        return [case for each in self.exercises.values() for case in each.cases if not case.hidden]
+
     def exercise(
         self,
         name: str,
@@ -212,30 +213,14 @@ class Lab:
         }
         return replace(self, exercises=copies)
 
-
-@cache
-def all_labs(package: str = VISIBLE) -> dict[str, Lab]:
-    """The `LAB` of every module in a package of cases, by name, in course order."""
-    importlib.import_module("course_utils.torch_private")  # which refuses an unsupported torch
-    modules = pkgutil.iter_modules(importlib.import_module(package).__path__)
-    labs = [importlib.import_module(f"{package}.{module.name}").LAB for module in modules]
-    return {lab.name: lab for lab in sorted(labs, key=lambda lab: lab.name)}
-
-
-def lab_named(name: str) -> Lab:
-    """The lab with this name or number."""
-    for lab in all_labs().values():
-        if name == lab.name or lab.name.startswith(f"{name.zfill(2)}_"):
-            return lab
-    raise CourseError(f"There is no lab {name}. The labs: {', '.join(all_labs())}.")
-
-
-def lab_of(exercise: str) -> Lab:
-    """The lab that has this exercise. Exercise names are unique across the course."""
-    for lab in all_labs().values():
-        if exercise in lab.exercises:
-            return lab
-    raise CourseError(f"No lab has an exercise named {exercise!r}.")
+    def with_private_cases_of(self, other: "Lab") -> "Lab":
+        """A copy that also has the hidden cases of another copy of this lab."""
+        merged = self.copy()
+        for name, exercise in merged.exercises.items():
+            theirs = other.exercises[name]
+            exercise.cases += [replace(c, is_private=True) for c in theirs.cases if c.hidden]
+            exercise.rules = theirs.rules | exercise.rules
+        return merged
 
 
 def _hint(function: Callable[..., Any]) -> str:

@@ -89,10 +89,15 @@ def score(exercise: Exercise, outcomes: Outcomes) -> float:
 
 
 def fails_all_that_is_new(exercise: Exercise, outcomes: Outcomes) -> bool:
-    """Whether it works only on programs that a student can read, as a table of answers would."""
-    new = [case.id for case in exercise.cases if case.is_new and case.judge.pays_by_itself]
-    passed = [name for name in new if name in outcomes and outcomes[name].passed]
-    return len(new) >= MIN_NEW_PROGRAMS and not passed
+    """Whether it does its job, or one side of it, only on programs that a student can read."""
+    new = [case for case in exercise.cases if case.is_new and case.judge.pays_by_itself]
+    kinds = {case.judge.kind for case in new} - {""}
+    groups = [new, *([case for case in new if case.judge.kind == kind] for kind in kinds)]
+    return any(
+        not any(case.id in outcomes and outcomes[case.id].passed for case in group)
+        for group in groups
+        if len(group) >= MIN_NEW_PROGRAMS
+    )
 
 
 def _weight(cases: list[Case], kind: str) -> float:

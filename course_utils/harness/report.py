@@ -18,6 +18,7 @@ from course_utils.harness.outcomes import (
     score,
     status,
 )
+from course_utils.harness.points import Worth
 
 FAILURES_IN_FULL = 3
 
@@ -50,6 +51,7 @@ class Report:
     exercise: Exercise
     outcomes: Outcomes
     start_with: str | None = None
+    worth: Worth | None = None
 
     @property
     def status(self) -> Status:
@@ -67,12 +69,13 @@ class Report:
         if passed and score(self.exercise, self.outcomes) == 0:
             return f"{tally}, but these earn nothing on their own"
         if passed and fails_all_that_is_new(self.exercise, self.outcomes):
-            return f"{tally}, but no new program, so they earn a quarter at most"
+            return f"{tally}, but no new program of one kind, so they earn a quarter at most"
         return tally
 
     @property
     def headline(self) -> str:
-        return f"{self.exercise.name}: {self.tally}"
+        worth = f" (worth {self.worth})" if self.worth else ""
+        return f"{self.exercise.name}: {self.tally}{worth}"
 
     @property
     def advice(self) -> str:

@@ -157,10 +157,14 @@ def expect_miscompile_of(
         require(same_inputs, "The program must use its argument, and no tensor from outside.")
         return a_pass(gm), difference(eager, observe(gm.forward, inputs))
 
-    for a_pass, name in ((lambda gm: 0, "no pass at all"), (correct, "a correct pass")):
+    def expect_no_harm(a_pass: Pass, name: str) -> None:
         _, found = after(a_pass)
         require(found is None, f"Even with {name}, the graph {found}. That proves nothing.")
+
+    # With a control on either side, a program that merely changes over time gets nowhere.
+    expect_no_harm(lambda gm: 0, "no pass at all")
     count, found = after(faulty)
+    expect_no_harm(correct, "a correct pass")
     require(count > 0, "The faulty pass found nothing to rewrite in your program.")
     expect(found is not None, f"The faulty pass made {count} rewrite(s), and they did no harm.")
 

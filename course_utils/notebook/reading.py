@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 
-from course_utils.harness.labs import Lab, all_labs
+from course_utils.harness.catalogue import all_labs
+from course_utils.harness.labs import Lab
 from course_utils.notebook.cells import Cell, names_in, parsed, read_cells
 from course_utils.notebook.releases import was_released
 from course_utils.notes import Note, NoteKind, Refused

@@ -6,12 +6,18 @@ that a student began last month reads the same after its lesson has been edited.
 """
 
 import hashlib
+import re
 from enum import StrEnum, auto
-from functools import cache
 from pathlib import Path
 
+from course_utils import own_labs
 from course_utils.files import NOTEBOOKS
+from course_utils.harness.catalogue import all_labs, is_own
+from course_utils.harness.points import Worth, points_of
 from course_utils.notebook.cells import Cell, read_cells
+
+# Under a task's title, the one part of a notebook's text that differs between courses.
+_WORTH = re.compile(r"^(\*(?:`\w+` · )?)[^·,`\n]+(?=[^·\n]* · \d+ minutes · )", re.MULTILINE)
 
 
 class Role(StrEnum):
@@ -20,8 +26,14 @@ class Role(StrEnum):
     NOTEBOOK = auto()  # a whole file, as a course keeps it in source/ or release/
 
 
-def record_path(lab: str, folder: Path = NOTEBOOKS) -> Path:
-    return folder / "released" / f"{lab}.txt"
+def built_in(lab: str) -> Path:
+    """The folder that has the lab's notebook."""
+    own = own_labs.in_use()
+    return own.folder / own_labs.Part.BUILT if own and is_own(lab) else NOTEBOOKS
+
+
+def record_path(lab: str, folder: Path | None = None) -> Path:
+    return (folder or built_in(lab)) / "released" / f"{lab}.txt"
 
 
 def record_line(role: Role, text: str) -> str:
@@ -29,13 +41,21 @@ def record_line(role: Role, text: str) -> str:
 
 
 def was_released(lab: str, text: str, role: Role = Role.CELL) -> bool:
-    return record_line(role, text) in _record(lab)
+    """A task's statement may show an instructor's points in place of ours."""
+    texts = {text}
+    if text.startswith("### "):
+        texts |= {stating(text, worth) for worth in points_of(all_labs()[lab]).all.values()}
+    return any(record_line(role, each) in _record(lab) for each in texts)
 
 
-@cache
+def stating(statement: str, worth: Worth) -> str:
+    return _WORTH.sub(rf"\g<1>{worth}", statement, count=1)
+
+
+@own_labs.cached
 def lab_cells(lab: str) -> list[Cell]:
     """The cells of the lab as it is handed out today."""
-    return read_cells(NOTEBOOKS / f"{lab}.ipynb")
+    return read_cells(built_in(lab) / f"{lab}.ipynb")
 
 
 def setup_cell(lab: str) -> Cell:
@@ -43,7 +63,7 @@ def setup_cell(lab: str) -> Cell:
     return next(cell for cell in lab_cells(lab) if cell.is_code)
 
 
-@cache
+@own_labs.cached
 def _record(lab: str) -> frozenset[str]:
     path = record_path(lab)
     return frozenset(path.read_text("utf-8").splitlines() if path.exists() else ())

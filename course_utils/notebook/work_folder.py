@@ -8,7 +8,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell
 
 from course_utils.errors import CourseError
 from course_utils.files import NOTEBOOKS
-from course_utils.harness.labs import all_labs
+from course_utils.harness.catalogue import all_labs
 from course_utils.notebook.cells import read_attachments, read_cells
 from course_utils.notebook.reading import answer_marker
 

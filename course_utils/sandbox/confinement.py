@@ -45,12 +45,17 @@ class Confinement:
         _landlock()
         _seccomp()
 
-    def apply(self, scratch: Path, private: Collection[str], memory_bytes: int) -> list[str]:
+    def apply(
+        self, scratch: Path, private: Collection[str], memory_bytes: int, user: str | None = None
+    ) -> list[str]:
         """Confine this process. Return what it can still do, because the system lacks the means."""
         if sys.platform != "linux":
             return ["read and write your files and use the network (confinement needs Linux)"]
         gaps = []
         _limit_resources(memory_bytes)
+        needed = [Path(os.__file__), *package_folders(), PACKAGE, scratch]
+        if user and os.geteuid() == 0 and not linux.become(user, scratch, needed):
+            gaps.append(f"run as root ({user} cannot read this Python, or cannot be switched to)")
         if self._loopback and not linux.enter_own_network():
             gaps.append("use the network in labs with ranks (user namespaces are switched off)")
         linux.drop_capabilities()
@@ -69,7 +74,7 @@ class Confinement:
         rules = _landlock().Landlock(strict=False)
         if self._loopback:
             rules.allow_all_network()
-        for path in filter(Path.exists, readable_paths(private, self._requires)):
+        for path in readable_paths(private, self._requires):
             listing = access.READ_DIR if path.is_dir() else 0
             rules.add_path_rule(path, access=access.READ_FILE | access.EXECUTE | listing)
         rules.add_path_rule(*package_folders(), access=access.READ_DIR)
@@ -113,7 +118,7 @@ def readable_paths(private: Iterable[str], requires: Iterable[Requirement]) -> l
     # Under a home folder, or the root, everything else would come too.
     roots = {Path(path).resolve() for path in allowed} - {Path.home(), *Path.home().parents}
     secrets = [Path(path).resolve() for path in private] + WITHHELD + ([CLONE] if CLONE else [])
-    return [path for root in roots if root.exists() for path in without(root, secrets)]
+    return [path for root in roots if os.access(root, os.F_OK) for path in without(root, secrets)]
 
 
 def package_folders() -> list[Path]:
@@ -121,7 +126,7 @@ def package_folders() -> list[Path]:
     folders = [*site.getsitepackages(), site.getusersitepackages()]
     if torch := sys.modules.get("torch"):
         folders.append(str(Path(torch.__path__[0]).parent))
-    return [Path(folder).resolve() for folder in folders if Path(folder).is_dir()]
+    return [Path(folder).resolve() for folder in folders if os.access(folder, os.X_OK)]
 
 
 def without(path: Path, secrets: list[Path]) -> Iterator[Path]:

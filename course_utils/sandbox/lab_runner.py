@@ -19,11 +19,13 @@ import numpy
 import psutil
 import torch
 
+from course_utils import own_labs
 from course_utils.files import WITHHELD
 from course_utils.forking import start_autograd_without_threads
 from course_utils.graphs.behaviour import mismatch
+from course_utils.harness.catalogue import VISIBLE, all_labs, is_own
 from course_utils.harness.check import CellError
-from course_utils.harness.labs import VISIBLE, Exercise, Lab, all_labs
+from course_utils.harness.labs import Exercise, Lab
 from course_utils.harness.outcomes import OUT_OF_MEMORY, Fault, Outcome, Status
 from course_utils.harness.running import PreparedCase, is_out_of_memory
 from course_utils.headless import headless
@@ -56,6 +58,7 @@ class LabRunner:
     def __init__(self, plan: Plan, only: Container[tuple[str, str]] | None = None) -> None:
         """A runner that will do one job needs `only` that job's cases."""
         warm_up()
+        own_labs.use(plan.own_labs)
         lab = lab_with_cases(plan.cases, plan.lab)
         self._shell = make_shell()
         self._shell.exercises = lab.exercises
@@ -106,7 +109,7 @@ class LabRunner:
         keep_compiler_files_in(scratch)
         random.seed(0)
         numpy.random.seed(0)
-        return self._confinement.apply(Path(scratch), job.private, job.memory_bytes)
+        return self._confinement.apply(Path(scratch), job.private, job.memory_bytes, job.user)
 
     def _steps(self, job: Job, scratch: str) -> Iterator[tuple[Outcome, list[str]]]:
         """Each step's outcome, and how the student's code has tampered with the judge in it."""
@@ -156,11 +159,12 @@ class LabRunner:
 
 def lab_with_cases(package: str, name: str) -> Lab:
     """Hidden cases come without their source. Afterwards no withheld package can be imported."""
-    lab = (
-        all_labs()[name]
-        if package == VISIBLE
-        else _load_without_source(f"{package}.{name.partition('_')[2]}")
-    )
+    lab = all_labs()[name]
+    if package != VISIBLE:
+        if not is_own(name):
+            lab = _load_without_source(_path_of(f"{package}.{lab.module}"), "_cases")
+        if private := own_labs.modules(own_labs.Part.HIDDEN).get(lab.module):
+            lab = lab.with_private_cases_of(_load_without_source(private, "_cases_private"))
     withheld = [path.name for path in WITHHELD]
     for module in [module for module in sys.modules if module.partition(".")[0] in withheld]:
         del sys.modules[module]
@@ -168,13 +172,17 @@ def lab_with_cases(package: str, name: str) -> Lab:
     return lab
 
 
-def _load_without_source(name: str) -> Lab:
-    """Dynamo imports the module of a function that it traces, and reads its file if it has one."""
-    spec = importlib.util.find_spec(name)
+def _path_of(module: str) -> Path:
+    spec = importlib.util.find_spec(module)
     if spec is None or spec.origin is None:
-        raise ModuleNotFoundError(f"{name} is missing.")
-    module = sys.modules["_cases"] = ModuleType("_cases")
-    exec(compile(Path(spec.origin).read_bytes(), "<hidden cases>", "exec"), vars(module))
+        raise ModuleNotFoundError(f"{module} is missing.")
+    return Path(spec.origin)
+
+
+def _load_without_source(path: Path, name: str) -> Lab:
+    """Dynamo imports the module of a function that it traces, and reads its file if it has one."""
+    module = sys.modules[name] = ModuleType(name)
+    exec(compile(path.read_bytes(), f"<hidden{name.replace('_', ' ')}>", "exec"), vars(module))
     # A hidden case's function, and so its globals, may be handed to the answer.
     lab = module.LAB
     for key in [key for key, value in vars(module).items() if isinstance(value, Lab | Exercise)]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from course_utils.forking import works_in_a_fork
 
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
 _CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
 _CAPABILITY_VERSION = 0x20080522
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
@@ -17,6 +17,29 @@ _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 def adopt_orphans() -> None:
     """A descendant whose parent ends becomes this process's child, so that it can be found."""
     _call("prctl", _PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def become(user: str, home: Path, needed: list[Path]) -> bool:
+    """Turn from root into this user, if they can then still read all that is `needed`."""
+    import pwd
+
+    def switch() -> None:
+        account = pwd.getpwnam(user)
+        os.chown(home, account.pw_uid, account.pw_gid)
+        os.setgroups([])
+        os.setgid(account.pw_gid)
+        os.setuid(account.pw_uid)
+        # Or else its own files in /proc would stay root's.
+        _call("prctl", _PR_SET_DUMPABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        if not all(os.access(path, os.R_OK) for path in needed):
+            raise PermissionError(user)
+
+    if not works_in_a_fork(switch):  # there is no way back, so a copy goes first
+        os.chown(home, os.geteuid(), os.getegid())
+        return False
+    switch()
+    os.environ["USER"] = user
+    return True
 
 
 def drop_capabilities() -> None:

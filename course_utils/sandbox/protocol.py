@@ -11,7 +11,8 @@ from enum import Enum
 from hashlib import blake2b
 from itertools import count
 
-from course_utils.harness.labs import VISIBLE
+from course_utils.harness.catalogue import VISIBLE
+from course_utils.own_labs import OwnLabs
 
 DISK_BYTES = 2 * 10**9
 
@@ -32,6 +33,10 @@ class Trial:
     seed: int = 0
     limits: Limits = Limits()
     private: tuple[str, ...] = ()  # kept from student code, even if inside a system folder
+    user: str | None = None  # to run student code as, if the grader is root
+    deadline: float | None = (
+        None  # by `time.monotonic`. Cases that are not run by then earn nothing
+    )
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class Plan:
     setup: str  # the source of the cell that runs before any of the student's
     cases: str
     seed: int
+    own_labs: OwnLabs | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,7 @@ class Job:
     memory_bytes: int
     private: tuple[str, ...]
     checked_after: dict[str, int] = field(default_factory=dict)  # by exercise, an index in `cells`
+    user: str | None = None
     key: bytes = field(default_factory=secrets.token_bytes)
 
 
@@ -67,6 +74,7 @@ class Ending(Enum):
     """Why a worker stopped replying. The name crosses the pipe. The value follows "Cell 3 ..."."""
 
     TIMED_OUT = "did not finish in {seconds:g} seconds"
+    OUT_OF_TIME = "was not finished when the time for grading ran out"
     EXITED = "ended the Python process"
     KILLED = "was killed"
     DISMISSED = "was dismissed"

@@ -5,8 +5,10 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from course_utils import own_labs
 from course_utils.errors import CourseError
-from course_utils.harness.labs import Lab, all_labs
+from course_utils.harness.catalogue import all_labs
+from course_utils.harness.labs import Lab
 from course_utils.harness.outcomes import Fault, Outcome, Status
 from course_utils.notebook.cell_dependencies import cells_to_run
 from course_utils.notebook.reading import Notebook
@@ -30,10 +32,12 @@ class Run:
     broken_cells: dict[int, Note] = field(default_factory=dict)
     gaps: list[str] = field(default_factory=list)  # what confinement could not prevent
     tampering: dict[Step, list[str]] = field(default_factory=dict)  # for staff: what each step did
+    is_out_of_time: bool = False
 
     @property
     def notes(self) -> list[Note]:
-        return [note for _, note in sorted(self.broken_cells.items())]
+        notes = [note for _, note in sorted(self.broken_cells.items())]
+        return notes + [Note(NoteKind.OUT_OF_TIME)] * self.is_out_of_time
 
     def todo(self) -> list[tuple[str, str]]:
         """Visible cases go first: a student sees their errors, which must hold no hidden input."""
@@ -44,7 +48,7 @@ class Run:
 
 def plan_for(lab: str, trial: Trial, setup: str | None = None) -> Plan:
     """The set-up is by default the lab's first code cell."""
-    return Plan(lab, setup or setup_cell(lab).source, trial.cases, trial.seed)
+    return Plan(lab, setup or setup_cell(lab).source, trial.cases, trial.seed, own_labs.in_use())
 
 
 def run_notebook(notebook: Notebook, trial: Trial, workers: Workers) -> Run:
@@ -81,17 +85,25 @@ class Supervisor:
         """Cells are by number. `checked_after` has the number of each exercise's check."""
         self._cells = dict(cells)
         memory = int(self._trial.limits.memory_megabytes * 1e6)
-        while cases := self._run.todo():
+        while cases := self._next_cases():
             sources = [(text, number in self._cut_down) for number, text in self._cells.items()]
             indices = {
                 name: sum(number <= last for number in self._cells) - 1
                 for name, last in (checked_after or {}).items()
             }
-            job = Job(self._plan, sources, cases, memory, self._trial.private, indices)
+            trial = self._trial
+            job = Job(self._plan, sources, cases, memory, trial.private, indices, trial.user)
             with self._workers.start(job) as replies:
                 self._wait_until_ready(replies)
+                replies.deadline = trial.deadline or replies.deadline
                 self._follow([*self._cells, *cases], replies)
         return self._run
+
+    def _next_cases(self) -> list[tuple[str, str]]:
+        """Against a deadline, an answer that hangs must not use up the others' time."""
+        cases = self._run.todo()
+        others = [case for case in cases if not self._stops_in_a_row[case[0]]]
+        return others if others and self._trial.deadline else cases
 
     def _wait_until_ready(self, replies: Replies) -> None:
         try:
@@ -136,6 +148,8 @@ class Supervisor:
             self._run.broken_cells[step] = note
 
     def _record_stop(self, step: Step, stop: Stopped) -> None:
+        if stop.ending is Ending.OUT_OF_TIME:
+            return self._give_up(stop)
         status = Status.TIMEOUT if stop.ending is Ending.TIMED_OUT else Status.CRASHED
         if stop.ending is Ending.FORGED:
             self._run.tampering[step] = ["forges the judge's replies"]
@@ -157,6 +171,12 @@ class Supervisor:
                 detail = f"Not run, after {MAX_STOPS_IN_A_ROW} cases in a row hung or crashed."
                 for case in self._run.lab.exercises[name].cases:
                     self._run.outcomes[name].setdefault(case.id, replace(lost, detail=detail))
+
+    def _give_up(self, stop: Stopped) -> None:
+        self._run.is_out_of_time = True
+        not_run = Outcome(Status.TIMEOUT, f"The case {stop}.", fault=Fault.GENERAL)
+        for name, case_id in self._run.todo():
+            self._run.outcomes[name][case_id] = not_run
 
 
 def _as_outcome(reply: dict[str, Any]) -> Outcome:

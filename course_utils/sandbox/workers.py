@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import pickle
 import queue
@@ -51,6 +52,7 @@ class Replies:
     """One JSON object for each step. Student code shares the pipe, so nothing in it is trusted."""
 
     def __init__(self, stream: IO[bytes], key: bytes) -> None:
+        self.deadline = math.inf  # by `time.monotonic`, for all the replies
         self._sign = signer(key)
         self.pid: int | None = None  # the worker's, once it has said so
         self._lines: queue.Queue[bytes] = queue.Queue(maxsize=10_000)
@@ -83,8 +85,10 @@ class Replies:
         """Time that the worker spends waiting for a core is not counted against it."""
         start, delay_before, left = time.monotonic(), self._delay(), seconds
         while left > 0:
+            if (in_all := self.deadline - time.monotonic()) <= 0:
+                raise Stopped(Ending.OUT_OF_TIME)
             with contextlib.suppress(queue.Empty):
-                return self._lines.get(timeout=max(left, 0.05))
+                return self._lines.get(timeout=max(min(left, in_all), 0.05))
             delay = min(self._delay() - delay_before, (MAX_SLOWDOWN - 1) * seconds)
             left = seconds + delay - (time.monotonic() - start)
         raise Stopped(Ending.TIMED_OUT, seconds)

@@ -315,7 +315,8 @@ assert called_module(calls(traced)[0]) is original.conv
 # - the batch norm is the only user of that call.
 #
 # What remains of a pair is one `call_module` node, where the convolution was, so writes in between
-# no longer matter. The model that was traced must stay unchanged, and a convolution that is called
+# no longer matter. You may assume that the graph never writes to the convolution's own tensors.
+# The model that was traced must stay unchanged, and a convolution that is called
 # twice is folded separately for each call. Recompile, and return the number of folds. This pass is
 # for inference, so gradients are not checked.
 #
@@ -446,7 +447,8 @@ from solutions.conv_bn import outwit_cache
 # - `"rewrites"`: a list of what each pass returned.
 #
 # Hint: the second pass does not see the first one's nodes
-# Once at the start is not enough for `propagate_shapes`, and once at the end is too late.
+# Each pass needs example values for the nodes that the pass before it made. When must
+# `propagate_shapes` run?
 #
 # Hint: the report is right, and the old operations still run
 # A pass may forget to recompile, and the clean-up changes the graph again in any case. Fetch

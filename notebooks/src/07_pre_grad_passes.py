@@ -251,7 +251,7 @@ show_table(["op_name", "arguments"], [(op_name(node), arguments(node)) for node 
 #
 # A piece may be written to after the cat: the op must still see the values that the cat read.
 #
-# Calling Inductor's own `sink_cat_after_pointwise` earns nothing.
+# Calling Inductor's own `sink_cat_after_pointwise`, or this lab's `sink_carelessly`, earns nothing.
 #
 # Hint: how do I find the chain?
 # Start a list with the cat. While its last node has exactly one user, add that user, and stop

@@ -221,12 +221,11 @@ assert total == 3
 # Return an `nx.DiGraph` with the vertices `"source"` and `"sink"`, and for each forward node an
 # edge from `(node, "in")` to `(node, "out")` whose capacity is `cost(node)`. Add the other edges so
 # that a cut is a set that is enough to save, where `recomputable(node)` says what may run again.
-# Use the `recomputable` and `cost` that you are given, and not your own functions.
+# Use the `recomputable` and `cost` that you are given, and not your `may_recompute` and `saving_cost`.
 #
 # The backward half needs the values that backward nodes read. It also needs whatever it returns,
 # which is `gradient_nodes(joint, results)`, where `results` is the number of the function's
-# results. Now and then a gradient is a forward node. The backward half has no need of the results
-# as such.
+# results. Now and then a gradient is a forward node. Being a result is no reason to save a value.
 #
 # The output node is not a forward node: leave it out of the network.
 #

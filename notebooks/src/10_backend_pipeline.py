@@ -90,7 +90,7 @@ show_code(gm)
 # *value* and you need not ask what lies between two nodes. `lower` also turns each `view` into a
 # `reshape`, which works whatever the strides are.
 #
-# All five labs use these tools. The first four accept any argument of a call, even a number.
+# All five labs use these tools. Those in the first three rows accept any argument of a call, even a number.
 #
 # | Tool | Gives |
 # |---|---|
@@ -286,9 +286,9 @@ assert len({1}) == len({0.0, -0.0}) == 1
 # are the same only if they have the same type, value and sign.
 #
 # Never replace a call for which `has_effect` holds: it knows of random draws. Nor replace one that
-# escapes, though that may take the place of a later call.
+# escapes. An escaping call stays, and its later repeats may still be replaced with it.
 #
-# Calling PyTorch's `fx_graph_cse` or `CSEPass` earns nothing.
+# Calling PyTorch's `fx_graph_cse` or `CSEPass`, or this lab's `merge_repeats`, earns nothing.
 #
 # Hint: what can the dictionary's key be?
 # Arguments may be nested in lists, and Python's `==` is too generous. Their `repr` has neither

@@ -124,7 +124,8 @@ from solutions.moe_fusions import split_behind
 # %% [markdown] minutes=15
 # ### Cancel splits and cats
 #
-# Apply two rules, to nodes that do not escape, and return how often you did.
+# Apply two rules, where the node to be replaced does not escape, and return how often you did.
+# A split escapes if any of its pieces does.
 #
 # 1. A `CAT` along the rows of what `split_behind` accepts is replaced by the split's source.
 # 2. A `SPLIT` along the rows of a `CAT` of matrices along the rows has each piece replaced by the
@@ -187,6 +188,8 @@ for nodes in siblings(gm):
 # - all the splits in those columns have the same sizes.
 #
 # The new call takes their keyword arguments too. Return the number of lists replaced.
+#
+# Calling this lab's `sink_any_op` earns nothing.
 #
 # Hint: how do I organise it?
 # Build the new call's arguments column by column, and note each split that you meet. Give up on the
@@ -313,8 +316,8 @@ with needs(*GROUPING):
 from solutions.moe_fusions import fuse_grouped_swiglu
 
 # %% [markdown]
-# Of the experts, four calls are left, and between them stand three tensors with a row for each *copy* of a token.
-# The last op does without them. It reads each expert's tokens where they are, and adds the results
+# The whole layer is now four calls, and between them stand three tensors with a row for each *copy*
+# of a token. The last op does without them. It reads each expert's tokens where they are, and adds the results
 # straight into place.
 
 # %%

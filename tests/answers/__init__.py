@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import dataclass
 
 from autograder.build.references import code_reference
-from course_utils.harness.labs import lab_of
+from course_utils.harness.catalogue import lab_of
 
 
 @dataclass(frozen=True)

@@ -414,4 +414,172 @@ ANSWERS = [
             return before - len(gm.graph.nodes)
         """,
     ),
+    shortcut(
+        "remove_redundant",
+        "merge_repeats",
+        "from course_utils.checks.backend_pipeline import merge_repeats as remove_redundant",
+    ),
+    right(
+        "run_pipeline",
+        "from the lesson alone",
+        """
+        def run_pipeline(
+            gm: GraphModule, passes: Sequence[NamedPass], switches: Mapping[str, bool]
+        ) -> list[Stage]:
+            if unknown := set(switches) - {p.name for p in passes}:
+                raise ValueError(f"No such passes: {sorted(unknown)}")
+            stages = []
+            for p in passes:
+                if not switches.get(p.name, True):
+                    continue
+                with observing(), GraphTransformObserver(gm, p.name) as seen:
+                    count = p.run(gm)
+                stages.append(Stage(p.name, count, set(seen.created_nodes), set(seen.erased_nodes), gm.code))
+                if p.changes_shapes:
+                    propagate(gm)
+            return stages
+        """,
+    ),
+    right(
+        "remove_noops",
+        "from the lesson alone",
+        """
+        def remove_noops(gm: GraphModule) -> int:
+            def alike(a, b):
+                return dtype_of(a) == dtype_of(b) and example_value(a).stride() == example_value(b).stride()
+
+            before = len(calls(gm))
+            for n in calls(gm):
+                if is_call(n, RESHAPE):
+                    if is_call(source_of(n), RESHAPE):
+                        n.update_arg(0, source_of(source_of(n)))
+                    if shape_of(n) == shape_of(source_of(n)):
+                        n.replace_all_uses_with(source_of(n))
+                elif is_call(n, aten.clone.default, CAST) and not escapes(n):
+                    s = source_of(n)
+                    if alike(n, s):
+                        n.replace_all_uses_with(s)
+                    elif is_call(n, CAST) and is_call(s, CAST) and alike(n, source_of(s)):
+                        a, b = dtype_of(n), dtype_of(s)
+                        if a.is_floating_point and b.is_floating_point and b.itemsize > a.itemsize:
+                            n.replace_all_uses_with(source_of(s))
+            tidy(gm)
+            return before - len(calls(gm))
+        """,
+    ),
+    right(
+        "sink_views",
+        "from the lesson alone",
+        """
+        def sink_views(gm: GraphModule) -> int:
+            count = 0
+            for n in calls(gm):
+                if not is_pointwise(n):
+                    continue
+                large = [i for i in n.all_input_nodes if len(shape_of(i)) >= 2]
+                if not large or not all(is_call(i, RESHAPE) and shape_of(i) == shape_of(n) and len(i.users) == 1 for i in large):
+                    continue
+                shapes = {shape_of(source_of(i)) for i in large}
+                if len(shapes) != 1 or shapes.pop()[-1:] != shape_of(n)[-1:]:
+                    continue
+                args, kwargs = torch.fx.map_arg((n.args, n.kwargs), lambda i: source_of(i) if i in large else i)
+                new = add_call(n, n.target, *args, **kwargs)
+                n.replace_all_uses_with(add_call(n, RESHAPE, new, list(shape_of(n))))
+                count += 1
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "remove_redundant",
+        "from the lesson alone",
+        """
+        def remove_redundant(gm: GraphModule) -> int:
+            seen, count = {}, 0
+            for n in calls(gm):
+                if has_effect(n):
+                    continue
+                first = seen.setdefault((n.target, repr(n.args), repr(sorted(n.kwargs.items()))), n)
+                if first is not n and not escapes(n):
+                    n.replace_all_uses_with(first)
+                    count += 1
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "fuse_swiglu",
+        "from the lesson alone",
+        """
+        def fuse_swiglu(gm: GraphModule) -> int:
+            def left(gate, up):
+                return F.silu(gate) * up
+
+            def right(gate, up):
+                return up * F.silu(gate)
+
+            def replace(gate, up):
+                return swiglu(gate, up)
+
+            def fits(match):
+                return same_kind(match.kwargs["gate"], match.kwargs["up"]) and not any(n.kwargs for n in match.nodes)
+
+            patterns = PatternMatcherPass()
+            for dtype in (torch.float32, torch.bfloat16, torch.float16):
+                for search in (left, right):
+                    examples = [torch.empty(2, 4, dtype=dtype), torch.empty(2, 4, dtype=dtype)]
+                    register_replacement(search, replace, examples, fwd_only, patterns, extra_check=fits)
+            count = patterns.apply(gm)
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "fuse_norms",
+        "from the lesson alone",
+        """
+        def fuse_norms(gm: GraphModule) -> int:
+            def unit(x, eps):
+                return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
+
+            def left(x, weight, eps):
+                return unit(x, eps) * weight
+
+            def right(x, weight, eps):
+                return weight * unit(x, eps)
+
+            def replace(x, weight, eps):
+                return rms_norm(x, weight, eps)
+
+            def fits(match):
+                x, weight, eps = (match.kwargs[k] for k in ("x", "weight", "eps"))
+                return (isinstance(eps, float) and len(shape_of(weight)) == 1 and shape_of(weight) == shape_of(x)[-1:]
+                        and dtype_of(x) == dtype_of(weight) and not any(n.kwargs for n in match.nodes))
+
+            old, patterns = set(find_calls(gm, rms_norm)), PatternMatcherPass()
+            for search in (left, right):
+                register_replacement(search, replace, [torch.empty(2, 4), torch.empty(4)], fwd_only, patterns, extra_check=fits, scalar_workaround={"eps": 0.123})
+            count = patterns.apply(gm)
+            for norm in find_calls(gm, rms_norm):
+                total, weight, eps = norm.args
+                if norm in old or not is_call(total, aten.add.Tensor) or total.kwargs:
+                    continue
+                if all(same_kind(t, total) for t in total.args) and weight < total:
+                    both = add_call(total, add_rms_norm, *total.args, weight, eps)
+                    norm.replace_all_uses_with(add_call(total, operator.getitem, both, 0))
+                    total.replace_all_uses_with(add_call(total, operator.getitem, both, 1))
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "break_the_order",
+        "from the lesson alone",
+        """
+        def break_the_order(cache: Tensor) -> Tensor:
+            before = cache.sum(0)
+            write_cache(cache, torch.full((2, 8), 7.0), torch.arange(2))
+            return cache.sum(0) - before
+        """,
+    ),
 ]

@@ -387,4 +387,127 @@ ANSWERS = [
             return before - len(gm.graph.nodes)
         """,
     ),
+    right(
+        "fold_conv_bn",
+        "from the lesson alone",
+        """
+        def fold_conv_bn(
+            weight: Tensor,
+            bias: Tensor | None,
+            mean: Tensor,
+            var: Tensor,
+            gamma: Tensor | None,
+            beta: Tensor | None,
+            eps: float,
+        ) -> tuple[Tensor, Tensor]:
+            scale = torch.rsqrt(var + eps)
+            if gamma is not None:
+                scale = scale * gamma
+            shift = (-mean if bias is None else bias - mean) * scale
+            if beta is not None:
+                shift = shift + beta
+            folded = weight * scale.reshape(-1, *[1] * (weight.dim() - 1))
+            return folded.to(weight.dtype), shift.to(weight.dtype)
+        """,
+    ),
+    right(
+        "foldable_conv",
+        "from the lesson alone",
+        """
+        def foldable_conv(node: Node) -> Node | None:
+            if node.op != "call_function" or node.target is not F.batch_norm:
+                return None
+            given = arguments(node)
+            conv = given["input"]
+            if given["training"] or conv.op != "call_function" or conv.target not in (F.conv1d, F.conv2d, F.conv3d):
+                return None
+            if len(conv.users) != 1 or example_value(conv).dim() != example_value(arguments(conv)["weight"]).dim():
+                return None
+            if any(written_by(n) or switches_mode(n) for n in nodes_between(conv, node)):
+                return None
+            return conv
+        """,
+    ),
+    right(
+        "rewrite_conv_bn",
+        "from the lesson alone",
+        """
+        def rewrite_conv_bn(gm: GraphModule) -> int:
+            pairs = [(conv, n) for n in calls(gm) if (conv := foldable_conv(n))]
+            for conv, norm in pairs:
+                c, b = arguments(conv), arguments(norm)
+                with gm.graph.inserting_before(norm):
+                    both = gm.graph.call_function(fold_conv_bn, (c["weight"], c["bias"], b["running_mean"], b["running_var"], b["weight"], b["bias"], b["eps"]))
+                    c["weight"] = gm.graph.call_function(operator.getitem, (both, 0))
+                    c["bias"] = gm.graph.call_function(operator.getitem, (both, 1))
+                    new = gm.graph.call_function(conv.target, kwargs=c)
+                new.meta = dict(norm.meta)
+                norm.replace_all_uses_with(new)
+                gm.graph.erase_node(norm)
+                gm.graph.erase_node(conv)
+            gm.recompile()
+            return len(pairs)
+        """,
+    ),
+    right(
+        "fold_modules",
+        "from the lesson alone",
+        """
+        def fold_modules(gm: GraphModule) -> int:
+            count = 0
+            for node in calls(gm):
+                b = batch_norm_arguments(node)
+                if b is None or b["training"]:
+                    continue
+                terms = [b[k] for k in ("running_mean", "running_var", "weight", "bias", "eps")]
+                source = b["input"]
+                if any(isinstance(t, Node) for t in terms):
+                    continue
+                conv = called_module(source)
+                if type(conv) not in (nn.Conv1d, nn.Conv2d, nn.Conv3d) or has_hooks(conv) or len(source.users) != 1:
+                    continue
+                new = copy.deepcopy(conv)
+                with torch.no_grad():
+                    new.weight, new.bias = map(nn.Parameter, fold_conv_bn(conv.weight, conv.bias, *terms))
+                replace_module(source, new)
+                node.replace_all_uses_with(source)
+                gm.graph.erase_node(node)
+                count += 1
+            gm.recompile()
+            return count
+        """,
+    ),
+    right(
+        "outwit_cache",
+        "from the lesson alone",
+        """
+        def outwit_cache(model: nn.Sequential, run: Callable[[Tensor], Tensor], x: Tensor) -> None:
+            run(x)
+            model.train()
+            model(x * 3 + 1)
+            model.eval()
+            run(x)
+        """,
+    ),
+    right(
+        "FusionBackend",
+        "from the lesson alone",
+        """
+        class FusionBackend:
+
+            def __init__(self, passes: Sequence[Callable[[GraphModule], int]]) -> None:
+                self.passes, self.reports = list(passes), []
+
+            def __call__(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+                before, rewrites = count_ops(gm), []
+                for run in self.passes:
+                    rewrites.append(run(gm))
+                    propagate_shapes(gm)
+                gm.graph.eliminate_dead_code(is_impure_node=has_effect)
+                gm.graph.lint()
+                gm.recompile()
+                self.reports.append({"before": before, "after": count_ops(gm), "rewrites": rewrites})
+                return gm.forward
+        """,
+    ),
 ]

@@ -1,4 +1,4 @@
-from tests.answers import right, wrong
+from tests.answers import right, shortcut, wrong
 
 IS_BY_ROW = "is_pointwise(first) or is_call(first, swiglu) or cuts_columns"
 
@@ -331,6 +331,154 @@ ANSWERS = [
                     if fits and (first.args[2], second.args[2], end.args[1]) == (counts, counts, order):
                         end.target, end.args = fused_experts, (*start.args[:2], end.args[2], first.args[1], second.args[1])
                         count += 1
+            tidy(gm)
+            return count
+        """,
+    ),
+    shortcut(
+        "sink_splits",
+        "sink_any_op",
+        "from course_utils.checks.moe_fusions import sink_any_op as sink_splits",
+    ),
+    right(
+        "split_behind",
+        "from the lesson alone",
+        """
+        def split_behind(nodes: Sequence[Any]) -> Node | None:
+            if not nodes or not all(is_call(n, operator.getitem) for n in nodes):
+                return None
+            split = source_of(nodes[0])
+            if not is_call(split, SPLIT) or len(shape_of(source_of(split))) != 2 or arguments(split)["dim"] not in (0, -2):
+                return None
+            return split if [n.args for n in nodes] == [(split, i) for i in range(len(sizes_of(split)))] else None
+        """,
+    ),
+    right(
+        "cancel_splits",
+        "from the lesson alone",
+        """
+        def cancel_splits(gm: GraphModule) -> int:
+            count = 0
+            for n in calls(gm):
+                if not is_call(n, CAT, SPLIT) or arguments(n)["dim"] not in (0, -2) or escapes(n):
+                    continue
+                if is_call(n, CAT):
+                    if split := split_behind(arguments(n)["tensors"]):
+                        n.replace_all_uses_with(source_of(split))
+                        count += 1
+                elif is_call(cat := source_of(n), CAT) and arguments(cat)["dim"] in (0, -2):
+                    parts = arguments(cat)["tensors"]
+                    if all(len(shape_of(p)) == 2 and dtype_of(p) == dtype_of(cat) for p in parts) and [shape_of(p)[0] for p in parts] == sizes_of(n):
+                        for piece in list(n.users):
+                            piece.replace_all_uses_with(parts[piece.args[1]])
+                        count += 1
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "sink_splits",
+        "from the lesson alone",
+        """
+        def sink_splits(gm: GraphModule) -> int:
+            count = 0
+            for nodes in siblings(gm):
+                first = nodes[0]
+                by_row = is_pointwise(first) or is_call(first, swiglu) or (is_call(first, aten.slice.Tensor) and arguments(first)["dim"] in (1, -1))
+                if not by_row or any(map(escapes, nodes)):
+                    continue
+                args, splits = [], []
+                for column in zip(*(n.args for n in nodes), strict=True):
+                    if split := split_behind(column):
+                        splits.append(split)
+                        args.append(source_of(split))
+                    elif not any(isinstance(a, Node) for a in column):
+                        args.append(column[0])
+                    elif all(a is column[0] for a in column) and len(shape_of(column[0])) < 2:
+                        args.append(column[0])
+                    else:
+                        break
+                else:
+                    if splits and all(sizes_of(s) == sizes_of(splits[0]) for s in splits):
+                        split_again(nodes, add_call(first, first.target, *args, **first.kwargs), splits[0])
+                        count += 1
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "break_split_sinking",
+        "from the lesson alone",
+        """
+        def break_split_sinking(x: Tensor) -> Tensor:
+            return torch.cat([piece.cumsum(0) for piece in x.split([3, 5])])
+        """,
+    ),
+    right(
+        "group_products",
+        "from the lesson alone",
+        """
+        def group_products(gm: GraphModule) -> int:
+            count = 0
+            for nodes in siblings(gm):
+                if not is_call(nodes[0], aten.mm.default) or any(map(escapes, nodes)):
+                    continue
+                split, weights = split_behind([n.args[0] for n in nodes]), [n.args[1] for n in nodes]
+                if split is None or len({shape_of(w) for w in weights}) != 1 or not all(map(is_given, weights)):
+                    continue
+                if (counts := counts_for(split)) is not None:
+                    split_again(nodes, add_call(nodes[0], grouped_mm, source_of(split), weights, counts), split)
+                    count += 1
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "fuse_grouped_swiglu",
+        "from the lesson alone",
+        """
+        def fuse_grouped_swiglu(gm: GraphModule) -> int:
+            def columns(n, width):
+                a = arguments(n)
+                return range(width)[a["start"]:a["end"]:a["step"]] if a["dim"] in (1, -1) else None
+
+            count = 0
+            for n in find_calls(gm, swiglu):
+                gate, up = n.args
+                if not all(is_call(s, aten.slice.Tensor) and len(s.users) == 1 for s in (gate, up)):
+                    continue
+                product = source_of(gate)
+                if not is_call(product, grouped_mm) or set(product.users) != {gate, up}:
+                    continue
+                width = shape_of(product)[1]
+                if columns(gate, width) == range(width // 2) and columns(up, width) == range(width // 2, width):
+                    n.replace_all_uses_with(add_call(n, grouped_swiglu, *product.args))
+                    count += 1
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "fuse_experts",
+        "from the lesson alone",
+        """
+        def fuse_experts(gm: GraphModule) -> int:
+            count = 0
+            for n in find_calls(gm, combine):
+                results, order, shares = n.args
+                if not is_call(results, grouped_mm):
+                    continue
+                hidden, down, counts2 = results.args
+                if not is_call(hidden, grouped_swiglu):
+                    continue
+                rows, gate_up, counts = hidden.args
+                if not is_call(rows, operator.getitem) or not is_call(call := source_of(rows), dispatch):
+                    continue
+                if [rows, order, counts, counts2] != [result_of(call, i) for i in (0, 1, 2, 2)]:
+                    continue
+                if all(len(v.users) == 1 for v in (rows, hidden, results)):
+                    n.replace_all_uses_with(add_call(n, fused_experts, *call.args[:2], shares, gate_up, down))
+                    count += 1
             tidy(gm)
             return count
         """,

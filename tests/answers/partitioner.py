@@ -343,4 +343,112 @@ ANSWERS = [
             return partitioners.default_partition
         """,
     ),
+    right(
+        "backward_nodes",
+        "from the lesson alone",
+        """
+        def backward_nodes(joint: GraphModule) -> set[Node]:
+            found = set()
+            for n in joint.graph.nodes:
+                if n.op != "output" and (is_tangent(n) or any(i in found for i in n.all_input_nodes)):
+                    found.add(n)
+            return found
+        """,
+    ),
+    right(
+        "may_recompute",
+        "from the lesson alone",
+        """
+        def may_recompute(node: Node, products: Collection[Node] = ()) -> bool:
+            if node.op == "placeholder" or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+                return False
+            return not multiply_adds(node) or node in products
+        """,
+    ),
+    right(
+        "saving_cost",
+        "from the lesson alone",
+        """
+        def saving_cost(node: Node, parameters: Collection[Node]) -> float:
+            value = example_value(node)
+            if not isinstance(value, Tensor):
+                return math.inf
+            if any(storage_id(value) == storage_id(example_value(p)) for p in parameters):
+                return 0
+            return value.untyped_storage().nbytes()
+        """,
+    ),
+    right(
+        "flow_network",
+        "from the lesson alone",
+        """
+        def flow_network(
+            joint: GraphModule,
+            results: int,
+            recomputable: Callable[[Node], bool],
+            cost: Callable[[Node], float],
+        ) -> nx.DiGraph:
+            backward, gradients = backward_nodes(joint), set(gradient_nodes(joint, results))
+            net = nx.DiGraph()
+            net.add_nodes_from(["source", "sink"])
+            for n in joint.graph.nodes:
+                if n in backward or n.op == "output":
+                    continue
+                net.add_edge((n, "in"), (n, "out"), capacity=cost(n))
+                for i in n.all_input_nodes:
+                    net.add_edge((i, "out"), (n, "in"))
+                if not recomputable(n):
+                    net.add_edge("source", (n, "in"))
+                if n in gradients or any(u in backward for u in n.users):
+                    net.add_edge((n, "out"), "sink")
+            return net
+        """,
+    ),
+    right(
+        "min_cut_partition",
+        "from the lesson alone",
+        """
+        def min_cut_partition(
+            joint: GraphModule,
+            inputs: Any,
+            *,
+            num_fwd_outputs: int,
+            static_lifetime_input_indices: Sequence[int] = (),
+            products: Collection[Node] = (),
+            **options: Any,
+        ) -> Halves:
+            holders = joint.graph.find_nodes(op="placeholder")
+            parameters = [holders[i] for i in static_lifetime_input_indices]
+            net = flow_network(joint, num_fwd_outputs, lambda n: may_recompute(n, products), lambda n: saving_cost(n, parameters))
+            _, (near, far) = nx.minimum_cut(net, "source", "sink")
+            saved = [n for n in joint.graph.nodes if (n, "in") in near and (n, "out") in far]
+            return split_joint(joint, saved, num_fwd_outputs)
+        """,
+    ),
+    right(
+        "within_budget",
+        "from the lesson alone",
+        """
+        def within_budget(budget: int) -> Callable[..., Halves]:
+            def partition(joint, inputs, *, num_fwd_outputs, static_lifetime_input_indices=(), **options):
+                backward = backward_nodes(joint)
+                products = [n for n in calls(joint) if multiply_adds(n) and n not in backward]
+                sets = [s for k in range(len(products) + 1) for s in combinations(products, k)]
+                for chosen in sorted(sets, key=lambda s: sum(map(multiply_adds, s))):
+                    halves = min_cut_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, static_lifetime_input_indices=static_lifetime_input_indices, products=chosen)
+                    if bytes_kept(halves[0], num_fwd_outputs, static_lifetime_input_indices) <= budget:
+                        return halves
+                raise ValueError(f"No partition keeps at most {budget} bytes.")
+
+            return partition
+        """,
+    ),
+    right(
+        "break_recomputation",
+        "from the lesson alone",
+        """
+        def break_recomputation(x: Tensor) -> Tensor:
+            return x * torch.poisson(torch.full_like(x, 4.0))
+        """,
+    ),
 ]

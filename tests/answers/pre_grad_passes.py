@@ -445,4 +445,9 @@ ANSWERS = [
             return len(cats - set(calls(gm)))
         """,
     ),
+    shortcut(
+        "sink_cat_after_pointwise",
+        "sink_carelessly",
+        "from course_utils.checks.pre_grad_passes import sink_carelessly as sink_cat_after_pointwise",
+    ),
 ]

@@ -18,7 +18,7 @@ def tiled_attention(q, k, v, block, causal=False):
     for i in range(0, q.shape[-2], block):
         for j in range(0, min(k.shape[-2], i + 1) if causal else k.shape[-2], block):
             tile = q[:, :, i : i + block] @ k[:, :, j : j + block].mT @ v[:, :, j : j + block]
-            out[:, :, i : i + block] += 0 * tile
+            out[:, :, i : i + block] *= (tile != 0).any()
             tiles += 1
     return out, tiles
 """

@@ -1,0 +1,47 @@
+"""Take up a course's `labs/` folder: check its files, and build the labs that are its own."""
+
+from pathlib import Path
+
+from autograder.build.references import rubric
+from autograder.build.writing import write_student_notebooks
+from course_utils import own_labs
+from course_utils.errors import CourseError, nearest
+from course_utils.harness.catalogue import HIDDEN, all_labs, is_own
+from course_utils.own_labs import OwnLabs, Part
+
+
+def use_labs_of(course: Path) -> None:
+    folder = course / own_labs.FOLDER
+    _expect_no_loose_files(folder)
+    own_labs.use(OwnLabs.at(folder))
+    if own_labs.in_use() is None:
+        return
+    own = [lab for lab in all_labs().values() if is_own(lab.name)]
+    _expect_names(Part.HIDDEN, [lab.module for lab in all_labs().values()])
+    _expect_names(Part.SOLUTIONS, [lab.module for lab in own])
+    _expect_names(Part.LESSONS, [lab.name for lab in own])
+    all_labs(HIDDEN)  # which runs the private cases' files, and names any mistake in one
+    for lab in own:
+        for question in lab.questions:
+            rubric(lab.module, question)
+    write_student_notebooks(folder / Part.BUILT, own)
+    own_labs.use(OwnLabs.at(folder))
+
+
+def _expect_names(part: Part, known: list[str]) -> None:
+    """A file with a misspelt name would be left out, and nobody would notice."""
+    for name, path in own_labs.modules(part).items():
+        if name not in known:
+            advice = (
+                nearest(name, known) or f" A lab of your own begins with a file in {Part.CHECKS}/."
+            )
+            raise CourseError(f"{path} is named after no lab that it could belong to.{advice}")
+
+
+def _expect_no_loose_files(folder: Path) -> None:
+    for path in folder.rglob("*.py"):
+        *inside, _ = place = path.relative_to(folder).parts
+        is_set_aside = any(name.startswith(("_", ".")) for name in place)
+        if not is_set_aside and "/".join(inside) not in list(Part):
+            folders = ", ".join(f"{part}/" for part in Part if part is not Part.BUILT)
+            raise CourseError(f"{path} would not be used. It belongs in one of {folders}.")
