@@ -33,6 +33,13 @@ def test_what_released_notebooks_import_is_still_there():
         assert [n for n in names if not hasattr(importlib.import_module(module), n)] == [], module
 
 
+def test_visible_cases_keep_their_names():
+    """An instructor's private cases are declared like them."""
+    for module, names in INTERFACE["cases"].items():
+        cases = importlib.import_module(f"course_utils.checks.{module}")
+        assert [name for name in names.split() if not hasattr(cases, name)] == [], module
+
+
 def test_an_old_path_gives_the_objects_of_its_new_home():
     for old in MOVED:
         assert [name for name in vars(importlib.import_module(old)) if name[0] != "_"], old
