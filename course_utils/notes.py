@@ -57,9 +57,10 @@ class NoteKind(Enum):
         "attempt {other} ({other_worth})."
     )
     TEAM_HAS_SEVERAL = (
-        "The team's work from {counted} counts. That from {other} would give another mark, "
+        "The team's work from {counted} counts. That from {other} could give another mark, "
         "and is not known to be older."
     )
+    PASSED_OVER = "This notebook does not count. Mark the team's work from {counted}."
     # The course
     TIME_UNKNOWN = "Canvas says that it was late, and not by how much. No penalty was taken."
     SIMILAR = "The answer to {name} is much like {other}."

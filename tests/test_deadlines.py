@@ -5,8 +5,9 @@ from datetime import datetime, timedelta
 import pytest
 
 from course_utils.harness.catalogue import lab_named
+from tests.commands import run
 from tests.courses import column, export, grade, new_course, page, rows
-from tests.downloads import collected, table, zipped
+from tests.downloads import collected, folders, table, zipped
 from tests.hard_submissions import FILE, LAB
 from tests.stub_engine import worth
 
@@ -98,6 +99,38 @@ def test_a_download_with_no_time_gets_no_penalty_until_one_is_given(tmp_path):
     assert (column(course, "total")["b_2"], column(course, "flags")["b_2"]) == ("15.6", "")
     export(course, **POLICY, labs={"02": DUE})
     assert column(course, "total")["b_2"] == "20"
+
+
+def test_a_time_that_is_entered_is_of_one_attempt(tmp_path):
+    course = new_course(tmp_path / "course", **POLICY, labs={"02": DUE})
+    for number, points in ((1, 10), (2, 20)):
+        grade(folders(tmp_path / f"in{number}", a=worth(points)), course)
+    export(course, **POLICY, labs={"02": DUE | {"handed_in": {"a": "2026-01-03 12:00"}}})
+    pick = "compile-grader", "pick", "a", "--course", course.root, "--lab", 2, "--attempt"
+    for attempt, total, days in ((1, "10", ""), ("latest", "15.6", "2")):
+        run(*pick, attempt)
+        assert (column(course, "total")["a"], column(course, "days_late")["a"]) == (total, days)
+    said = grade(folders(tmp_path / "in3", a=worth(5)), course).stderr
+    assert "handed_in was entered for an attempt that does not count" in said
+    assert column(course, "days_late") == {"a": ""}
+
+
+def test_free_days_are_kept_where_they_would_save_nothing(tmp_path):
+    late = {"percent_per_day": 10, "max_percent": 25, "free_days": 2}
+    lab = DUE | {"overrides": {"excused": 20}}
+    course = course_with(tmp_path, {"capped": 9, "excused": 3, "helped": 4}, lab, late=late)
+    header, *students = table(course.root / "term.csv")
+    assert [row[header.index("free_days_used")] for row in students] == ["0", "0", "2"]
+
+
+def test_a_lab_that_is_all_extra_credit_can_be_late(tmp_path):
+    lab = DUE | {"extra_credit": [*LAB.exercises, *LAB.questions]}
+    assert column(course_with(tmp_path, {"a": 2}, lab), "total") == {"a": "17.8"}
+
+
+def test_a_fraction_for_a_percentage_is_pointed_out(tmp_path):
+    course = new_course(tmp_path / "course", late={"percent_per_day": 0.1})
+    assert "costs only 0.1%" in export(course).stderr
 
 
 def test_a_time_with_no_zone_counts_only_once_the_zone_is_given(tmp_path):

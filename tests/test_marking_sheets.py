@@ -147,3 +147,19 @@ def test_another_table_is_refused(course):
         "compile-grader", "read-sheets", course.root / "grades.csv", "--course", course.root
     )
     assert "is not a marking sheet" in line
+
+
+def test_a_renamed_column_is_not_passed_over(course, tmp_path):
+    rows = filled(*sheets(course, "--csv"), anna=(1, "Good."))
+    rows = [["Remarks" if cell == "comment" else cell for cell in row] for row in rows]
+    said = read_back(course, saved(tmp_path / "s.csv", rows), status=2).stderr
+    assert "no column named comment. Is that now 'Remarks'?" in said
+
+
+def test_a_formula_with_no_value_is_no_blank_and_a_lock_file_is_no_sheet(course):
+    (path,) = sheets(course)
+    book = openpyxl.load_workbook(path)
+    book.active.cell(book.active.max_row, MARK + 1, "=1+1")
+    book.save(path)
+    (lock := path.with_name(f"~${path.name}")).write_bytes(b"\x05owner")
+    assert "'=1+1' is not a number" in read_back(course, lock, path, status=2).stderr

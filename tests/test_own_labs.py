@@ -94,6 +94,23 @@ def test_an_own_lab_is_handed_out_solved_and_graded(with_own_lab, tmp_path):
     )
 
 
+def test_an_exercise_with_graded_work_keeps_its_name(with_own_lab, tmp_path):
+    course = with_own_lab
+    save(own_notebook(), tmp_path / "in" / "s" / FILE)
+    grade(tmp_path / "in", course)
+    paths = [
+        path for path in course.root.glob("labs/*/*.py") if "negation_pass" in path.read_text()
+    ]
+    for path in paths:
+        edit(path, "negation_pass", "cancel_pairs")
+    for command in ("verify", "export", "regrade"):
+        line = refusal("compile-grader", command, "--course", course.root)
+        assert "Undo the change to cancel_pairs and negation_pass" in line
+    for path in paths:
+        edit(path, "cancel_pairs", "negation_pass")
+    assert "0 mark(s) changed" in run("compile-grader", "regrade", "--course", course.root).stdout
+
+
 def test_an_own_lab_may_be_edited_after_it_is_handed_out(with_own_lab, tmp_path):
     course = with_own_lab
     save(own_notebook(solved=False), tmp_path / "in" / "s" / FILE)
@@ -106,6 +123,7 @@ def test_an_own_lab_may_be_edited_after_it_is_handed_out(with_own_lab, tmp_path)
     ("file", "old", "new", "failure"),
     [
         ("hidden/negation", "x.exp().neg().neg()", "x.neg()", "inside an expression (private)"),
+        ("hidden/negation", "x.exp()", "F.relu(x)", "in negation.py, line"),
         (f"lessons/{OWN}", "# %%\nwith", "# %%\n1 / 0\nwith", "raised ZeroDivisionError"),
         ("hidden/negation", "a copy of `x`", "other words", "no one sentence has the words"),
         (

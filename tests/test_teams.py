@@ -83,6 +83,34 @@ def test_work_of_two_members_in_no_known_order_asks_for_a_look(course, tmp_path)
     assert column(course, "flags")["a"] == "team_has_several"
 
 
+def test_work_that_differs_only_in_its_written_answer_asks_for_a_look(course, tmp_path):
+    grade(folders(tmp_path / "in", a=worth(20, "One."), b=worth(20, "Another.")), course)
+    assert "team_has_several" in column(course, "flags")["a"]
+    explained = run("compile-grader", "explain", "a", "--course", course.root, "--lab", 2).stdout
+    assert "From b: 20 autograded; does not count" in explained
+
+
+@pytest.mark.parametrize(("answer", "total"), [("The same.", "22"), ("Another.", "20")])
+def test_a_manual_mark_follows_its_answer_into_a_teammate_s_work(course, tmp_path, answer, total):
+    grade(collected(tmp_path / "in", "a", worth(10, "The same."), 1), course)
+    mark_by_hand(course, "a", 2)
+    grade(collected(tmp_path / "in", "b", worth(20, answer), 2), course)
+    assert totals(course) == {"A": total, "B": total}
+    assert "no longer in" not in export(course).stderr
+    with course.gradebook() as gradebook:
+        assert gradebook.find_submission(LAB.name, "b").score == float(total)
+    assert (
+        "This notebook does not count" in course.notebook("autograded", LAB.name, "a").read_text()
+    )
+
+
+def test_a_member_who_is_in_no_upload_is_named(course, tmp_path):
+    (course.root / "roster.csv").write_text("Name,Username,Team\nStudent A,a,7\nStudent B,b,7")
+    files = {f"Student A_1_assignsubmission_file_/{FILE}": worth(20)}
+    said = grade(zipped(tmp_path / "in.zip", files), course).stderr
+    assert "b: The roster has no Moodle id for them" in said and said.count("no Moodle id") == 1
+
+
 def test_a_member_s_extension_is_the_team_s(course, tmp_path):
     grade(collected(tmp_path / "in", "a", worth(20), 3), course)
     due, late = IN_TEAMS | {"due": "2026-01-02 00:00Z"}, {"percent_per_day": 50}

@@ -112,10 +112,11 @@ class Grader:
             return CourseError(missing)
         if missing := shortfall(f"Part of {name}", lab.uses):
             self._warn(f"{missing} That part is not checked, and costs nobody marks.")
+        see_verify = " `compile-grader verify` says more." * bool(own_files(name))
         try:
             run = run_notebook(solved(lab), self.trial, self._workers)
         except CourseError as error:
-            return error
+            return CourseError(f"{error}{see_verify}")
         if run.is_out_of_time:
             return CourseError("The time for grading ran out before the references had been run.")
         if run.tampering:  # then every student would be accused of it too
@@ -126,7 +127,7 @@ class Grader:
                     stopped = outcome.status in STOPPED
                     advice = " Are the limits in course.json too low?" * stopped
                     problem = f"The reference {exercise} does not pass {case!r} on this machine."
-                    return CourseError(problem + advice)
+                    return CourseError(problem + advice + see_verify)
         return run
 
     def _tell_of(self, gaps: list[str]) -> None:

@@ -12,7 +12,7 @@ from autograder.store.course import Course
 from autograder.store.credits import teams_by_lab
 from autograder.store.history import History
 from autograder.store.settings import SETTINGS
-from autograder.store.students import logins_of, team_key
+from autograder.store.students import logins_of, name_words, team_key
 from course_utils.errors import nearest
 
 
@@ -22,11 +22,14 @@ def cautions(
     yield from (f"{e.student}: {e.match.problem}" for e in entries if e.match.problem)
     by_lab = sorted((e for e in entries if e.lab), key=lambda entry: entry.history.lab or "")
     for lab, own in groupby(by_lab, key=lambda entry: entry.history.lab or ""):
-        graded = [entry for entry in own if entry.result.graded]
+        # One for each piece of work, and not for each member of a team.
+        graded = list({e.history.student: e for e in own if e.result.graded}.values())
         yield from _about_times(lab, graded)
         yield from _about_versions(lab, graded)
     yield from _about_names(course, entries, roster)
     yield from _about_teams(course, roster)
+    if (late := course.settings.late) and 0 < late.percent_per_day < 1:
+        yield f"A late day costs only {late.percent_per_day:g}%. For a tenth, write 10."
     unmarked = {(e.history.student, name) for e in entries for name in e.marks.unmarked}
     if unmarked:
         yield f"{len(unmarked)} written answer(s) await marking, and count as 0 in the totals."
@@ -65,6 +68,8 @@ def _about_names(course: Course, entries: list[Entry], roster: Roster) -> Iterat
         for name in dict.fromkeys([*chosen.extensions, *chosen.handed_in, *chosen.overrides]):
             if name.casefold() not in known and team_key(name) not in team_keys:
                 advice = nearest(name, [*sorted(known), *teams.get(lab, ())])
+                if named := [p for p in roster.people if name_words(p.name) == name_words(name)]:
+                    advice = f" Use their login or id: {' or '.join(map(str, named))}."
                 yield f"{SETTINGS} names {name} under {lab}, who is no student so far.{advice}"
         marked = [e.credit for e in entries if e.history.lab == lab and e.result.graded]
         for name in chosen.overrides if marked else ():

@@ -66,14 +66,12 @@ class Entry:
     @property
     def remarks(self) -> list[Note]:
         """What shows only as a flag, and in the report."""
-        return [Note(NoteKind.UNTOUCHED)] * self.is_untouched + list(
-            map(self._note_on, self.similar)
-        )
-
-    def _note_on(self, pair: Pair) -> Note:
-        other = pair.other if pair.student == self.history.student else pair.student
-        whose = f"{other}'s" if other else "the reference"
-        return Note(NoteKind.SIMILAR, name=pair.exercise, other=whose)
+        others = defaultdict(list)
+        for pair in self.similar:
+            other = pair.other if pair.student == self.history.student else pair.student
+            others[pair.exercise].append(f"{other}'s" if other else "the reference")
+        similar = [Note(NoteKind.SIMILAR, name=n, other=" and ".join(o)) for n, o in others.items()]
+        return [Note(NoteKind.UNTOUCHED)] * self.is_untouched + similar
 
     @property
     def lab(self) -> Lab | None:

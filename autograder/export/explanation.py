@@ -43,6 +43,10 @@ def _lines(entry: Entry) -> Iterator[str]:
             score += f" by version {attempt.verdicts.version}"
         yield f"Attempt {attempt.number}: {score}; {standing(history, attempt)}"
         yield f"  {', '.join(file.name for file in attempt.files)} ({provenance(attempt)})"
+    for other in (other.out_of(marks.points) for other in entry.credit.passed_over):
+        assert other.counted
+        score = "no mark" if other.counted.score is None else f"{other.counted.score:g} autograded"
+        yield f"From {other.student}: {score}; does not count ({provenance(other.counted)})"
     yield from _dates(history)
     yield from (f"\n{sentence}" for sentence in adjustments(marks))
     yield from (f"\nNote: {note}" for note in result.notes)

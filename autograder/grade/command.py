@@ -204,9 +204,12 @@ def _line(course: Course, work: Work) -> str:
     if not result.graded:
         return printable("  ".join([*parts, f"not graded: {as_sentences(result.notes)}"]))
     parts.append(f"{result.score:g} of {_points(course, work).max_score:g}")
+    given = work.history.decisions.by_hand
+    by_hand = [name for name in result.exercises if name in given and given[name].score is not None]
     remarks = [
         work.why_kept if work.fate is Fate.KEPT else "",
         "" if work.old_score is None else f"was {work.old_score:g}",
+        f"the manual mark of {by_hand[0]} stands" if by_hand and work.old_score is not None else "",
         f"{len(result.notes)} note(s)" if result.notes else "",
     ]
     return printable("  ".join([*parts, "; ".join(filter(None, remarks))]).rstrip())

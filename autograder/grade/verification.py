@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator
+from pathlib import Path
 
 import typer
 
@@ -15,6 +16,7 @@ from course_utils.errors import CourseError
 from course_utils.harness.catalogue import HIDDEN, all_labs, is_own, lab_named
 from course_utils.harness.labs import Lab
 from course_utils.harness.outcomes import Status
+from course_utils.harness.running import PreparedCase
 from course_utils.notebook.cell_dependencies import cells_to_run
 from course_utils.notes import as_sentences
 from course_utils.sandbox.supervisor import Supervisor, plan_for
@@ -42,7 +44,7 @@ def verify_labs(course: Course, names: list[str], workers: Workers) -> bool:
 def _claims_about(lab: Lab, course: Course, workers: Workers) -> Iterator[Claim]:
     cases = [case for exercise in lab.exercises.values() for case in exercise.cases]
     counts = f"{len(cases)} cases, {sum(case.is_private for case in cases)} of them private"
-    failures = _failures_of_the_reference(lab, course, workers)
+    failures = list(_broken_cases(lab, course)) or _failures_of_the_reference(lab, course, workers)
     yield f"the reference passes all {counts}", failures
     if not failures:  # or else the grader marks nobody
         grader = Grader(course.trial, workers, course.warn)
@@ -50,6 +52,19 @@ def _claims_about(lab: Lab, course: Course, workers: Workers) -> Iterator[Claim]
     bundle = project_files([lab], with_answers=False)
     yield "the bundle holds no answer and no hidden case", list(leaks(lab, bundle))
     yield "each rule that a private case cites is in the lesson", _lost_rules(lab)
+
+
+def _broken_cases(lab: Lab, course: Course) -> Iterator[str]:
+    """The instructor's cases that fail with no answer at all. The sandbox would not say where."""
+    for name, exercise in lab.exercises.items():
+        for case in (case for case in exercise.cases if case.is_private or is_own(lab.name)):
+            try:
+                PreparedCase(case, course.trial.seed)
+            except Exception as error:
+                cause = f"{type(error).__name__}: {error}".splitlines()[0]
+                code = case.function.__code__
+                place = f"{Path(code.co_filename).name}, line {code.co_firstlineno}"
+                yield f"{name}, {case.id}, in {place}, cannot be run: {cause}"
 
 
 def _failures_of_the_reference(lab: Lab, course: Course, workers: Workers) -> list[str]:

@@ -8,6 +8,7 @@ import zipfile
 from collections.abc import Set
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import chardet
 
@@ -65,11 +66,19 @@ def _sheets(data: bytes) -> list[Rows]:
     import openpyxl  # late, since it takes a while to import
 
     try:
-        book = openpyxl.load_workbook(io.BytesIO(data), data_only=True)
+        books = [openpyxl.load_workbook(io.BytesIO(data), data_only=only) for only in (True, False)]
     except (zipfile.BadZipFile, KeyError, OSError, ValueError):
         raise CourseError("it is a spreadsheet's own file, and no .xlsx. Save it as CSV.") from None
-    texts = ([["" if v is None else str(v) for v in row] for row in sheet.values] for sheet in book)
-    return [list(enumerate(rows, 1)) for rows in texts]
+    return [_rows_of(*both) for both in zip(*books, strict=True)]
+
+
+def _rows_of(values: Any, formulas: Any) -> Rows:
+    """A formula that was never worked out stays as its text, and is not taken for a blank."""
+    for cell in (cell for row in values.iter_rows() for cell in row):
+        # One whose result is the empty text has a type of its own.
+        if cell.value is None and cell.data_type == "n" and formulas[cell.coordinate].value:
+            cell.value = formulas[cell.coordinate].value
+    return list(enumerate((["" if v is None else str(v) for v in row] for row in values.values), 1))
 
 
 def _text(data: bytes) -> str:

@@ -7,19 +7,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from autograder.intake.tables import read_table
-from autograder.marking.sheets import FOLDER, key_of
+from autograder.intake.tables import plain_title, read_table
+from autograder.marking.sheets import COLUMNS, FOLDER, key_of
 from autograder.results import scaled
 from autograder.store.course import Course
+from autograder.store.credits import counting_instead, credits_of
 from autograder.store.gradebook import read_submitted, resolve, write_by_hand
 from autograder.store.history import ByHand, History
 from autograder.store.marks import earned_by
+from autograder.store.students import course_roster
 from autograder.store.sync import synchronise
 from course_utils.errors import CourseError
 from course_utils.files import write_atomically
 from course_utils.harness.catalogue import all_labs
 
 _NEEDED = {"key", "mark"}
+_LOCK_FILES = ("~$", ".~lock.")  # what Excel and LibreOffice put beside a sheet that is open
 
 Place = tuple[str, str, str]  # a student, a lab and a question
 
@@ -57,13 +60,14 @@ class Outcome:
 
 def take_in_sheets(course: Course, paths: list[Path], replace_marks: bool) -> Outcome:
     """The course keeps a copy of each sheet, so even a mark that is not entered is not lost."""
+    paths = [path for path in paths if not path.name.startswith(_LOCK_FILES)]
     lines = [line for path in paths for line in _lines_of(path)]
     outcome, by_place = Outcome(), defaultdict(list)
     with course.writing:
         for path in paths:
             digest = hashlib.sha256(path.read_bytes()).hexdigest()[:8]
             write_atomically(course.root / FOLDER / "returned" / f"{digest}-{path.name}", path)
-        answers = dict(_answers(synchronise(course)))
+        answers = dict(_answers(course, synchronise(course)))
         for line in lines:
             try:
                 answer = _answer_of(line, answers)
@@ -99,6 +103,10 @@ def _lines_of(path: Path) -> Iterator[Line]:
         raise CourseError(f"{path}: {problem}") from None
     if missing := _NEEDED - set(table.header):
         raise CourseError(f"{path} is not a marking sheet: it has no column named {min(missing)}.")
+    ours = {plain_title(title): title for title in COLUMNS}
+    theirs = [title for title in table.titles if plain_title(title) not in (*ours, "")]
+    if theirs and (lost := [ours[c] for c in ("outof", "comment") if c not in table.header]):
+        raise CourseError(f"{path} has no column named {lost[0]}. Is that now {theirs[0]!r}?")
     for number, row in table.rows:
         cells = defaultdict(str, zip(table.header, map(str.strip, row), strict=False))
         where = f"{path.name}, row {number}"
@@ -110,12 +118,14 @@ def _lines_of(path: Path) -> Iterator[Line]:
             )
 
 
-def _answers(histories: list[History]) -> Iterator[tuple[str, Answer]]:
+def _answers(course: Course, histories: list[History]) -> Iterator[tuple[str, Answer]]:
     """By key: the answers of every attempt, since a sheet may be older than the latest."""
+    instead = counting_instead(credits_of(histories, course_roster(course.root), course.settings))
     for history in histories:
+        marked = instead.get((history.student, history.lab), history)
         for attempt in history.received:
             for question, text in attempt.verdicts.written.items() if attempt.verdicts else ():
-                yield key_of(history, attempt, question), Answer(history, question, text)
+                yield key_of(history, attempt, question), Answer(marked, question, text)
 
 
 def _answer_of(line: Line, answers: dict[str, Answer]) -> Answer:
@@ -159,7 +169,7 @@ def _agreed(given: list[tuple[Line, float | None]], old: ByHand, is_free: bool) 
     """The one mark that the lines and the gradebook agree on, with all their comments."""
     marked = {score: line for line, score in given if score is not None}
     if len(marked) > 1:
-        each = "; ".join(f"{line.where} gives {score:g}" for score, line in marked.items())
+        each = "; ".join(f"{line.where} gives {line.mark}" for line in marked.values())
         raise CourseError(f"One answer has different marks: {each}. Neither is entered.")
     score = next(iter(marked), old.score)
     if old.score not in (None, score) and not is_free:

@@ -26,7 +26,7 @@ from sqlalchemy import make_url
 from sqlalchemy.exc import SQLAlchemyError
 from traitlets.config import Config, PyFileConfigLoader
 
-from autograder.build.forms import as_text, source_notebook
+from autograder.build.forms import as_text, check_cell_id, source_notebook
 from autograder.build.record import expect_recorded, is_recorded
 from autograder.build.reweighting import with_points
 from autograder.intake.archives import unused
@@ -41,7 +41,7 @@ from autograder.store.students import ROSTER
 from course_utils.commands.app import warn
 from course_utils.errors import CourseError
 from course_utils.files import write_atomically
-from course_utils.harness.catalogue import all_labs
+from course_utils.harness.catalogue import all_labs, is_own
 from course_utils.harness.labs import Lab
 from course_utils.harness.points import points_of
 from course_utils.notebook.releases import lab_cells
@@ -184,7 +184,7 @@ class Course:
                 if (new := with_points(old, lab, self.settings.points(lab))) != old:
                     write_atomically(path, as_text(new))
                     if step == "release":
-                        self.warn(f"{lab.name} now has the points of {SETTINGS}. Hand it out anew.")
+                        self.warn(f"{lab.name} has new points. Hand it out anew to show them.")
 
     def register_labs(self, gradebook: Gradebook, needed: set[str]) -> None:
         """Give the gradebook any lab that it lacks, leaving the released notebooks as they are."""
@@ -240,6 +240,8 @@ def open_course(root: Path, warn: Callable[[str], object] = warn) -> Course:
     if (root / "results").is_dir():
         with course.writing:
             migrate(course.root, course.notebook)
+    for lab in (lab for lab in all_labs().values() if is_own(lab.name)):
+        _expect_the_tasks_that_were_graded(course, lab)
     return course
 
 
@@ -278,6 +280,19 @@ def quiet_log() -> logging.Logger:
     log = logging.getLogger("autograder.nbgrader")
     log.setLevel(logging.ERROR)
     return log
+
+
+def _expect_the_tasks_that_were_graded(course: Course, lab: Lab) -> None:
+    """Marks are kept by name, and nbgrader refuses a new cell in a lab that has submissions."""
+    graded = (course.root / course.directory.autograded_directory).glob(f"*/{lab.name}/*.ipynb")
+    if path := next(graded, None):
+        tags = [cell.metadata.get("nbgrader", {}) for cell in _read(path).cells]
+        before = {t["grade_id"].removeprefix(check_cell_id("")) for t in tags if t.get("grade")}
+        if changed := before ^ {*lab.exercises, *lab.questions}:
+            raise CourseError(
+                f"{lab.name} has graded work, so its exercises and questions must stay as they "
+                f"were. Undo the change to {' and '.join(sorted(changed))} in labs/."
+            )
 
 
 def _is_registered(gradebook: Gradebook, lab: Lab) -> bool:

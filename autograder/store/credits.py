@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from autograder.intake.roster import Roster, cell_of
-from autograder.results import Person, System
+from autograder.results import Person, Result, System
 from autograder.store.history import History
 from autograder.store.settings import SETTINGS, Settings
 from autograder.store.students import Match, Students, logins_of, name_words, team_key, team_keys
@@ -54,12 +54,12 @@ class Credit:
 
     @property
     def doubts(self) -> list[Note]:
-        """About a teammate's work that might be the later one, and would earn something else."""
+        """About a teammate's work that might be the later one, and might earn something else."""
         counted, notes = self.history.counted, []
         for other in self.passed_over if not self.history.decisions.picked else ():
             assert counted and other.counted
             is_older = counted.was_handed_in_after(other.counted)
-            if not is_older and other.counted.score != counted.score:
+            if not is_older and _merits(other.result) != _merits(self.history.result):
                 whose = {"counted": self.history.student, "other": other.student}
                 notes.append(Note(NoteKind.TEAM_HAS_SEVERAL, **whose))
         return notes
@@ -82,6 +82,11 @@ def credits_of(histories: Sequence[History], roster: Roster, settings: Settings)
         for credit in _credits_for(lab, own, students, teams.get(lab or "", {}))
     ]
     return sorted(_with_owners(found), key=lambda c: (c.student, c.history.lab or "unknown"))
+
+
+def counting_instead(credits: Sequence[Credit]) -> dict[tuple[str, str | None], History]:
+    """For each teammate's work that is passed over, by student and lab: the work that counts."""
+    return {(h.student, h.lab): credit.history for credit in credits for h in credit.passed_over}
 
 
 def teams_by_lab(roster: Roster, settings: Settings) -> dict[str, dict[str, list[Person]]]:
@@ -125,8 +130,22 @@ def _credits_for(
         others = [history for history in own if history is not counted]
         for person in teams[team]:
             student, match = students.match_person(person, lab)
-            found.append(Credit(student, counted, match, team, others))
+            found.append(Credit(student, counted, _with_any_gap(match, counted), team, others))
     return found
+
+
+def _with_any_gap(match: Match, work: History) -> Match:
+    """A member's id in the LMS that the work came through can only be on the roster."""
+    origin = work.counted.origin if work.counted else None
+    if match.problem or origin is None or origin.system in (*match.ids, System.NBGRADER):
+        return match
+    problem = f"The roster has no {origin.system.title()} id for them, so they are in no upload."
+    return replace(match, problem=problem)
+
+
+def _merits(result: Result) -> object:
+    """All that a mark depends on, at any points."""
+    return {name: exercise.score for name, exercise in result.exercises.items()}, result.written
 
 
 def _that_counts(histories: list[History]) -> History:

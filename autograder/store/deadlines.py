@@ -1,7 +1,8 @@
 """Put the dates of course.json into the gradebook, from where all marks take them.
 
 A date that course.json does not give is formgrader's to set. So the course notes which dates it has
-put there, and takes one out again when it is taken out of course.json.
+put there, and takes one out again when it is taken out of course.json. It also notes which attempt
+counted when each `handed_in` was entered, since that time is no other attempt's.
 """
 
 import json
@@ -48,6 +49,20 @@ def write_dates(
             return wanted
         return held
 
+    def handed_in(members: list[Credit], chosen: LabSettings) -> datetime | None:
+        whose, history = members[0].team or members[0].student, members[0].history
+        was = noted.pop(key := f"{whose}, {history.lab} handed_in", None)
+        if (time := _handed_in(members, chosen)) is None or history.counted is None:
+            return None
+        now = [str(time), history.student, history.counted.number]
+        noted[key] = was if was and was[0] == now[0] else now
+        if noted[key] != now:
+            course.warn(
+                f"{whose}, {history.lab}: handed_in was entered for an attempt that does not count "
+                f"now, so it is not used. Change it in {SETTINGS}, or take it out."
+            )
+        return time if noted[key] == now else None
+
     due = {}
     for lab, (row, held) in read_due_dates(gradebook).items():
         wanted = course.settings.of(lab).due
@@ -55,7 +70,8 @@ def write_dates(
     for (student, lab), members in _by_work(credits).items():
         if submitted := rows.get((student, lab)):
             chosen, row = course.settings.of(lab), submitted.row.assignment_id
-            extension, time = _extension(members, chosen, due[lab]), _handed_in(members, chosen)
+            extension = _extension(members, chosen, due[lab])
+            time = handed_in(members, chosen) if members[0].history.student == student else None
             settle(f"{student}, {lab}", "extension", row, submitted.row.extension, extension)
             settle(f"{student}, {lab}", "timestamp", row, submitted.row.timestamp, time)
     for change in changes:

@@ -16,6 +16,13 @@ def use_labs_of(course: Path) -> None:
     own_labs.use(OwnLabs.at(folder))
     if own_labs.in_use() is None:
         return
+    try:
+        _check_and_build(folder)
+    except CourseError as error:
+        raise CourseError(f"{error} (Files whose names start with _ are set aside.)") from None
+
+
+def _check_and_build(folder: Path) -> None:
     own = [lab for lab in all_labs().values() if is_own(lab.name)]
     _expect_names(Part.HIDDEN, [lab.module for lab in all_labs().values()])
     _expect_names(Part.SOLUTIONS, [lab.module for lab in own])

@@ -84,10 +84,14 @@ def marks_for(
             return replace(marks, days_late=None)
         if not (days := policy.days(seconds := history.seconds_late(counted))):
             return marks
-        free = min(days, policy.free_days - spent[credit.owner]) if counted.is_usable else 0
+        at_stake = marks.points.max_total or marks.points.with_extra_credit
+        free = min(days, policy.free_days - spent[credit.owner])
+        saves_points = policy.penalty(days - free, at_stake) < policy.penalty(days, at_stake)
+        if not (saves_points and counted.is_usable and marks.override is None):
+            free = 0
         spent[credit.owner] += free
         if settings.late:
-            penalty = policy.penalty(days - free, marks.points.max_total)
+            penalty = policy.penalty(days - free, at_stake)
         else:
             penalty = max(nbgrader_policy(credit.student, marks.earned, seconds) or 0, 0)
         penalty = min(penalty, marks.earned)
@@ -109,7 +113,7 @@ def earned_by(history: History, points: Points) -> Marks:
         given = history.decisions.by_hand.get(name, ByHand())
         by_hand = given.score is not None
         score = given.score_out_of(worth.points) if by_hand else automatic.get(name, 0)
-        if score is not None:
+        if score is not None and worth.points:
             score = round(score + (given.extra_credit or 0), 2)
         has_changed = by_hand and given.answer not in ("", answer_digest(result, name))
         is_outdated = has_changed and worth.points > 0
@@ -129,7 +133,10 @@ def with_all_notes(history: History, marks: Marks) -> Result:
     notes = history.doubts + [Note(NoteKind.CHANGED_AFTER_MARKING, name=name) for name in outdated]
     if (marks.total or 0) > marks.points.with_extra_credit:
         notes.append(Note(NoteKind.OVER_MAXIMUM))
-    return replace(history.result, notes=history.result.notes + notes)
+    marked = [name for name, mark in marks.questions.items() if mark.score is not None]
+    settled = [Note(NoteKind.NO_WRITTEN_ANSWER, name=name) for name in marked]
+    standing = [note for note in history.result.notes if note not in settled]
+    return replace(history.result, notes=standing + notes)
 
 
 def automatic_scores(result: Result, points: Points) -> dict[str, float | None]:

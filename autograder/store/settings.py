@@ -179,7 +179,7 @@ def read_settings(root: Path) -> Settings:
             raise CourseError(f"{path} has format {version}. Upgrade the grader.")
         for key in ("time_zone", "lms_time_zone"):
             if given.get(key) is not None:
-                _expect_among(str(given[key]), available_timezones(), "time zone")
+                _expect_a_time_zone(str(given[key]))
         return Settings.model_validate(given, context={"time_zone": given.get("time_zone")})
     except KeyError as error:
         raise CourseError(f"{path} lacks the setting {error}.") from None
@@ -202,6 +202,13 @@ def _expect_among(name: str, known: Collection[str], kind: str) -> None:
     if name not in known:
         listed = f" There are {', '.join(known)}." * (len(known) < 20)
         raise ValueError(f"{name} is no {kind}.{nearest(name, known) or listed}")
+
+
+def _expect_a_time_zone(name: str) -> None:
+    if name not in (zones := available_timezones()):
+        places = [zone for zone in zones if "/" in zone]
+        advice = nearest(name, places) or " Name a city, as in America/Chicago."
+        raise ValueError(f"{name} is no time zone.{advice}")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -13,14 +13,19 @@ from typing import Any
 from nbgrader.api import Gradebook
 
 from autograder.intake.downloads import SECRET, TIMESTAMP
-from autograder.intake.roster import Roster
 from autograder.intake.submissions import digest_of
-from autograder.results import System
+from autograder.results import Result, System
 from autograder.store.course import Course
-from autograder.store.credits import Credit, credits_of
+from autograder.store.credits import Credit, counting_instead, credits_of
 from autograder.store.deadlines import write_dates
 from autograder.store.format_1 import KEPT_IN
-from autograder.store.gradebook import Submitted, read_submitted, restore_decisions, write_marks
+from autograder.store.gradebook import (
+    Submitted,
+    read_submitted,
+    restore_decisions,
+    write_by_hand,
+    write_marks,
+)
 from autograder.store.history import ByHand, Dates, History
 from autograder.store.history_files import all_histories, graded_copy, save_decisions
 from autograder.store.marked_notebook import marked_notebook, marking_guide
@@ -29,6 +34,7 @@ from autograder.store.students import course_roster
 from course_utils.errors import CourseError
 from course_utils.files import write_atomically, write_if_changed
 from course_utils.harness.catalogue import all_labs
+from course_utils.notes import Note, NoteKind
 
 _GIVEN_BY_HAND = {
     "score": "the manual mark of {:g}",
@@ -51,12 +57,18 @@ def synchronise(course: Course, student: str | None = None) -> list[History]:
             _with_decisions(course, gradebook, history, submitted) if submitted else history
             for history, submitted in zip(histories, own_rows, strict=True)
         ]
-        marks, updated = _marks_by_work(course, decided, roster), []
+        credits = credits_of(decided, roster, course.settings)
+        if shared := _with_teammates_marks(gradebook, credits, rows):
+            decided = [shared.get((h.student, h.lab), h) for h in decided]
+            credits = credits_of(decided, roster, course.settings)
+        marks, instead = _marks_by_work(course, decided, credits), counting_instead(credits)
+        updated = []
         for old, history, submitted in zip(histories, decided, own_rows, strict=True):
             if submitted:
-                own = marks[history.student, history.lab]
-                _warn_of_new_penalty(course, old, submitted, own)
-                history = _written_out(course, gradebook, history, submitted, own)
+                place = history.student, history.lab
+                _warn_of_new_penalty(course, old, submitted, marks[place])
+                write_marks(gradebook, submitted, history, marks[place])
+                history = _written_out(course, history, marks[place], instead.get(place))
             updated.append(history)
         gradebook.db.commit()
         # Only now is it true that the gradebook and formgrader have what these say.
@@ -135,11 +147,30 @@ def _with_decisions(
     return history
 
 
+def _with_teammates_marks(
+    gradebook: Gradebook, credits: list[Credit], rows: dict[tuple[str, str], Submitted]
+) -> dict[tuple[str, str | None], History]:
+    """A person's mark follows its answer into a teammate's work. Return the work that got one."""
+    changed: dict[tuple[str, str | None], History] = {}
+    for work, others in ((c.history, c.passed_over) for c in credits if c.passed_over):
+        submitted, own = rows.get((work.student, work.lab or "")), work.decisions.by_hand
+        taken = {
+            name: given
+            for other in others
+            for name, given in other.decisions.by_hand.items()
+            if name not in own and given.answer == answer_digest(work.result, name)
+        }
+        if submitted and taken:
+            for name, given in taken.items():
+                write_by_hand(gradebook, submitted, name, given, submitted.grades[name].max_score)
+            changed[work.student, work.lab] = _with(work, by_hand=own | taken)
+    return changed
+
+
 def _marks_by_work(
-    course: Course, histories: list[History], roster: Roster
+    course: Course, histories: list[History], credits: list[Credit]
 ) -> dict[tuple[str, str | None], Marks]:
     """The gradebook has one row for a team's work. It gets the marks of whoever handed that in."""
-    credits = credits_of(histories, roster, course.settings)
     found = {}
     for credit, marks in zip(credits, course.marks_for(credits), strict=True):
         place = credit.history.student, credit.history.lab
@@ -160,12 +191,17 @@ def _warn_of_new_penalty(course: Course, old: History, submitted: Submitted, mar
 
 
 def _written_out(
-    course: Course, gradebook: Gradebook, history: History, submitted: Submitted, marks: Marks
+    course: Course, history: History, marks: Marks, counts_instead: History | None
 ) -> History:
-    write_marks(gradebook, submitted, history, marks)
     if not history.attempts:
         _take_out_of_submitted(course, history)
-    return _shown(course, history, marks) if marks.exercises else history
+    if not marks.exercises:
+        return history
+    result = with_all_notes(history, marks)
+    if counts_instead:
+        note = Note(NoteKind.PASSED_OVER, counted=counts_instead.student)
+        result = replace(result, notes=[note, *result.notes])
+    return _shown(course, history, marks, result)
 
 
 def _by_hand(history: History, submitted: Submitted, is_new_row: bool) -> dict[str, ByHand]:
@@ -204,11 +240,11 @@ def _dates(history: History, submitted: Submitted, is_new_row: bool, zone: str |
     return Dates(**{name: value or getattr(stored, name) for name, value in vars(dates).items()})
 
 
-def _shown(course: Course, history: History, marks: Marks) -> History:
+def _shown(course: Course, history: History, marks: Marks, result: Result) -> History:
     """Put the attempt that counts before formgrader, unless it is there already."""
     assert history.counted and history.lab
     write_receipts(course, Credit(history.student, history), "autograded")
-    lab, result = all_labs()[history.lab], with_all_notes(history, marks)
+    lab = all_labs()[history.lab]
     tallies = [exercise.tally for exercise in result.exercises.values()]
     guides = [marking_guide(lab.module, n, mark.max_score) for n, mark in marks.questions.items()]
     shown = history.counted.number, result.fingerprint, tallies, result.notes, marks.points, guides
