@@ -1,15 +1,21 @@
 # Each target does its own set-up. `make test LAB=02` narrows the tests to one lab.
-PYTHON ?= python3
+# `make start PYTHON=python3.12 TORCH=cuda EXTRA=kernels` chooses what is installed.
+INSTALL := $(or $(PYTHON),python3) install.py $(if $(PYTHON),--python $(PYTHON)) \
+	$(if $(TORCH),--torch $(TORCH)) $(addprefix --extra ,$(EXTRA))
 BIN := .venv/bin
-INSTALLED := .venv/installed
+INSTALLED := install
 LAB ?=
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup \
 	$(if $(LAB),--lab $(LAB))
 
-.PHONY: start quick test lint browser demo benchmark mutants
+.PHONY: start install quick test lint browser demo site pins benchmark mutants
 
-start: $(INSTALLED)
-	$(BIN)/compile-course start
+start:
+	$(INSTALL) --start
+
+# With all that an instructor or a contributor needs.
+install:
+	$(INSTALL) --extra dev
 
 quick: lint
 	$(PYTEST) -m 'not slow' tests
@@ -37,6 +43,19 @@ demo: $(INSTALLED)
 	$(BIN)/python -m tests.sample_class demo/submissions
 	$(BIN)/compile-grader grade demo/submissions --course demo/course $(addprefix --lab=,1 2 3 4 5 6)
 
+# Runs every solved lab, and writes the static site to build/site.
+site: $(INSTALLED)
+	$(BIN)/python -m website build/site $(if $(REPOSITORY),--repository $(REPOSITORY))
+
+# Resolves the pins to wheels for each system, on the oldest and the newest Python. It needs uv.
+SYSTEMS := x86_64-manylinux_2_28 aarch64-manylinux_2_28 aarch64-apple-darwin x86_64-pc-windows-msvc
+pins:
+	for python in 3.11.0 3.14; do for system in $(SYSTEMS); do \
+		MACOSX_DEPLOYMENT_TARGET=14.0 uv pip compile pyproject.toml --all-extras --only-binary :all: \
+			--constraint constraints.txt --python-version $$python --python-platform $$system \
+			--quiet >/dev/null || exit 1; \
+	done; done
+
 benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks.labs
 	$(BIN)/python -m benchmarks.small_cnn
@@ -51,8 +70,3 @@ benchmark: $(INSTALLED)
 # Drops each condition of the reference answers in turn, and lists those that no case needs.
 mutants: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.mutants $(LAB)
-
-.venv/installed: pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
-	touch $@

@@ -99,13 +99,18 @@ def release(
     folder: Annotated[Path, typer.Argument(metavar="DIR")],
     lab: LabsOption = None,
     course: AnyCourseOption = None,
+    colab_url: Annotated[
+        str, typer.Option(metavar="URL", help="Where you will put the bundle's colab/course.zip.")
+    ] = "",
 ) -> None:
     """Write the bundle that students install, which has no answers and no hidden cases."""
     from autograder.shipping.packages import write_bundle
     from autograder.store.course import open_course
 
+    if colab_url and not colab_url.startswith(("https://", "http://")):
+        raise CourseError(f"--colab-url must start with https://, unlike {colab_url}.")
     settings = open_course(course).settings if course else None
-    write_bundle(folder, labs := _labs(lab), settings)
+    write_bundle(folder, labs := _labs(lab), settings, colab_url)
     points = f"the points of {course}" if course else "our points (--course gives them yours)"
     typer.echo(f"{folder} holds {len(labs)} lab(s), with {points}.")
     typer.echo("Its README.md tells students what to do.")
@@ -250,9 +255,9 @@ def reference(
     course: AnyCourseOption = None,
 ) -> None:
     """Show the reference answer to one exercise, or the model answer and rubric of a question."""
-    from autograder.build.references import code_reference, rubric, written_reference
     from course_utils import own_labs
     from course_utils.harness.catalogue import all_labs, lab_of
+    from course_utils.notebook.references import code_reference, rubric, written_reference
 
     own_labs.use(own_labs.OwnLabs.at(course / own_labs.FOLDER) if course else None)
     if asking := next((lab for lab in all_labs().values() if name in lab.questions), None):

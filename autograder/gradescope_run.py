@@ -10,7 +10,6 @@ from typing import Any
 
 import psutil
 
-from autograder.build.references import rubric, written_reference
 from autograder.engine.grader import Grader
 from autograder.intake.submissions import HandIn, submission_for
 from autograder.results import ExerciseResult, FailedCase, Result, not_graded
@@ -20,6 +19,7 @@ from course_utils.files import write_atomically
 from course_utils.harness.catalogue import all_labs
 from course_utils.harness.outcomes import Status
 from course_utils.harness.points import Worth
+from course_utils.notebook.references import rubric, written_reference
 from course_utils.notes import FOR_STAFF, as_sentences, notes_on
 from course_utils.sandbox.workers import Workers
 

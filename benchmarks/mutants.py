@@ -16,13 +16,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from autograder.build.references import code_reference
 from autograder.engine.grader import held_to_reference
 from course_utils.forking import start_autograd_without_threads
 from course_utils.harness.catalogue import all_labs, lab_named
 from course_utils.harness.labs import Exercise, Lab
 from course_utils.harness.outcomes import Outcome
 from course_utils.harness.running import PreparedCase, run_case
+from course_utils.notebook.references import code_reference
 from course_utils.requirements import shortfall
 from tests.answers import namespace_with
 

@@ -8,16 +8,18 @@ from course_utils import _moved
 if TYPE_CHECKING:
     from course_utils.fuzzer.eager_comparison import try_pass
     from course_utils.fuzzer.search import find_miscompile
-    from course_utils.harness.check import check, needs
+    from course_utils.tutor.check import check, needs
+    from course_utils.tutor.solution import solution
 
 _moved.install()
 
 __version__ = "0.2.0"
-__all__ = ["check", "find_miscompile", "needs", "try_pass"]
+__all__ = ["check", "find_miscompile", "needs", "solution", "try_pass"]
 
 _HOMES = {
-    "check": "harness.check",
-    "needs": "harness.check",
+    "check": "tutor.check",
+    "needs": "tutor.check",
+    "solution": "tutor.solution",
     "find_miscompile": "fuzzer.search",
     "try_pass": "fuzzer.eager_comparison",
 }

@@ -13,7 +13,7 @@ _HOMES = {
         "capstone.borrowing": ["saved_passes"],
         "capstone.editing": ["_moved", "capstone.passes", "graphs"],
         "capstone.tuning": ["capstone.passes"],
-        "checking.cells": ["harness.check"],
+        "checking.cells": ["tutor.check"],
         "checking.describing": ["harness.inputs", "harness.report"],
         "checking.expect": ["harness.expect"],
         "checking.inputs": ["harness.inputs"],
@@ -120,7 +120,11 @@ _HOMES = {
         "shipping.project": ["shipping.packages"],
     },
 }
-MOVED = {"autograder.files": ["course_utils.files"]} | {
+_TO_ANOTHER_PACKAGE = {
+    "autograder.build.references": ["course_utils.notebook.references"],
+    "autograder.files": ["course_utils.files"],
+}
+MOVED = _TO_ANOTHER_PACKAGE | {
     f"{package}.{old}": [f"{package}.{home}" for home in homes]
     for package, table in _HOMES.items()
     for old, homes in table.items()

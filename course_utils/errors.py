@@ -1,4 +1,4 @@
-"""The error that a user can mend."""
+"""The errors that a user can mend."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,16 @@ from collections.abc import Iterable
 
 class CourseError(Exception):
     """Bad input. The message is one line that names the cause."""
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback."""
+        return str(self).splitlines()
+
+
+class CellError(Exception):
+    """A cell has stopped. The message has the student's own frames, and none of the course's."""
+
+    _render_traceback_ = CourseError._render_traceback_
 
 
 def cause_of(error: Exception) -> str:

@@ -12,6 +12,8 @@ _PACKAGED = PACKAGE / "packaged_notebooks"
 # A wheel carries the notebooks inside the package; a clone has them beside it.
 CLONE = None if _PACKAGED.is_dir() else PACKAGE.parent
 NOTEBOOKS = _PACKAGED if CLONE is None else CLONE / "notebooks"
+START_NOTEBOOK = "00_start.ipynb"
+INSTALLER = (CLONE or _PACKAGED) / "install.py"
 
 # The packages that student code must not see. Where they are installed, they lie beside this one.
 WITHHELD = [PACKAGE.with_name("solutions"), PACKAGE.with_name("autograder")]

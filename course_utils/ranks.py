@@ -17,11 +17,12 @@ import torch
 import torch.distributed as dist
 
 from course_utils.errors import CourseError
+from course_utils.requirements import Requirement, shortfall
 
 
 def can_run_ranks() -> bool:
     """Ranks are forks, so that they know all that the notebook has defined."""
-    return hasattr(os, "fork") and dist.is_available() and dist.is_gloo_available()
+    return Requirement.FORK.is_met
 
 
 def run_on_ranks(function: Callable[[int], Any], ranks: int = 2, seconds: int = 60) -> list[Any]:
@@ -30,7 +31,7 @@ def run_on_ranks(function: Callable[[int], Any], ranks: int = 2, seconds: int = 
     The first error on any rank is raised here. However this ends, no rank is left running.
     """
     if not can_run_ranks():
-        raise CourseError("Ranks need fork and gloo. On Windows, use WSL.")
+        raise CourseError(shortfall("This", [Requirement.FORK]))
     context, processes, waiting = multiprocessing.get_context("fork"), [], {}
     with tempfile.TemporaryDirectory() as folder:
         try:

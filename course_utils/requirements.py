@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+import sys
 from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path
@@ -19,6 +20,7 @@ GET_GRAPHVIZ = (
 
 class Requirement(StrEnum):
     COMPILER = "a C++ compiler"
+    FORK = "fork and gloo, to run real ranks"
     LOOPBACK = "connections between its own processes"
     ONEDNN = "a torch with oneDNN"
     TRITON = "Triton"
@@ -31,20 +33,28 @@ class Requirement(StrEnum):
             return torch.backends.mkldnn.is_available() and hasattr(
                 torch.ops.mkldnn, "_linear_pointwise"
             )
+        if self is Requirement.FORK:
+            dist = importlib.import_module("torch.distributed")
+            return hasattr(os, "fork") and dist.is_available() and dist.is_gloo_available()
         if self in (Requirement.TRITON, Requirement.TRANSFORMERS):
             return importlib.util.find_spec(self.name.lower()) is not None
         return self is not Requirement.COMPILER or find_compiler() is not None
 
     @property
     def remedy(self) -> str:
-        return _REMEDIES[self]
+        return _get_a_compiler() if self is Requirement.COMPILER else _REMEDIES[self]
 
 
 _REMEDIES = {
-    Requirement.COMPILER: "Install g++ or clang++, or name one in CXX.",
+    Requirement.FORK: "Windows has none, but WSL does.",
     Requirement.ONEDNN: "The builds for x86 processors have it.",
-    Requirement.TRITON: "It needs Linux. In the course's folder: pip install -e '.[kernels]'",
+    Requirement.TRITON: "On Linux, in the course's folder: python3 install.py --extra kernels",
     Requirement.TRANSFORMERS: "In the course's folder: pip install -e '.[models]'",
+}
+_ON_LINUX = {
+    "apt-get": "apt-get install g++ python3-dev",
+    "dnf": "dnf install gcc-c++ python3-devel",
+    "pacman": "pacman -S gcc",
 }
 
 
@@ -69,5 +79,22 @@ def expect_supported_torch(version: str) -> None:
 
 
 def find_compiler() -> Path | None:
-    candidates = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
-    return next((Path(found) for found in map(shutil.which, candidates) if found), None)
+    """The one that Inductor would call. It tries no other, even if there is one."""
+    usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    found = shutil.which(os.getenv("CXX", usual))
+    return Path(found) if found else None
+
+
+def _get_a_compiler() -> str:
+    if "CXX" in os.environ:
+        return f"CXX names {os.environ['CXX']}. Name one that works there, or unset it."
+    if sys.platform == "darwin":
+        return "Run: xcode-select --install"
+    if sys.platform == "win32":
+        return (
+            "Run: winget install Microsoft.VisualStudio.2022.BuildTools --override "
+            '"--passive --add Microsoft.VisualStudio.Workload.VCTools --includeRecommended". '
+            "Then start the course from the x64 Native Tools Command Prompt."
+        )
+    commands = (command for tool, command in _ON_LINUX.items() if shutil.which(tool))
+    return next((f"Run: sudo {command}" for command in commands), "Install g++.")

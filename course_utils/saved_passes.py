@@ -14,11 +14,11 @@ from course_utils.capstone.backend import Lowered
 from course_utils.errors import CourseError
 from course_utils.fuzzer.programs import SUBJECTS
 from course_utils.graphs import Pass
-from course_utils.harness.check import is_stub
 from course_utils.headless import headless, is_headless
 from course_utils.notebook.cell_dependencies import cells_to_run
 from course_utils.notebook.reading import NoLab, Notebook, find_notebooks, read_notebook
 from course_utils.notebook.releases import setup_cell
+from course_utils.tutor.answers import is_stub
 
 _DEFINITIONS = ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign
 _USABLE = [name for name, (graph, _) in SUBJECTS.items() if graph in ("dynamo", "lowered")]

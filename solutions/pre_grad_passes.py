@@ -172,7 +172,7 @@ def run_steps(
         step.name: step.run(gm)
         for step in ordered
         if (step.setting is None or settings.get(step.setting))
-        and (step.device is None or devices == {step.device})
+        and (step.device is None or devices <= {step.device})
         and (inference or not step.inference_only)
         and (static or not step.static_only)
     }

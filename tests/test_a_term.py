@@ -9,10 +9,10 @@ import openpyxl
 import pytest
 
 from autograder.build.forms import as_text
-from autograder.build.references import code_reference
 from course_utils import __version__
 from course_utils.harness.catalogue import HIDDEN, all_labs, lab_named
 from course_utils.notebook.reading import answer_marker
+from course_utils.notebook.references import code_reference
 from tests.commands import run
 from tests.courses import column, configure, grade, new_course, text_of
 from tests.downloads import collected

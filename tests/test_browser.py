@@ -5,8 +5,8 @@ import re
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from autograder.build.references import code_reference
 from course_utils.notebook.reading import answer_marker
+from course_utils.notebook.references import code_reference
 from course_utils.notebook.work_folder import copy_notebooks
 from tests.browser import SECONDS, cell_with, find_chromium, jupyterlab, open_notebook, run_all
 from tests.commands import run

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from course_utils import check, needs
-from course_utils.errors import CourseError
+from course_utils.errors import CellError, CourseError
 from course_utils.harness.catalogue import all_labs
-from course_utils.harness.check import CellError
 from course_utils.harness.labs import Judge, Lab
 from course_utils.harness.outcomes import Outcome, score, status
 from course_utils.harness.report import Report

@@ -61,7 +61,7 @@ def test_released_notebooks_have_no_cell_that_passes_for_a_students_own(released
 def test_a_set_up_binds_every_name_that_a_released_one_did(released):
     """Today's takes the place of one that was deleted, updated, or overwritten by nbgrader."""
     for notebook in map(read_notebook, released.glob("*/blank/*.ipynb")):
-        setup = next(cell for cell in notebook.cells if cell.is_code)
+        setup = next(cell for cell in notebook.cells if cell.is_code and "check" in cell.names)
         assert setup.names - setup_cell(notebook.lab.name).names == set(), notebook.path.name
 
 

@@ -68,6 +68,7 @@ def test_a_seed_fixes_the_programs_and_nothing_is_left_behind(tmp_path, monkeypa
 
 def test_it_stops_when_the_time_is_up_and_does_nothing_in_the_grader():
     assert find_miscompile(lambda gm: 0, seconds=-1).tried == 0
+    assert repr(find(lambda gm: 0, most_programs=1)).startswith("No verdict: it tried only 1 prog")
     with headless():
         assert find(lambda gm: 1 / 0).tried == 0
 

@@ -11,6 +11,8 @@ import nbformat
 import pytest
 
 from autograder.store.course import open_course
+from course_utils.notebook.cells import Cell
+from course_utils.notes import Note, NoteKind
 from tests.commands import run
 from tests.courses import as_far_as, entries, new_course, page, rows
 from tests.environments import CLONE
@@ -93,6 +95,8 @@ def test_a_stored_course_takes_up_the_edits_and_keeps_every_mark(edited, release
             LAB.name, duedate="2030-01-01 00:00:00 UTC"
         ).duedate
     grades, table = entries(course), rows(course)
+    late = str(Note(NoteKind.TIME_UNKNOWN))  # which that date brings
+    grades["right_1", LAB.name]["notes"], table["right_1", LAB.name]["notes"] = [late], late
     handout = course.notebook("release", LAB.name).with_name("handout.pdf")
     handout.write_text("mine")
     for kind in ("blank", "solved"):
@@ -124,6 +128,7 @@ def test_an_instructors_own_edit_is_never_overwritten(step, tmp_path, monkeypatc
     notebook = nbformat.read(path := course.notebook(step, LAB.name), 4)
     cell_of(notebook, QUESTION).source += " My own words."
     mine = save(notebook, path).read_bytes()
-    monkeypatch.setattr("autograder.store.course.lab_cells", lambda lab: ["a newer lesson"])
+    newer = [Cell(1, "a newer lesson", is_code=False)]
+    monkeypatch.setattr("autograder.store.course.lab_cells", lambda lab: newer)
     assert "edits of your own" in course.add_lab(LAB)
     assert path.read_bytes() == mine

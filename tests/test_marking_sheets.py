@@ -7,8 +7,8 @@ import nbformat
 import openpyxl
 import pytest
 
-from autograder.build.references import rubric
 from course_utils.harness.catalogue import all_labs
+from course_utils.notebook.references import rubric
 from tests.commands import refusal, run
 from tests.courses import column, export, grade, new_course, page
 from tests.downloads import folders

@@ -5,12 +5,12 @@ import shutil
 import nbformat
 import pytest
 
-from autograder.build.references import code_reference
 from autograder.build.skeletons import write_private_cases
 from autograder.store.course import open_course
 from course_utils import own_labs
 from course_utils.harness.catalogue import HIDDEN, all_labs
 from course_utils.harness.running import run_case
+from course_utils.notebook.references import code_reference
 from tests.answers import namespace_with
 from tests.commands import refusal, run
 from tests.courses import column, configure, contents, entries, export, grade, new_course, page

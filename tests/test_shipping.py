@@ -7,13 +7,13 @@ import zipfile
 
 import pytest
 
-from autograder.build.references import code_reference
 from autograder.gradescope_run import as_results
 from autograder.gradescope_run import grade as grade_on_gradescope
 from autograder.shipping.packages import write_bundle
 from course_utils.errors import CourseError
 from course_utils.harness.catalogue import all_labs, lab_named
 from course_utils.notebook.reading import read_notebook
+from course_utils.notebook.references import code_reference
 from tests.commands import refusal, run
 from tests.courses import contents, entries, new_course
 from tests.environments import CLONE, Environment
@@ -25,11 +25,12 @@ pytestmark = pytest.mark.slow
 
 def test_a_wheel_starts_releases_and_grades_without_the_clone(tmp_path):
     wheel, course = Environment(tmp_path / "env", CLONE), new_course(tmp_path / "course")
-    assert f"{len(all_labs())} notebook(s) copied" in wheel.run(
+    assert f"{len(all_labs()) + 1} notebook(s) copied" in wheel.run(
         "compile-course", "start", "--no-launch"
     )
     wheel.run("compile-grader", "release", "bundle", "--lab", "02")
-    assert [p.name for p in (tmp_path / "bundle").glob("*/packaged_notebooks/*.*")] == [FILE]
+    packaged = (tmp_path / "bundle").glob("*/packaged_notebooks/*.*")
+    assert sorted(path.name for path in packaged) == ["00_start.ipynb", FILE]
     # Installed, the references lie beside torch, where student code may read.
     (reference,) = tmp_path.glob("env/lib/*/site-packages/solutions/silu_pass.py")
     save(
@@ -47,7 +48,11 @@ def test_the_bundle_runs_its_labs_with_no_answers_present(tmp_path):
     student = Environment(tmp_path / "env", tmp_path / "bundle")
     for withheld in ("solutions", "autograder"):
         assert "No module named" in student.run("python", "-c", f"import {withheld}", status=1)
-    assert "2 notebook(s) copied" in student.run("compile-course", "start", "--no-launch")
+    asks = "from course_utils import solution; solution('match_silu')"
+    assert "Your instructor has them" in student.run("python", "-c", asks)
+    assert "3 notebook(s) copied" in student.run("compile-course", "start", "--no-launch")
+    start = (tmp_path / "work" / "00_start.ipynb").read_text()
+    assert FILE in start and "04_aot_autograd" not in start
     save(answers_only(LAB), tmp_path / "work" / FILE)
     shown = student.run("compile-course", "check", tmp_path / "work" / FILE)
     assert "5 of 5 exercises pass" in shown
@@ -55,8 +60,8 @@ def test_the_bundle_runs_its_labs_with_no_answers_present(tmp_path):
 
 def test_a_bundle_holds_no_answer_and_replaces_only_a_bundle(tmp_path):
     write_bundle(tmp_path, all_labs().values())
-    text = b"".join(contents(tmp_path).values()).decode()
-    assert "pip install torch==2." in text and '".[kernels,models]"' in text
+    text = b"".join(contents(tmp_path).values()).decode(errors="replace")
+    assert "install.py --start --extra kernels" in text
     assert "BEGIN SOLUTION" not in text and "Hidden cases of lab" not in text
     for lab in all_labs().values():
         assert not any(code_reference(lab.module, name).source in text for name in lab.exercises)

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from autograder.build.references import code_reference
 from autograder.export.similarity import MIN_FINGERPRINTS, fingerprints, pairs_in
 from course_utils.harness.catalogue import all_labs
+from course_utils.notebook.references import code_reference
 from tests.answers import answers_of
 from tests.commands import run
 from tests.courses import entries, grade, new_course, page, text_of

@@ -1,7 +1,13 @@
+import os
+import shutil
+from types import SimpleNamespace
+
 import pytest
 
 from course_utils.commands import doctor
+from course_utils.files import NOTEBOOKS, START_NOTEBOOK
 from course_utils.harness.catalogue import all_labs
+from course_utils.requirements import Requirement, find_compiler
 from tests.answers import answers_of
 from tests.commands import refusal, run
 from tests.notebooks import handed_in, save
@@ -14,7 +20,7 @@ def test_start_copies_what_is_missing_and_never_overwrites(tmp_path):
     mine.parent.mkdir()
     mine.write_text("my work")
     done = run("compile-course", "start", "--no-launch", cwd=tmp_path)
-    assert sorted(path.stem for path in mine.parent.glob("*.ipynb")) == list(all_labs())
+    assert sorted(path.stem for path in mine.parent.glob("*.ipynb")) == ["00_start", *all_labs()]
     assert mine.read_text() == "my work"
     assert "1 of yours kept" in done.stdout
     assert "is a file" in refusal("compile-course", "start", mine, "--no-launch")
@@ -28,6 +34,7 @@ def test_check_shows_progress(tmp_path):
         "break_squares": sources["a write between two copies"],
     }
     save(handed_in(LAB, solved=False, **answers), tmp_path / "renamed.ipynb")
+    shutil.copy(NOTEBOOKS / START_NOTEBOOK, tmp_path)
     shown = " ".join(run("compile-course", "check", tmp_path, "--details").stdout.split())
     assert "02_silu_pass: 1 of 5 exercises pass" in shown
     assert "FAILED either order" in shown
@@ -46,11 +53,40 @@ def test_check_names_each_bad_path(tmp_path):
         assert f"{name} {cause}" in line
 
 
-def test_doctor_passes_here():
-    assert "This machine can run the labs." in run("compile-course", "doctor").stdout
+@pytest.mark.slow
+def test_doctor_compiles_here_and_quotes_a_compiler_that_fails(tmp_path):
+    said = run("compile-course", "doctor").stdout
+    assert "Inductor compiles with" in said and "This machine can run the labs." in said
+    fails = 'case "$1" in --version|-v) exec g++ "$1";; esac; echo "error: no Python.h"; exit 1'
+    (broken := tmp_path / "g++").write_text(f"#!/bin/sh\n{fails}")
+    broken.chmod(0o755)
+    said = run("compile-course", "doctor", env={"CXX": str(broken)}).stdout
+    assert "Inductor fails with g++: error: no Python.h" in said
+
+
+@pytest.mark.parametrize(
+    ("system", "compiler", "remedy"),
+    [("linux", "g++", "g++"), ("darwin", "clang++", "xcode-select"), ("win32", "cl", "winget")],
+)
+def test_the_compiler_is_the_one_that_inductor_calls(system, compiler, remedy, monkeypatch):
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setattr("course_utils.requirements.sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    assert find_compiler().name == compiler and remedy in Requirement.COMPILER.remedy
+
+
+def test_jupyterlab_opens_the_start_notebook_the_first_time(tmp_path, monkeypatch):
+    launched = []
+    monkeypatch.setattr("os.execv", lambda program, line: launched.append(" ".join(line)))
+    monkeypatch.delenv("PYTHONSTARTUP")
+    for _ in range(2):
+        run("compile-course", "start", tmp_path)
+    assert ["/lab/tree/00_start.ipynb" in line for line in launched] == [True, False]
+    assert os.environ["PYTHONSTARTUP"].endswith("kernel_start.py")
 
 
 def test_doctor_says_how_to_mend_an_unsupported_torch(monkeypatch, capsys):
+    monkeypatch.setattr(doctor, "NEEDS", doctor.NEEDS[:2])
     monkeypatch.setattr("torch.__version__", "2.4.0")
     assert not doctor.examine()
     shown = capsys.readouterr().out

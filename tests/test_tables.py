@@ -28,5 +28,6 @@ def test_a_row_has_the_marks_of_its_entry():
 
 def test_the_docs_describe_each_column_and_flag():
     text = (CLONE / "docs/formats.md").read_text("utf-8").partition("## `grades.csv`")[2]
+    text = text.partition("## `term.csv`")[0]
     flags = [kind.name.lower() for kind in FLAGS]
     assert re.findall(r"^\| `(\w+)`", text, re.MULTILINE) == [*COLUMNS, *flags]

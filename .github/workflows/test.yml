@@ -18,3 +18,43 @@ jobs:
         with:
           python-version: "3.11"
       - run: make test
+
+  # What a student does: install, and run each lab, untouched and solved.
+  student:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - {os: ubuntu-latest, python: "3.14", bin: .venv/bin}
+          - {os: macos-latest, python: "3.12", bin: .venv/bin}
+          - {os: windows-latest, python: "3.12", bin: .venv/Scripts}
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 90
+    defaults:
+      run:
+        shell: bash
+    env:
+      BIN: ${{ matrix.bin }}
+      COLD_KERNELS: "1"
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: python install.py
+      - run: |
+          "$BIN/compile-course" doctor
+          "$BIN/compile-course" start --no-launch
+          "$BIN/compile-course" check work/01_dynamo_capture.ipynb
+      - run: python install.py --extra dev
+      - run: |
+          "$BIN/compile-grader" build --solved build/solved
+          "$BIN/pytest" --nbval-lax --nbval-current-env --nbval-cell-timeout 900 notebooks/*.ipynb build/solved
+
+  # Each pin has a wheel for each system, on the oldest and the newest Python.
+  pins:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - run: pipx install uv
+      - run: make pins

@@ -1,7 +1,10 @@
 """The three forms of a lab: nbgrader source, student and solved."""
 
+import copy
 import hashlib
-from collections.abc import Iterator
+import json
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import nbformat
@@ -10,11 +13,13 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 from nbgrader.preprocessors import ClearHiddenTests, ClearSolutions, ComputeChecksums, LockCells
 
 from autograder.build.lessons import Passage, Task, read_lesson
-from autograder.build.references import code_reference, written_reference
+from autograder.build.syllabus import PLACEHOLDER, syllabus
+from course_utils.harness.catalogue import START
 from course_utils.harness.labs import Lab
 from course_utils.harness.points import Worth
 from course_utils.harness.report import with_code_spans
 from course_utils.notebook.reading import answer_marker
+from course_utils.notebook.references import code_reference, written_reference
 
 _METADATA = {
     "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
@@ -32,7 +37,10 @@ def source_notebook(lab: Lab, seed: int = 0) -> NotebookNode:
     cells: list[NotebookNode] = []
     for part in read_lesson(lab):
         if isinstance(part, Passage):
-            cells.append(_passage(part, cells))
+            if part.is_code and not any(cell.cell_type == "code" for cell in cells):
+                cells += [_colab_cell(), _graded(new_code_cell(part.source), "setup", locked=True)]
+            else:
+                cells.append(_passage(part, cells))
         elif part.name in lab.questions:
             cells += _question(part, lab)
         else:
@@ -64,9 +72,28 @@ def as_text(notebook: NotebookNode) -> str:
     return nbformat.writes(notebook) + "\n"
 
 
+def with_syllabus(notebook: NotebookNode, labs: Collection[Lab]) -> NotebookNode:
+    """The start notebook, with a map of these labs."""
+    for cell in (cell for cell in notebook.cells if PLACEHOLDER in cell.source):
+        cell.source = cell.source.replace(PLACEHOLDER, syllabus(labs))
+    return notebook
+
+
+def for_colab(notebook: NotebookNode, course_url: str) -> NotebookNode:
+    """A copy that fetches the course's zip file from this address, and need not ask for it."""
+    notebook = copy.deepcopy(notebook)
+    cell = next(cell for cell in notebook.cells if cell.id == "colab")
+    cell.source = cell.source.replace('course_url=""', f"course_url={json.dumps(course_url)}")
+    return notebook
+
+
+def _colab_cell() -> NotebookNode:
+    source = (Path(__file__).with_name("templates") / "colab.py.jinja").read_text("utf-8").strip()
+    folded = {"cellView": "form", "jupyter": {"source_hidden": True}}
+    return new_code_cell(source, id="colab", metadata=folded)
+
+
 def _passage(passage: Passage, earlier: list[NotebookNode]) -> NotebookNode:
-    if passage.is_code and not any(cell.cell_type == "code" for cell in earlier):
-        return _graded(new_code_cell(passage.source), "setup", locked=True)
     # An id made from the text stays put when other cells come and go.
     repeats = sum(cell.source == passage.source for cell in earlier)
     cell_id = hashlib.sha256(f"{repeats} {passage.source}".encode()).hexdigest()[:10]
@@ -78,7 +105,8 @@ def _exercise(task: Task, lab: Lab, seed: int) -> Iterator[NotebookNode]:
     reference = code_reference(lab.module, name)
     number = list(lab.exercises).index(name) + 1
     length = "1 line" if reference.lines == 1 else f"about {reference.lines} lines"
-    facts = f"`{name}` · {Worth(points)} · {task.minutes} minutes · {length}"
+    worth = "not graded" if lab.module == START else Worth(points)
+    facts = f"`{name}` · {worth} · {task.minutes} minutes · {length}"
     yield _statement(task, f"Exercise {number}", facts)
     yield _graded(new_code_cell(reference.with_regions), name, solution=True)
     test = (

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import jupytext
 
@@ -32,11 +33,13 @@ class Task:
 
 
 def read_lesson(lab: Lab) -> list[Passage | Task]:
-    ours = NOTEBOOKS / "src" / f"{lab.name}.py"
-    if not (path := own_labs.modules(own_labs.Part.LESSONS).get(lab.name, ours)).is_file():
-        folder = "labs/lessons" if is_own(lab.name) else "notebooks/src"
-        raise CourseError(f"{folder}/{path.name} is missing.")
-    return parse_lesson(path.read_text("utf-8-sig"), lab)
+    return parse_lesson(_text_of(lab), lab)
+
+
+def opening_of(lab: Lab) -> tuple[str, dict[str, Any]]:
+    """The first cell's text, and what its header says of the lab."""
+    first = jupytext.reads(_text_of(lab).partition("\n# %%\n")[0], fmt="py:percent").cells[0]
+    return first.source.strip(), first.metadata
 
 
 def parse_lesson(text: str, lab: Lab) -> list[Passage | Task]:
@@ -56,6 +59,14 @@ def parse_lesson(text: str, lab: Lab) -> list[Passage | Task]:
     if found != declared:
         raise CourseError(f"{lab.name}: the lesson sets {found}, but its cases declare {declared}.")
     return parts
+
+
+def _text_of(lab: Lab) -> str:
+    ours = NOTEBOOKS / "src" / f"{lab.name}.py"
+    if not (path := own_labs.modules(own_labs.Part.LESSONS).get(lab.name, ours)).is_file():
+        folder = "labs/lessons" if is_own(lab.name) else "notebooks/src"
+        raise CourseError(f"{folder}/{path.name} is missing.")
+    return path.read_text("utf-8-sig")
 
 
 def _task(prose: str, minutes: int, answer: str, lab: Lab) -> Task:

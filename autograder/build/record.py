@@ -15,7 +15,7 @@ from course_utils.notebook.releases import Role, record_line, was_released
 
 def record_lines(lab: Lab, student: NotebookNode) -> list[str]:
     """The lines for the lab as its sources stand, given the student's notebook built from them."""
-    setup = next(cell for cell in student.cells if cell.cell_type == "code")
+    setup = next(cell for cell in student.cells if cell.id == "setup")
     return [
         *(record_line(Role.NOTEBOOK, content_of(form)) for form in (source_notebook(lab), student)),
         record_line(Role.SETUP, setup.source),

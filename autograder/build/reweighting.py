@@ -24,11 +24,11 @@ def with_points(notebook: NotebookNode, lab: Lab, points: Points) -> NotebookNod
         graded = cells.get(name if name in lab.questions else check_cell_id(name))
         if graded is None or "nbgrader" not in graded.metadata:
             continue
-        role = graded.metadata.nbgrader
+        role, before = graded.metadata.nbgrader, copy.deepcopy(graded)
         role.points = int(worth.points) if worth.points == int(worth.points) else worth.points
         if name in lab.exercises:
             argument = f", points={role.points}" * (worth.points != lab.exercises[name].points)
             graded.source = _HIDDEN_TEST.sub(rf"\1{argument})", graded.source)
-        if "checksum" in role:
+        if "checksum" in role and graded != before:
             role.checksum = compute_checksum(graded)
     return notebook

@@ -5,11 +5,11 @@ from pathlib import Path
 import nbformat
 from nbgrader.utils import compute_checksum, is_solution
 
-from autograder.build.forms import as_text, solved_notebook, student_notebook
+from autograder.build.forms import as_text, solved_notebook, student_notebook, with_syllabus
 from autograder.build.record import record_lines
 from course_utils.errors import CourseError
-from course_utils.files import NOTEBOOKS, write_atomically
-from course_utils.harness.catalogue import all_labs
+from course_utils.files import NOTEBOOKS, START_NOTEBOOK, write_atomically
+from course_utils.harness.catalogue import all_labs, start_lab, with_the_start
 from course_utils.harness.labs import Lab
 from course_utils.notebook.releases import record_path
 
@@ -23,6 +23,9 @@ def outdated_notebooks(folder: Path = NOTEBOOKS, labs: list[Lab] | None = None) 
         lines = (_current(record) or "").splitlines() + record_lines(lab, student)
         built[record] = "".join(f"{line}\n" for line in dict.fromkeys(lines))
         built[folder / f"{lab.name}.ipynb"] = as_text(student)
+    if labs is None:
+        start = with_syllabus(student_notebook(start_lab()), all_labs().values())
+        built[folder / START_NOTEBOOK] = as_text(start)
     return {path: text for path, text in built.items() if _current(path) != text}
 
 
@@ -38,9 +41,10 @@ def write_student_notebooks(folder: Path = NOTEBOOKS, labs: list[Lab] | None = N
 
 def write_solved_notebooks(folder: Path) -> list[Path]:
     """Write every solved notebook, unless a different file already has the name of one."""
-    built = {
-        folder / f"{name}.ipynb": as_text(solved_notebook(lab)) for name, lab in all_labs().items()
-    }
+    built = {}
+    for lab in with_the_start():
+        notebook = with_syllabus(solved_notebook(lab), all_labs().values())
+        built[folder / f"{lab.name}.ipynb"] = as_text(notebook)
     for path, text in built.items():
         if _current(path) not in (None, text):
             raise CourseError(f"{path} exists and may be someone's work. Name an empty folder.")

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from autograder.build.references import code_reference
 from autograder.engine.failures import failed_case
 from autograder.engine.fingerprint import fingerprint, own_files
 from autograder.results import ExerciseResult, Result, Submission, not_graded
@@ -20,6 +19,7 @@ from course_utils.harness.labs import Case, Exercise, Lab
 from course_utils.harness.outcomes import STOPPED, Fault, Outcome, Outcomes, Status, score
 from course_utils.harness.report import Report
 from course_utils.notebook.reading import Notebook
+from course_utils.notebook.references import code_reference
 from course_utils.notebook.releases import built_in, lab_cells
 from course_utils.notes import Note, NoteKind, notes_on
 from course_utils.requirements import shortfall

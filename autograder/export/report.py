@@ -10,7 +10,6 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote
 
-from autograder.build.references import code_reference
 from autograder.export.entries import Entry
 from autograder.export.explanation import provenance, standing
 from autograder.export.feedback import PAGES, adjustments
@@ -25,6 +24,7 @@ from course_utils.harness.catalogue import HIDDEN, all_labs
 from course_utils.harness.labs import Case, Lab
 from course_utils.harness.outcomes import Status
 from course_utils.harness.points import Points
+from course_utils.notebook.references import code_reference
 from course_utils.notes import NoteKind
 
 REPORT, FOLDER = "report.html", "report"

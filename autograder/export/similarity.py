@@ -13,14 +13,14 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from autograder.build.references import code_reference
 from course_utils.files import write_atomically
 from course_utils.harness.labs import Lab
 from course_utils.notebook.cells import parsed
+from course_utils.notebook.references import code_reference
 
 GRAM_LENGTH = 20  # of a fingerprint, in characters once each name is one letter
 MIN_FINGERPRINTS = 100  # with fewer, an answer is too short for likeness to mean anything
-MIN_SHARE = 0.7  # of the shorter answer's fingerprints
+MIN_SHARE = 0.8  # of the shorter answer's fingerprints. Hints lead honest work to nearly that
 MAX_SHARING = 5  # a fingerprint is common if more students have it than this, and than a tenth
 
 Answers = Mapping[str, Mapping[str, str]]  # each student's code, by exercise
@@ -65,14 +65,12 @@ def pairs_in(exercise: str, codes: Mapping[str, str], reference: str) -> list[Pa
     pairs: dict[frozenset[str | None], Pair] = {}
 
     def consider(student: str, other: str | None, own: set[int], theirs: set[int]) -> None:
-        shared = len(own & theirs)
-        if (
-            shared >= MIN_FINGERPRINTS
-            and (share := shared / min(len(own), len(theirs))) >= MIN_SHARE
-        ):
-            pairs.setdefault(
-                frozenset([student, other]), Pair(exercise, student, other, round(share, 2))
-            )
+        if (shared := len(own & theirs)) < MIN_FINGERPRINTS:
+            return
+        share = shared / min(len(own), len(theirs))
+        if share >= MIN_SHARE:
+            pair = Pair(exercise, student, other, round(share, 2))
+            pairs.setdefault(frozenset([student, other]), pair)
 
     for student, own in rare.items():
         consider(student, None, prints[codes[student]], prints[reference])

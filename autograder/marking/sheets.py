@@ -11,7 +11,6 @@ from openpyxl import Workbook
 from openpyxl.styles import Alignment, Font
 from openpyxl.worksheet.datavalidation import DataValidation
 
-from autograder.build.references import rubric, written_reference
 from autograder.export.entries import Entry
 from autograder.export.tables import as_table
 from autograder.intake.archives import unused
@@ -21,6 +20,7 @@ from course_utils.errors import CourseError
 from course_utils.files import write_atomically
 from course_utils.harness.labs import Lab
 from course_utils.harness.points import Worth
+from course_utils.notebook.references import rubric, written_reference
 from course_utils.notes import printable
 
 FOLDER = "marking"

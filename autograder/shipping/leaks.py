@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 
-from autograder.build.references import code_reference, rubric, written_reference
 from course_utils.harness.labs import Lab
+from course_utils.notebook.references import code_reference, rubric, written_reference
 
 MIN_LINE_CHARS = 25  # a shorter line may well be written twice
 
@@ -35,7 +35,12 @@ def _text(name: str, content: str | bytes) -> str:
     text = content if isinstance(content, str) else content.decode(errors="replace")
     if not name.endswith(".ipynb"):
         return text
-    return "\n".join("".join(cell["source"]) for cell in json.loads(text)["cells"])
+    parts = []
+    for cell in json.loads(text)["cells"]:
+        parts.append(cell["source"])
+        for output in cell.get("outputs", []):
+            parts += [output.get("text", ""), *output.get("data", {}).values()]
+    return "\n".join("".join(part) for part in parts)
 
 
 def _words(text: str) -> str:

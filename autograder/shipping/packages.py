@@ -10,16 +10,24 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import nbformat
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from autograder.build.forms import as_text, student_notebook
+from autograder.build.forms import as_text, for_colab, student_notebook, with_syllabus
 from autograder.build.record import expect_recorded
 from autograder.build.reweighting import with_points
 from autograder.store.settings import SETTINGS, Settings, read_settings
 from course_utils import __version__, own_labs
 from course_utils.errors import CourseError
-from course_utils.files import NOTEBOOKS, PACKAGES, WITHHELD, write_atomically
-from course_utils.harness.catalogue import all_labs, is_own
+from course_utils.files import (
+    INSTALLER,
+    NOTEBOOKS,
+    PACKAGES,
+    START_NOTEBOOK,
+    WITHHELD,
+    write_atomically,
+)
+from course_utils.harness.catalogue import all_labs, is_own, start_lab
 from course_utils.harness.labs import Lab
 from course_utils.harness.points import IN_A_BUNDLE
 from course_utils.notebook.releases import record_path
@@ -43,17 +51,27 @@ _TEMPLATES = Environment(
 _TEMPLATES.filters["toml"] = json.dumps
 
 
-def write_bundle(folder: Path, labs: Collection[Lab], settings: Settings | None = None) -> None:
-    """Into a new or empty folder, or over an earlier bundle."""
+def write_bundle(
+    folder: Path, labs: Collection[Lab], settings: Settings | None = None, course_url: str = ""
+) -> None:
+    """Into a new or empty folder, or over an earlier bundle.
+
+    Its notebooks for Colab fetch its course.zip from `course_url`, or else ask for that file.
+    """
     if folder.exists() and not (folder / _MARK).exists():  # noqa: SIM102
         if not folder.is_dir() or any(folder.iterdir()):
             raise CourseError(f"{folder} exists, and is not a bundle. Name a new folder.")
     files = project_files(labs, with_answers=False, settings=settings)
+    start = with_syllabus(student_notebook(start_lab()), labs)
+    files[f"{_PACKAGED.as_posix()}/{START_NOTEBOOK}"] = as_text(start)
+    files["install.py"] = INSTALLER.read_bytes()
     files["README.md"] = render("README.md", labs=labs, extras=extras_for(labs), torch=RELEASE)
+    files |= _for_colab(files, course_url)
     write_atomically(
         folder / _MARK, "compile-grader release may replace the files of this folder.\n"
     )
-    shutil.rmtree(folder / "course_utils", ignore_errors=True)
+    for earlier in ("colab", "course_utils"):
+        shutil.rmtree(folder / earlier, ignore_errors=True)
     for name, content in files.items():
         write_atomically(folder / name, content)
 
@@ -74,15 +92,7 @@ def write_autograder(course: Path, lab: Lab) -> Path:
     files |= {f"package/{n}": text for n, text in project_files(ours, with_answers=True).items()}
     own_files = own_labs.files_in(course / own_labs.FOLDER, lab.name)
     files |= {f"{own_labs.FOLDER}/{name}": content for name, content in own_files.items()}
-    packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w") as archive:
-        for name, content in files.items():
-            entry = zipfile.ZipInfo(name)
-            entry.external_attr = (
-                0o100755 if name in ("setup.sh", "run_autograder") else 0o100644
-            ) << 16
-            archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
-    write_atomically(path := course / "gradescope" / f"{lab.name}.zip", packed.getvalue())
+    write_atomically(path := course / "gradescope" / f"{lab.name}.zip", _zipped(files))
     return path
 
 
@@ -131,6 +141,25 @@ def project_files(
         extras={extra: _of_extra(requirements, extra) for extra in EXTRAS.values()},
     )
     return files
+
+
+def _for_colab(bundle: Files, course_url: str) -> Files:
+    files: Files = {"colab/course.zip": _zipped(bundle)}
+    for name in (name for name in bundle if name.endswith(".ipynb")):
+        notebook = for_colab(nbformat.reads(str(bundle[name]), as_version=4), course_url)
+        files[f"colab/{Path(name).name}"] = as_text(notebook)
+    return files
+
+
+def _zipped(files: Files) -> bytes:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name, content in files.items():
+            entry = zipfile.ZipInfo(name)
+            mode = 0o100755 if name in ("setup.sh", "run_autograder") else 0o100644
+            entry.external_attr = mode << 16
+            archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
+    return packed.getvalue()
 
 
 def _chosen_points(labs: Collection[Lab], settings: Settings) -> dict[str, Any]:

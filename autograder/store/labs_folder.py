@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from autograder.build.references import rubric
 from autograder.build.writing import write_student_notebooks
 from course_utils import own_labs
 from course_utils.errors import CourseError, nearest
 from course_utils.harness.catalogue import HIDDEN, all_labs, is_own
+from course_utils.notebook.references import rubric
 from course_utils.own_labs import OwnLabs, Part
 
 

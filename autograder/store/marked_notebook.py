@@ -7,7 +7,6 @@ from typing import Any
 from markupsafe import Markup
 
 from autograder.build.forms import check_cell_id
-from autograder.build.references import rubric, written_reference
 from autograder.results import ExerciseResult, Result
 from autograder.store.course import Course
 from autograder.store.written_answers import as_html, pasted_pictures
@@ -18,6 +17,7 @@ from course_utils.harness.points import Worth
 from course_utils.harness.report import with_code_spans
 from course_utils.notebook.cells import Cell
 from course_utils.notebook.reading import Notebook, answer_marker
+from course_utils.notebook.references import rubric, written_reference
 
 Json = dict[str, Any]
 

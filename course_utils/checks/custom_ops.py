@@ -80,10 +80,10 @@ def two_dtypes(a):
     return a.sin().half().sin()
 
 
-@saved_bytes.case(holds(30), weight=2)
+@saved_bytes.case(holds(300), weight=2)
 def storages_that_are_freed_at_once(a):
-    """All thirty count. Once a storage is freed, the next may get its address and its id."""
-    for _ in range(30):
+    """All 300 count. Once a storage is freed, the next may get its address and its id."""
+    for _ in range(300):
         (a + 1).sin()
 
 

@@ -10,6 +10,7 @@ import typer
 
 from course_utils.commands.app import App, VersionOption, complain
 from course_utils.errors import CourseError
+from course_utils.files import PACKAGE, START_NOTEBOOK
 
 app = App("Work through Inside torch.compile.")
 
@@ -35,7 +36,7 @@ def start(
     for notebook in filter(has_changed, kept):
         _offer_update(notebook, update)
     if launch:
-        _launch_jupyterlab(folder)
+        _launch_jupyterlab(folder, with_the_start=folder / START_NOTEBOOK in copied)
 
 
 @app.command()
@@ -79,9 +80,12 @@ def _offer_update(notebook: Path, wanted: bool | None) -> None:
         typer.echo(f"{notebook} is updated: run its checks again. Your old file is {kept}.")
 
 
-def _launch_jupyterlab(folder: Path) -> None:
+def _launch_jupyterlab(folder: Path, with_the_start: bool) -> None:
     """Hand this process over to JupyterLab, which listens on localhost only."""
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder.resolve()}"]
+    if with_the_start:  # otherwise JupyterLab opens what was open last time
+        command.append(f"--LabApp.default_url=/lab/tree/{START_NOTEBOOK}")
+    os.environ.setdefault("PYTHONSTARTUP", str(PACKAGE / "tutor" / "kernel_start.py"))
     if sys.platform == "win32":
         sys.exit(subprocess.call(command))
     if os.geteuid() == 0:

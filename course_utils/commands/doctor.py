@@ -1,6 +1,7 @@
 """Try each thing that the course needs, and say how to get what is missing."""
 
 import importlib.metadata
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -49,9 +50,29 @@ def _graphviz() -> str:
 
 
 def _compiler() -> str:
+    """A compiler may be there and still fail, for want of Python's headers or of OpenMP."""
+    import torch
+
+    from course_utils.torch_private.inductor import empty_cache, without_vectors
+
     if (compiler := find_compiler()) is None:
-        raise RuntimeError("none is on PATH, or named by CXX")
-    return compiler.name
+        raise RuntimeError("the one that Inductor would call is not on PATH")
+    try:
+        with empty_cache(), without_vectors():
+            torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.zeros(64))
+    except Exception as error:
+        reasons = re.findall(r"error: .*", str(error)) or str(error).strip().splitlines()
+        raise RuntimeError(f"Inductor fails with {compiler.name}: {reasons[0]}") from None
+    return f"Inductor compiles with {compiler.name}"
+
+
+def _met(need: Requirement) -> Callable[[], str]:
+    def probe() -> str:
+        if not need.is_met:
+            raise RuntimeError(f"this machine lacks {need}")
+        return "available"
+
+    return probe
 
 
 def _installed(*names: str) -> Callable[[], str]:
@@ -73,6 +94,18 @@ NEEDS = [
         "C++ compiler",
         _compiler,
         f"For labs 15 and 16. {Requirement.COMPILER.remedy}",
+        required=False,
+    ),
+    Need(
+        "ranks",
+        _met(Requirement.FORK),
+        f"Without them labs 09, 13 and 14 simulate or skip a few cells. {Requirement.FORK.remedy}",
+        required=False,
+    ),
+    Need(
+        "oneDNN",
+        _met(Requirement.ONEDNN),
+        f"Without it labs 07 and 16 skip one step. {Requirement.ONEDNN.remedy}",
         required=False,
     ),
     Need("Triton", _installed("triton"), f"For lab 15. {Requirement.TRITON.remedy}", False),

@@ -1,12 +1,14 @@
 """Show how far a student's notebooks have come."""
 
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 
 import typer
 
 from course_utils.commands.app import complain
 from course_utils.errors import CourseError
+from course_utils.files import START_NOTEBOOK
 from course_utils.harness.outcomes import Status
 from course_utils.harness.points import points_handed_out
 from course_utils.harness.report import Report
@@ -15,6 +17,7 @@ from course_utils.requirements import shortfall
 from course_utils.sandbox.protocol import Trial
 from course_utils.sandbox.supervisor import run_notebook
 from course_utils.sandbox.workers import Workers
+from course_utils.tutor.answers import forgotten_return
 
 _COLOURS = {Status.PASSED: "green", Status.NOT_ATTEMPTED: None}
 
@@ -28,7 +31,7 @@ def show_progress(paths: list[Path], details: bool, workers: Workers) -> bool:
             complain(f"{path} holds no notebook." if path.exists() else f"{path} does not exist.")
             problems += 1
             continue
-        for file in files:
+        for file in (file for file in files if file == path or file.name != START_NOTEBOOK):
             try:
                 _show(read_notebook(file), details, workers)
             except CourseError as error:
@@ -47,6 +50,10 @@ def _show(notebook: Notebook, details: bool, workers: Workers) -> None:
     for name, report in zip(lab.exercises, reports, strict=True):
         tally = typer.style(report.tally, fg=_COLOURS.get(report.status, "yellow"))
         typer.echo(f"  {name:{width}}  {tally}{worth.get(name, '')}")
+        if report.failures and (cell := notebook.answer_cell(name)):
+            report = replace(report, cause=forgotten_return(lab, name, cell.source))
+        if report.cause and not details:
+            typer.echo(f"    {report.cause}")
         if details and report.failures:
             typer.echo(textwrap.indent(repr(report).partition("\n")[2], "    "))
     for question in lab.questions:

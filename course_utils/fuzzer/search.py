@@ -4,6 +4,7 @@ import contextlib
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,13 +14,16 @@ import torch
 from hypothesis.configuration import set_hypothesis_home_dir
 from torch.fx import symbolic_trace
 
-from course_utils.errors import CourseError
+from course_utils.errors import CellError, CourseError
 from course_utils.fuzzer.eager_comparison import BadProgram, Graph, expect_a_graph, try_pass
 from course_utils.fuzzer.program_writer import IMPORTS, Family, Source, programs
 from course_utils.fuzzer.programs import SUBJECTS
 from course_utils.graphs import Pass
 from course_utils.harness.catalogue import VISIBLE
+from course_utils.harness.running import interruptible
 from course_utils.headless import is_headless
+
+MIN_PROGRAMS = 20  # with fewer, even a pass that is plainly wrong often gets through
 
 
 @dataclass(frozen=True)
@@ -34,9 +38,16 @@ class Finding:
         return bool(self.fault)
 
     def __repr__(self) -> str:
-        if not self:
-            return f"No miscompile in {self.tried} programs."
-        return f"# {self.fault}\n{self.script}"
+        if self:
+            return f"# {self.fault}\n{self.script}"
+        if self.tried < MIN_PROGRAMS:
+            few = f"only {self.tried} program{'s' * (self.tried != 1)}"
+            return f"No verdict: it tried {few}, and needs {MIN_PROGRAMS}. Give it more seconds."
+        return f"No miscompile in {self.tried} programs."
+
+
+class Unwritten(CellError, NotImplementedError):
+    """The pass, or a function that it calls, is still a stub."""
 
 
 def find_miscompile(
@@ -65,10 +76,12 @@ def find_miscompile(
     _refuse_the_exercises(a_pass)
     search = _Search(a_pass, graph, time.monotonic() + seconds, most_programs, shrinking_seconds)
     if not is_headless():
-        with _leaving_no_trace(), contextlib.suppress(_Enough, _Miscompiled):
+        ends_quietly = contextlib.suppress(_Enough, _Miscompiled)
+        with interruptible(sys._getframe(1).f_globals), _leaving_no_trace(), ends_quietly:
             search.run(families, seed)
     if search.stub:
-        raise search.stub
+        stub = traceback.extract_tb(search.stub.__traceback__)[-1].name
+        raise Unwritten(f"{stub} is not written yet, so there is nothing to try.") from search.stub
     if search.smallest is None:
         return Finding(search.tried)
     source, options = search.smallest, f', graph="{graph}"' * (graph != "dynamo")

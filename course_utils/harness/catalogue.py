@@ -11,6 +11,7 @@ from course_utils.harness.labs import Lab
 from course_utils.own_labs import Part
 
 VISIBLE, HIDDEN = "course_utils.checks", "autograder.hidden"
+START = "start"  # the module of the first notebook, which has an exercise and is never graded
 LAB_NAME = re.compile(r"\d\d_[a-z][a-z0-9_]*")
 
 
@@ -19,7 +20,7 @@ def all_labs(package: str = VISIBLE) -> dict[str, Lab]:
     """The `LAB` of every module in a package of cases, by name, in course order."""
     importlib.import_module("course_utils.torch_private")  # which refuses an unsupported torch
     modules = pkgutil.iter_modules(importlib.import_module(package).__path__)
-    labs = [importlib.import_module(f"{package}.{module.name}").LAB for module in modules]
+    labs = [importlib.import_module(f"{package}.{m.name}").LAB for m in modules if m.name != START]
     if package == VISIBLE:
         for path in own_labs.modules(Part.CHECKS).values():
             labs.append(_own_lab(path, labs))
@@ -27,6 +28,15 @@ def all_labs(package: str = VISIBLE) -> dict[str, Lab]:
         labs += [lab for lab in all_labs().values() if is_own(lab.name)]
         labs = list(map(_with_private_cases, labs))
     return {lab.name: lab for lab in sorted(labs, key=lambda lab: lab.name)}
+
+
+def start_lab() -> Lab:
+    return importlib.import_module(f"{VISIBLE}.{START}").LAB
+
+
+def with_the_start() -> list[Lab]:
+    """One for each notebook that a student gets."""
+    return [start_lab(), *all_labs().values()]
 
 
 def lab_named(name: str) -> Lab:
@@ -40,10 +50,10 @@ def lab_named(name: str) -> Lab:
 
 def lab_of(exercise: str) -> Lab:
     """The lab that has this exercise. Exercise names are unique across the course."""
-    for lab in all_labs().values():
+    for lab in with_the_start():
         if exercise in lab.exercises:
             return lab
-    known = [name for lab in all_labs().values() for name in lab.exercises]
+    known = [name for lab in with_the_start() for name in lab.exercises]
     raise CourseError(f"No lab has an exercise named {exercise!r}.{nearest(exercise, known)}")
 
 
@@ -53,7 +63,7 @@ def is_own(lab: str) -> bool:
 
 
 def _own_lab(path: Path, others: list[Lab]) -> Lab:
-    if path.stem in [other.module for other in others]:
+    if path.stem in [START, *(other.module for other in others)]:
         raise CourseError(f"{path}: the course has a lab of that name. Add cases in hidden/.")
     lab = _lab_in(path, f"{VISIBLE}.{path.stem}")
     if not LAB_NAME.fullmatch(lab.name) or lab.module != path.stem:

@@ -26,15 +26,16 @@ _COLOURS = {Status.PASSED: "#009E73", Status.NOT_ATTEMPTED: "#999999"}
 _HTML = Template(
     """\
 <div style="border-left: 4px solid {{ colour }}; padding: 0.2em 0.9em; line-height: 1.45">
+{% if report.warning %}<div><b>{{ report.warning }}</b></div>{% endif %}
 <b>{{ report.headline }}</b>
-{% if report.advice %}<div>{{ report.advice }}</div>{% endif %}
+{% if report.advice %}<div>{{ prose(report.advice) }}</div>{% endif %}
 {% for case, outcome in report.failures %}
 <details {{ "open" if loop.index <= report.in_full }} style="margin-top: 0.5em">
 <summary style="cursor: pointer"><b style="color: #D55E00">FAILED</b> {{ case.name }}</summary>
 <pre style="margin: 0.4em 1.2em; padding: 0.5em; background: #8882">
 {{- program(case, outcome) }}</pre>
 <div style="margin: 0 1.2em; white-space: pre-wrap">{{ outcome.detail }}</div>
-{% if outcome.hint_applies %}
+{% if outcome.hint_applies and not report.cause %}
 <div style="margin: 0.2em 1.2em">About this case: <i>{{ prose(case.hint) }}</i></div>
 {% endif %}
 </details>
@@ -46,12 +47,14 @@ _HTML = Template(
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `check` shows. `start_with` names a failing answer that this one calls."""
+    """What `check` shows."""
 
     exercise: Exercise
     outcomes: Outcomes
-    start_with: str | None = None
+    start_with: str | None = None  # a failing answer that this one calls
     worth: Worth | None = None
+    cause: str = ""  # of all the failures, whose own details would then mislead
+    warning: str = ""  # why the verdict may not be about what the student sees
 
     @property
     def status(self) -> Status:
@@ -85,7 +88,7 @@ class Report:
             return (
                 f"Start with {self.start_with}: this answer calls it, and it fails its own check."
             )
-        return ""
+        return self.cause
 
     @property
     def failures(self) -> list[tuple[Case, Outcome]]:
@@ -97,11 +100,13 @@ class Report:
     @property
     def in_full(self) -> int:
         """How many failures to unfold. The first case is the plainest: if it fails, start there."""
+        if self.cause:
+            return 0
         first_passes = self.outcomes[self.exercise.cases[0].id].passed
         return FAILURES_IN_FULL if first_passes else 1
 
     def __repr__(self) -> str:
-        lines = [self.headline, self.advice]
+        lines = [self.warning, self.headline, self.advice]
         for index, (case, outcome) in enumerate(self.failures):
             lines.append(f"FAILED  {case.name}")
             if index < self.in_full:
@@ -112,7 +117,7 @@ class Report:
         return "\n".join(filter(None, lines))
 
     def _repr_html_(self) -> str:
-        colour = _COLOURS.get(self.status, "#D55E00")
+        colour = _COLOURS.get(Status.FAILED if self.warning else self.status, "#D55E00")
         tools = {"program": shown_program, "prose": with_code_spans}
         return _HTML.render(report=self, colour=colour, **tools)
 

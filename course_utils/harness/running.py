@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from course_utils.errors import CellError
 from course_utils.harness.expect import Failure
 from course_utils.harness.inputs import describe_inputs
 from course_utils.harness.labs import Case, Exercise
@@ -94,24 +95,28 @@ class PreparedCase:
 def unwritten(error: BaseException, namespace: Mapping[str, Any]) -> str | None:
     """The name of the student's function or class whose stub raised this error, if one did."""
     error = _unwrapped(error)
-    if not isinstance(error, NotImplementedError):
-        return unwritten(error.__cause__, namespace) if error.__cause__ else None
-    frames = list(traceback.walk_tb(error.__traceback__))
-    if not frames or frames[-1][0].f_globals is not namespace:
-        return None
-    return frames[-1][0].f_code.co_qualname.partition(".")[0]
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if isinstance(error, NotImplementedError) and frames and frames[-1].f_globals is namespace:
+        return frames[-1].f_code.co_qualname.partition(".")[0]
+    return unwritten(error.__cause__, namespace) if error.__cause__ else None
 
 
 def explain(error: BaseException, namespace: Mapping[str, Any]) -> str:
     """The error's message under the frames of the notebook's own code."""
     error = _unwrapped(error)
-    frames = [
-        _describe_frame(frame, line)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals is namespace
-    ]
     message = f"{type(error).__name__}: {error}".strip().splitlines()
-    return "\n".join(frames[-MAX_FRAMES:] + message[:MAX_MESSAGE_LINES])
+    return "\n".join(_own_frames(error, namespace) + message[:MAX_MESSAGE_LINES])
+
+
+@contextlib.contextmanager
+def interruptible(namespace: Mapping[str, Any]) -> Iterator[None]:
+    """If the student stops this block, show them where their own code was."""
+    try:
+        yield
+    except KeyboardInterrupt as error:
+        frames = _own_frames(error, namespace)
+        advice = " If it seemed never to end, look at the loop around the last line." * bool(frames)
+        raise CellError("\n".join([*frames, f"Interrupted.{advice}"])) from None
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -139,6 +144,11 @@ def _clean_state() -> Iterator[None]:
 
 def _unwrapped(error: BaseException) -> BaseException:
     return error.inner_exception if isinstance(error, BackendCompilerFailed) else error
+
+
+def _own_frames(error: BaseException, namespace: Mapping[str, Any]) -> list[str]:
+    steps = traceback.walk_tb(error.__traceback__)
+    return [_describe_frame(f, line) for f, line in steps if f.f_globals is namespace][-MAX_FRAMES:]
 
 
 def _describe_frame(frame: FrameType, line: int) -> str:

@@ -18,10 +18,12 @@ from course_utils.notebook.cells import Cell, read_cells
 
 # Under a task's title, the one part of a notebook's text that differs between courses.
 _WORTH = re.compile(r"^(\*(?:`\w+` · )?)[^·,`\n]+(?=[^·\n]* · \d+ minutes · )", re.MULTILINE)
+# And in the cell for Colab, the address that it fetches the course from.
+_COURSE_URL = re.compile(r'(?<=^def set_up_colab\(course_url=)".*"(?=\):$)', re.MULTILINE)
 
 
 class Role(StrEnum):
-    SETUP = auto()  # the first code cell
+    SETUP = auto()  # the first code cell of the lesson itself
     CELL = auto()  # any cell of a student's notebook, stubs and the set-up included
     NOTEBOOK = auto()  # a whole file, as a course keeps it in source/ or release/
 
@@ -42,7 +44,7 @@ def record_line(role: Role, text: str) -> str:
 
 def was_released(lab: str, text: str, role: Role = Role.CELL) -> bool:
     """A task's statement may show an instructor's points in place of ours."""
-    texts = {text}
+    texts = {text, _COURSE_URL.sub('""', text)}
     if text.startswith("### "):
         texts |= {stating(text, worth) for worth in points_of(all_labs()[lab]).all.values()}
     return any(record_line(role, each) in _record(lab) for each in texts)
@@ -60,7 +62,9 @@ def lab_cells(lab: str) -> list[Cell]:
 
 def setup_cell(lab: str) -> Cell:
     """Today's set-up. It binds every name that an earlier one did, so it serves for any version."""
-    return next(cell for cell in lab_cells(lab) if cell.is_code)
+    return next(
+        cell for cell in lab_cells(lab) if cell.is_code and "set_up_colab" not in cell.names
+    )
 
 
 @own_labs.cached

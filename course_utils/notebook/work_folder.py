@@ -8,7 +8,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell
 
 from course_utils.errors import CourseError
 from course_utils.files import NOTEBOOKS
-from course_utils.harness.catalogue import all_labs
+from course_utils.harness.catalogue import with_the_start
 from course_utils.notebook.cells import read_attachments, read_cells
 from course_utils.notebook.reading import answer_marker
 
@@ -60,7 +60,8 @@ def carried_over(work: Path, original: Path, latest: Path) -> str:
     allows it, an answer takes its stub's place. Any other cell goes below the last cell above it
     that the latest notebook has too. Outputs are left behind.
     """
-    lab, notebook = all_labs()[latest.stem], nbformat.read(latest, as_version=4)
+    lab = next(lab for lab in with_the_start() if lab.name == latest.stem)
+    notebook = nbformat.read(latest, as_version=4)
     given = {cell.source.strip() for cell in read_cells(original)} | {""}
     texts = [cell.source.strip() for cell in notebook.cells]
     stubs = {cell.id: index for index, cell in enumerate(notebook.cells)}

@@ -20,11 +20,11 @@ import psutil
 import torch
 
 from course_utils import own_labs
+from course_utils.errors import CellError
 from course_utils.files import WITHHELD
 from course_utils.forking import start_autograd_without_threads
 from course_utils.graphs.behaviour import mismatch
 from course_utils.harness.catalogue import VISIBLE, all_labs, is_own
-from course_utils.harness.check import CellError
 from course_utils.harness.labs import Exercise, Lab
 from course_utils.harness.outcomes import OUT_OF_MEMORY, Fault, Outcome, Status
 from course_utils.harness.running import PreparedCase, is_out_of_memory
@@ -159,15 +159,16 @@ class LabRunner:
 
 def lab_with_cases(package: str, name: str) -> Lab:
     """Hidden cases come without their source. Afterwards no withheld package can be imported."""
-    lab = all_labs()[name]
-    if package != VISIBLE:
-        if not is_own(name):
-            lab = _load_without_source(_path_of(f"{package}.{lab.module}"), "_cases")
-        if private := own_labs.modules(own_labs.Part.HIDDEN).get(lab.module):
-            lab = lab.with_private_cases_of(_load_without_source(private, "_cases_private"))
+    visible, module = all_labs(), name.partition("_")[2]
+    if package == VISIBLE or is_own(name):
+        lab = visible[name]
+    else:
+        lab = _load_without_source(_path_of(f"{package}.{module}"), "_cases")
+    if package != VISIBLE and (private := own_labs.modules(own_labs.Part.HIDDEN).get(module)):
+        lab = lab.with_private_cases_of(_load_without_source(private, "_cases_private"))
     withheld = [path.name for path in WITHHELD]
-    for module in [module for module in sys.modules if module.partition(".")[0] in withheld]:
-        del sys.modules[module]
+    for loaded in [each for each in sys.modules if each.partition(".")[0] in withheld]:
+        del sys.modules[loaded]
     sys.modules.update(dict.fromkeys(withheld))  # type: ignore[arg-type]
     return lab
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from itertools import product
 from typing import Any
 
-from IPython.display import Image, display
+from IPython.display import Image
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
@@ -15,6 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from course_utils.headless import is_headless
+from course_utils.pictures import show_picture
 
 WIDTH_INCHES = 6.8
 PIXELS_PER_INCH = 90
@@ -45,7 +46,7 @@ def chart(title: str, x: str, y: str = "", height: float = 3.4) -> Iterator[Axes
         axes.legend(frameon=False)
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=2 * PIXELS_PER_INCH)
-    display(Image(png.getvalue(), width=round(WIDTH_INCHES * PIXELS_PER_INCH), alt=title))
+    show_picture(Image(png.getvalue(), width=round(WIDTH_INCHES * PIXELS_PER_INCH), alt=title))
 
 
 def show_histogram(title: str = "Calls in the graph", **histograms: Mapping[str, int]) -> None:

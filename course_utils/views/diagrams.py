@@ -11,12 +11,13 @@ from types import MappingProxyType
 from typing import Any
 
 import torch
-from IPython.display import SVG, display
+from IPython.display import SVG
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from course_utils.graphs import Partition, example_value, spelling
 from course_utils.headless import is_headless
+from course_utils.pictures import show_picture
 from course_utils.requirements import GET_GRAPHVIZ
 from course_utils.views.charts import BLUE, ORANGE
 
@@ -50,7 +51,7 @@ def show_graph(gm: GraphModule, around: str | None = None, limit: int = MAX_NODE
     if around is not None and not focus:
         raise ValueError(f"The graph has no node named {around!r}.")
     if _can_show():
-        display(_Drawing(_side_by_side([_panel(gm, "", focus, _PLAIN, limit)])))
+        show_picture(_Drawing(_side_by_side([_panel(gm, "", focus, _PLAIN, limit)])))
 
 
 def show_rewrite(before: GraphModule, after: GraphModule, limit: int = MAX_NODES) -> None:
@@ -64,7 +65,7 @@ def show_rewrite(before: GraphModule, after: GraphModule, limit: int = MAX_NODES
     added = changed_nodes(after.graph, before.graph)
     left = _panel(before, f"before: {len(removed)} removed (dashed)", removed, _REMOVED, limit)
     right = _panel(after, f"after: {len(added)} added (bold)", added, _ADDED, limit)
-    display(_Drawing(_side_by_side([left, right])))
+    show_picture(_Drawing(_side_by_side([left, right])))
 
 
 def show_cut(partition: Partition, limit: int = MAX_NODES) -> None:
@@ -78,7 +79,9 @@ def show_cut(partition: Partition, limit: int = MAX_NODES) -> None:
     saved = [node for node in nodes if node.name in passed & in_forward]
     later = dict.fromkeys((node for node in nodes if node.name in in_backward), _BACKWARD)
     title = f"{len(saved)} saved (bold)\nrun by backward (square)"
-    display(_Drawing(_side_by_side([_panel(partition.joint, title, saved, _ADDED, limit, later)])))
+    show_picture(
+        _Drawing(_side_by_side([_panel(partition.joint, title, saved, _ADDED, limit, later)]))
+    )
 
 
 def _can_show() -> bool:

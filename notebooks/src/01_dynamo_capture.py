@@ -1,4 +1,4 @@
-# %% [markdown]
+# %% [markdown] track="Using the compiler" hours=2 builds="A recording backend, shape annotation on fake tensors, a repair for graph breaks, and a predictor of recompilations"
 # # Lab 01: Capturing a graph with Dynamo
 #
 # You need to have trained a model in PyTorch, and nothing else. Allow about 90 minutes.
@@ -20,7 +20,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule, symbolic_trace
 from torch.fx.passes.shape_prop import ShapeProp
 
-from course_utils import check, needs
+from course_utils import check, needs, solution
 from course_utils.checks.dynamo_capture import clip_and_score, observed_compiles
 from course_utils.graphs import capture
 from course_utils.models import SmallCNN

@@ -1,4 +1,4 @@
-# %% [markdown]
+# %% [markdown] track="Writing passes" hours=2 after="01" builds="A rewrite that survives views, writes and grad mode; dead-code elimination; a program that breaks a naive pass"
 # # Lab 02: A pass that fuses SiLU
 #
 # This lab builds on the graphs of lab 01, and needs none of your answers from it. Allow about 100
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from course_utils import check, needs
+from course_utils import check, needs, solution
 from course_utils.checks.silu_pass import looks_alike, square_lookalikes
 from course_utils.graphs import (
     arguments, calls, capture, compare, draws_random, example_value, largest_difference,

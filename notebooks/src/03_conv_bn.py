@@ -1,4 +1,4 @@
-# %% [markdown]
+# %% [markdown] track="Writing passes" hours=2.5 after="02" builds="The fold in the graph and baked into modules, a way to make a cache stale, and a backend that runs passes"
 # # Lab 03: Folding batch norm into a convolution
 #
 # This lab uses the ideas of labs 01 and 02, and none of your answers from them. Allow about 120
@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node, replace_pattern, symbolic_trace
 
-from course_utils import check, needs
+from course_utils import check, needs, solution
 from course_utils.checks.conv_bn import CachedFold, pair, stale_calls
 from course_utils.graphs import (
     arguments, batch_norm_arguments, called_module, calls, capture, compare, count_ops,

@@ -1,4 +1,4 @@
-# %% [markdown]
+# %% [markdown] track="Using the compiler" hours=2 after="02" builds="Compilers for aot_autograd, the statistics of a training step, a list of saved bytes, and a predictor of what is saved"
 # # Lab 04: What autograd saves
 #
 # This lab uses the ideas of labs 01 and 02, and none of your answers. Allow about 110
@@ -22,7 +22,7 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
-from course_utils import check, needs
+from course_utils import check, needs, solution
 from course_utils.graphs import (
     Partition, calls, capture, count_ops, example_value, partitions, storage_id,
 )

@@ -1,4 +1,4 @@
-# %% [markdown]
+# %% [markdown] track="Kernels" hours=2 after="04" builds="A fused bias and GELU with its kernel, fake kernel and gradient, and a program that exposes a lying fake kernel"
 # # Lab 05: An operator of your own
 #
 # This lab uses fake tensors from lab 01 and saved tensors from lab 04, and none of your answers.
@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from course_utils import check, needs
+from course_utils import check, needs, solution
 from course_utils.checks.custom_ops import compiled_differently, lying_fake, scale_columns
 from course_utils.graphs import compare, count_ops, partitions, storage_id
 from course_utils.views import chart, show_code, show_source, show_table
@@ -142,8 +142,8 @@ assert torch.allclose(small.grad, 3 * small**2)
 
 # %% [markdown]
 # Nothing checks that the three parts agree. That is your job, and you will write and test them one
-# at a time. Running a `custom_op` cell again makes a new op, so the cell that registers the other
-# two parts has to be run again after it.
+# at a time. Running a `custom_op` cell again makes a new op, so the other two parts have to be
+# registered again after it.
 #
 # ## The kernel
 #
@@ -261,11 +261,17 @@ from solutions.custom_ops import BiasGeluGradient
 # %%
 PARTS = "fused_bias_gelu", "bias_gelu_fake", "BiasGeluGradient"
 
-with needs(*PARTS):
+
+def register_parts():
+    """Each cell below calls this, in case you have defined one of the parts anew."""
     fused_bias_gelu.register_fake(bias_gelu_fake)
     fused_bias_gelu.register_autograd(
         BiasGeluGradient.backward, setup_context=BiasGeluGradient.setup_context
     )
+
+
+with needs(*PARTS):
+    register_parts()
     sample = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((3, 5), 5)]
     print("gradcheck:", torch.autograd.gradcheck(fused_bias_gelu, sample))
     show_table(["opcheck", ""], torch.library.opcheck(fused_bias_gelu, sample).items())
@@ -286,6 +292,7 @@ class MLP(nn.Module):
 
 mlp, batch = MLP(), torch.randn(8, 16)
 with needs(*PARTS):
+    register_parts()
 
     def fused(mlp, batch):
         return mlp(batch, fused_bias_gelu)
@@ -323,6 +330,7 @@ except (RuntimeError, NotImplementedError) as error:
 
 # %%
 with needs("saved_bytes", *PARTS):
+    register_parts()
     candidates = {
         "erf composite": composite,
         "your custom op": fused_bias_gelu,

@@ -1,4 +1,4 @@
-# %% [markdown]
+# %% [markdown] track="Kernels" hours=3 after="05" builds="Online softmax, and FlashAttention-style tiling forwards and backwards under any mask"
 # # Lab 06: Attention in tiles
 #
 # This lab ends with a custom op, as in lab 05, and needs none of your earlier answers. Allow about
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from course_utils import check, needs
+from course_utils import check, needs, solution
 from course_utils.graphs import compare, largest_difference, storage_id
 from course_utils.graphs.meters import measure
 from course_utils.labs.tiled_attention import (

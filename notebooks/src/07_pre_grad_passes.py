@@ -1,4 +1,4 @@
-# %% [markdown]
+# %% [markdown] track="Writing passes" hours=3 after="03, 04" builds="Seeded dropout from a table, sinking a `cat`, permute fusions, a driver, and a program that PyTorch miscompiles"
 # # Lab 07: Inductor's first passes
 #
 # This lab uses the ideas of labs 02 to 04, and none of your answers from them. Allow about 120
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch._inductor.fx_passes import pre_grad
 from torch.fx import GraphModule, Node, Transformer, symbolic_trace
 
-from course_utils import check, needs
+from course_utils import check, needs, solution
 from course_utils.checks.pre_grad_passes import Replacing, sink_carelessly
 from course_utils.graphs import (
     arguments, calls, capture, compare, count_ops, draws_random, example_value, has_hooks,
@@ -28,6 +28,7 @@ from course_utils.labs.pre_grad_passes import (
     seeded_dropout, swap_then_linear, swap_then_matmul,
 )
 from course_utils.models import as_if_trained
+from course_utils.requirements import Requirement, shortfall
 from course_utils.views import chart, show_code, show_rewrite, show_source, show_table
 
 Table = Mapping[Any, Callable[..., Any]]
@@ -481,6 +482,8 @@ with needs("run_steps", "remove_identity"):
         rows.append((situation, report, len(calls(traced))))
     show_table(["", "report", "calls left, of 7"], rows)
     assert (rows[1][1]["conv-BN"], rows[2][1]["conv-BN"]) == (1, 0)
+    if not Requirement.ONEDNN.is_met:
+        print(shortfall("The oneDNN step", [Requirement.ONEDNN]), "Here it rewrites nothing.")
 
 # %% [markdown]
 # In the last row, one idle layer has cost two fusions: without the fold, the convolution is not

@@ -1,4 +1,4 @@
-# %% [markdown]
+# %% [markdown] track="Writing passes" hours=2.5 after="04" builds="A min-cut partitioner for aot_autograd, and one that meets a memory budget"
 # # Lab 08: Save it or compute it again
 #
 # This lab uses the ideas of lab 04, and none of your answers from it. Allow about 110 minutes.
@@ -18,7 +18,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 
-from course_utils import check, needs
+from course_utils import check, needs, solution
 from course_utils.checks.partitioner import difference_under, save_inputs_and_draws
 from course_utils.graphs import calls, compare, example_value, partitions, storage_id
 from course_utils.labs.partitioner import (

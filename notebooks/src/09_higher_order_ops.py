@@ -1,4 +1,4 @@
-# %% [markdown]
+# %% [markdown] track="Writing passes" hours=3 after="06, 08" builds="A higher-order operator like `local_map`, one dispatch key at a time, tried on two real ranks"
 # # Lab 09: An operator that takes a graph
 #
 # This lab uses the ideas of labs 04 to 06 and 08, and none of your answers from them. Allow about
@@ -18,7 +18,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx, track_tensor_tree
 from torch.utils.checkpoint import CheckpointPolicy
 
-from course_utils import check, needs
+from course_utils import check, needs, solution
 from course_utils.checks.higher_order_ops import forward_runs
 from course_utils.forking import a_fork_can_run_backward, start_autograd_without_threads
 from course_utils.graphs import calls, compare, largest_difference, storage_id

@@ -1,4 +1,4 @@
-# %% [markdown]
+# %% [markdown] track="Serving" hours=3 after="05" builds="A pass manager, peephole rewrites, elimination of repeats, and RMSNorm and SwiGLU patterns"
 # # Lab 10: A backend for a language model
 #
 # This lab uses the ideas of labs 02, 04 and 05, and none of your answers from them. The exercises
@@ -20,7 +20,7 @@ from torch._inductor.pattern_matcher import Match, PatternMatcherPass, fwd_only,
 from torch.fx import GraphModule, Node
 from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 
-from course_utils import check, needs
+from course_utils import check, needs, solution
 from course_utils.checks.backend_pipeline import merge_repeats
 from course_utils.graphs import (
     CAST, RESHAPE, NamedPass, Stage, add_call, arguments, aten, calls, compare, dtype_of, escapes,
@@ -276,7 +276,7 @@ with needs("sink_views", "remove_noops"):
 # %%
 print("1 == 1.0:   ", 1 == 1.0, "   but the sums are", (torch.arange(2) + 1).dtype, "and", (torch.arange(2) + 1.0).dtype)
 print("0.0 == -0.0:", 0.0 == -0.0, "   but the inverses are", 1 / torch.tensor([0.0, -0.0]))
-assert len({1}) == len({0.0, -0.0}) == 1
+assert (hash(1), hash(0.0)) == (hash(1.0), hash(-0.0))
 
 # %% [markdown] minutes=15
 # ### Remove the repeats

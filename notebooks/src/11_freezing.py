@@ -1,4 +1,4 @@
-# %% [markdown]
+# %% [markdown] track="Serving" hours=3 after="10" builds="The boxed wrapper, constant folding, merged linear layers, and int8 quantisation lifted above views"
 # # Lab 11: Freezing the weights
 #
 # This lab uses lab 10's lowered graphs and its tools, and none of your answers. Allow about 120
@@ -19,7 +19,7 @@ from torch._inductor.freezing import freeze
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from course_utils import check, needs
+from course_utils import check, needs, solution
 from course_utils.graphs import (
     WHOLE_VIEWS, add_call, add_constant, arguments, aten, calls, compare, constant_of, dtype_of,
     elements, escapes, example_value, find_calls, has_effect, is_call, is_view, shape_of, source_of,
@@ -130,8 +130,7 @@ assert [kept for _, kept in found] == [[0, 1, 2], [1, 2]]
 # `aten.copy_.default(destination, source)`.
 #
 # Hint: how do I follow the views?
-# Views of one tensor have the same `storage_id(example_value(node))`. Or think about what one of
-# lab 10's tools tells you of an input.
+# Views of one tensor have the same `storage_id(example_value(node))`.
 
 # %%
 from solutions.freezing import predict_kept

@@ -1,4 +1,4 @@
-# %% [markdown]
+# %% [markdown] track="Serving" hours=3 after="10" builds="Sinking and cancelling splits, a grouped product, and the fusion of a whole mixture of experts"
 # # Lab 12: A loop over experts becomes one op
 #
 # This lab uses lab 10's lowered graphs and its tools, and none of your answers. The exercises take
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from course_utils import check, needs
+from course_utils import check, needs, solution
 from course_utils.checks.moe_fusions import sink_any_op
 from course_utils.graphs import (
     add_call, arguments, aten, calls, compare, dtype_of, escapes, find_calls, is_call, is_given,

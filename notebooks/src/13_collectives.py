@@ -1,4 +1,4 @@
-# %% [markdown]
+# %% [markdown] track="Serving" hours=3 after="10" builds="Tensor, sequence and expert parallelism, run on two real ranks"
 # # Lab 13: One model on two ranks
 #
 # This lab uses lab 10's lowered graphs and its tools, and none of your answers. The exercises take
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from course_utils import check, needs
+from course_utils import check, needs, solution
 from course_utils.graphs import (
     add_call, arguments, aten, bytes_of, calls, find_calls, is_call, largest_difference, propagate,
     result_of, shape_of, source_of, tidy,
@@ -23,6 +23,7 @@ from course_utils.labs.collectives import (
     add_all_gather, add_reduce_scatter, can_share_rows, erase_collective, started_by,
 )
 from course_utils.ranks import can_run_ranks, run_on_ranks
+from course_utils.requirements import Requirement, shortfall
 from course_utils.serving.collectives import (
     ALL_GATHER, ALL_REDUCE, WAIT, WORLD, all_gather, all_reduce, all_to_all, matmul_all_reduce,
     own_rows, reduce_scatter,
@@ -40,6 +41,8 @@ def on_two_ranks(function):
     return run_on_ranks(function) if can_run_ranks() else simulate_ranks(function)[0]
 
 
+if not can_run_ranks():
+    print(shortfall("This lab", [Requirement.FORK]), "Here, two threads will play the ranks.")
 _ = torch.manual_seed(0)
 
 # %% [markdown]

@@ -1,4 +1,4 @@
-# %% [markdown]
+# %% [markdown] track="Serving" hours=3 after="13" builds="A cost model, a list scheduler, events, a proof that they suffice, and lanes on real threads"
 # # Lab 14: Two things at once
 #
 # This lab uses lab 10's lowered graphs and lab 13's collectives, and none of your answers. The
@@ -15,12 +15,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from course_utils import check, needs
+from course_utils import check, needs, solution
 from course_utils.graphs import (
     bytes_of, calls, compare, find_calls, is_call, is_view, largest_difference, tidy,
 )
 from course_utils.labs.multistream import sketch
 from course_utils.ranks import can_run_ranks, run_on_ranks
+from course_utils.requirements import Requirement, shortfall
 from course_utils.serving.collectives import COLLECTIVES
 from course_utils.serving.decoder import Decoder, Design, shard
 from course_utils.serving.kernels import kernel_of
@@ -450,6 +451,8 @@ with needs(*EVERYTHING):
         errors = [*map(largest_difference, results[0] + results[1], 2 * two_requests(decoder, decoder))]
         print(f"On two real ranks, with two threads each, the largest error is {max(errors):.0e}.")
         assert max(errors) < 1e-5
+    else:
+        print(shortfall("Running this schedule", [Requirement.FORK]))
 
 # %% [markdown]
 # For one request your `choose_schedule` kept the serial order, with the collectives on lane 0 like

@@ -1,4 +1,4 @@
-# %% [markdown]
+# %% [markdown] track="Kernels" hours=3 after="06, 10" builds="A predictor of Inductor's kernels, a pass inside Inductor, and bias-GELU and FlashAttention in Triton"
 # # Lab 15: Where fusion happens
 #
 # This lab uses the ideas of labs 05, 06 and 10, and none of your answers. The exercises take about
@@ -18,7 +18,7 @@ from torch import Tensor
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule, Node
 
-from course_utils import check, needs
+from course_utils import check, needs, solution
 from course_utils.graphs import (
     add_call, aten, calls, find_calls, is_call, is_view, largest_difference, op_name, source_of,
     tidy,

@@ -1,4 +1,4 @@
-# %% [markdown]
+# %% [markdown] track="Serving" hours=3 after="03, 15" builds="Passes for the spellings in ResNet-50 and SmolLM2, a bisection of a miscompile, and a fair benchmark"
 # # Lab 16: Your backend, on real models
 #
 # This lab draws on the whole course, and needs none of your answers. The exercises take about
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from course_utils import check, needs
+from course_utils import check, needs, solution
 from course_utils.capstone.backend import Backend, held_graph
 from course_utils.capstone.models import (
     disagreement, greedy_tokens, load_llama, load_resnet, small_llama, top_classes,

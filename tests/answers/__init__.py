@@ -5,8 +5,8 @@ import linecache
 import textwrap
 from dataclasses import dataclass
 
-from autograder.build.references import code_reference
 from course_utils.harness.catalogue import lab_of
+from course_utils.notebook.references import code_reference
 
 
 @dataclass(frozen=True)

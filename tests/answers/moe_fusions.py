@@ -357,6 +357,8 @@ ANSWERS = [
         "cancel_splits",
         "from the lesson alone",
         """
+        from course_utils.graphs import dtype_of
+
         def cancel_splits(gm: GraphModule) -> int:
             count = 0
             for n in calls(gm):

@@ -1,11 +1,15 @@
-"""Read a reference answer's source, and mark the part that a student writes."""
+"""Read the references in `solutions/` as text, where there are any. None of them is imported."""
 
 import ast
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from course_utils import own_labs
 from course_utils.errors import CourseError
 from course_utils.files import PACKAGE
+
+SOLUTIONS = PACKAGE.with_name("solutions")
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,23 @@ def rubric(module: str, question: str) -> list[str]:
     raise CourseError(f"solutions.{module}.{question}_rubric must list two to four sentences.")
 
 
+def reasons_for(module: str, name: str) -> str:
+    """A few sentences on why the reference is written as it is. An instructor's lab has none."""
+    path = SOLUTIONS / "notes" / f"{module}.md"
+    notes = path.read_text("utf-8") if path.exists() else ""
+    found = re.search(rf"^## {name}\n(.*?)(?=^## |\Z)", notes, re.MULTILINE | re.DOTALL)
+    return found[1].strip() if found else ""
+
+
+def has_references(module: str) -> bool:
+    """A students' bundle has none."""
+    return _path_of(module).exists()
+
+
+def _path_of(module: str) -> Path:
+    return own_labs.modules(own_labs.Part.SOLUTIONS).get(module, SOLUTIONS / f"{module}.py")
+
+
 def _find(module: str, name: str) -> tuple[str, ast.stmt]:
     text, statements = _parsed(module)
     for statement in statements:
@@ -68,8 +89,7 @@ def _find(module: str, name: str) -> tuple[str, ast.stmt]:
 
 @own_labs.cached
 def _parsed(module: str) -> tuple[str, list[ast.stmt]]:
-    path = own_labs.modules(own_labs.Part.SOLUTIONS).get(module)
-    if not (path := path or PACKAGE.with_name("solutions") / f"{module}.py").exists():
+    if not (path := _path_of(module)).exists():
         raise CourseError(f"solutions/{module}.py is missing.")
     text = path.read_text("utf-8-sig")
     try:

@@ -1,0 +1,1 @@
+"""What speaks to a student inside a notebook: `check`, `needs`, `solution`, and advice."""

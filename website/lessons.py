@@ -1,0 +1,51 @@
+"""A lesson as the site shows it: the student's notebook, with the outputs of the solved one."""
+
+import hashlib
+import re
+import tempfile
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+from nbformat import NotebookNode
+
+from autograder.build.forms import as_text, solved_notebook, student_notebook
+from course_utils.files import write_atomically
+from course_utils.harness.labs import Lab
+from course_utils.notebook.cells import names_in
+
+# In these exercises the answer is a program, which its graph or its result would give away.
+_GIVEN_AWAY_BY_ITS_OUTPUT = re.compile(r"(break|expose|outwit|mend)_\w+|clip_in_one_graph")
+_WITHHELD = "(This output would give the exercise away. Solve it to see yours.)\n"
+
+
+def lesson_page(lab: Lab, cache: Path) -> NotebookNode:
+    page, solved = student_notebook(lab), {cell.id: cell for cell in _executed(lab, cache).cells}
+    page.cells = [cell for cell in page.cells if cell.id != "colab"]
+    programs = set(filter(_GIVEN_AWAY_BY_ITS_OUTPUT.fullmatch, lab.exercises))
+    for cell in page.cells:
+        is_lessons = cell.metadata.pop("nbgrader", None) is None
+        if cell.cell_type == "code" and is_lessons:
+            withheld = nbformat.v4.new_output("stream", text=_WITHHELD)
+            uses_a_program = names_in(cell.source).reads & programs
+            cell.outputs = [withheld] if uses_a_program else _shown(solved[cell.id].outputs)
+    return page
+
+
+def _shown(outputs: list[NotebookNode]) -> list[NotebookNode]:
+    """Warnings are left out, since they name the folders of the machine that built the site."""
+    return [output for output in outputs if output.get("name") != "stderr"]
+
+
+def _executed(lab: Lab, cache: Path) -> NotebookNode:
+    """It is run again only if one of its code cells has changed. Its checks are left out."""
+    notebook = solved_notebook(lab)
+    notebook.cells = [cell for cell in notebook.cells if not cell.id.startswith("check_")]
+    code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    path = cache / f"{lab.name}-{hashlib.sha256(ascii(code).encode()).hexdigest()[:12]}.ipynb"
+    if not path.exists():
+        print(f"Running {lab.name}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            NotebookClient(notebook, timeout=900, shutdown_kernel="immediate").execute(cwd=folder)
+        write_atomically(path, as_text(notebook))
+    return nbformat.read(path, as_version=4)
