@@ -31,7 +31,7 @@ class Row:
 def solved(*extra, **answers):
     """The solved notebook with these answers, and these code cells added after the set-up."""
     notebook = handed_in(LAB, **answers)
-    notebook.cells[2:2] = map(new_code_cell, extra)
+    notebook.cells[3:3] = map(new_code_cell, extra)
     return notebook
 
 
@@ -86,7 +86,7 @@ def into_markdown(notebook):
 def with_helpers(notebook):
     cell_of(notebook, "setup").source += "\nfrom torch import rand_like"
     cell_of(notebook, "check_match_silu").source += "\ndef noise(x): return rand_like(x)"
-    notebook.cells.insert(2, new_code_cell("def product(a, b): return a * b"))
+    notebook.cells.insert(3, new_code_cell("def product(a, b): return a * b"))
     answer = "def break_squares(x): return product(noise(x), noise(x))"
     cell_of(notebook, "break_squares").source = answer
 

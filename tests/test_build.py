@@ -48,9 +48,10 @@ def test_a_rebuild_mends_stale_text_but_never_takes_an_answer(tmp_path):
 
     cell_of(notebook, "op_histogram").source = "my work"
     save(notebook, path)
-    for write in (writing.write_student_notebooks, writing.write_solved_notebooks):
-        with pytest.raises(CourseError, match=path.name):
-            write(tmp_path)
+    with pytest.raises(CourseError, match=path.name):
+        writing.write_student_notebooks(tmp_path)
+    with pytest.raises(CourseError, match="may be someone's work"):
+        writing.write_solved_notebooks(tmp_path)
     assert "my work" in path.read_text(encoding="utf-8")
 
 

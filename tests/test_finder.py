@@ -12,6 +12,8 @@ from course_utils.checks.pre_grad_passes import sink_carelessly
 from course_utils.checks.silu_pass import square_lookalikes
 from course_utils.errors import CourseError
 from course_utils.fuzzer.programs import SUBJECTS
+from course_utils.fuzzer.search import MIN_PROGRAMS, Finding
+from course_utils.graphs import aten, find_calls, tidy
 from course_utils.harness.catalogue import all_labs, lab_of
 from course_utils.headless import headless
 from tests.answers import answers_of, namespace_with
@@ -33,7 +35,7 @@ def test_a_short_round_finds_nothing_in_a_reference(name):
     rewrites = []
     counting = lambda gm: rewrites.append(a_pass(gm))  # noqa: E731
     counting.__name__ = name
-    assert repr(find(counting, most_programs=20)) == "No miscompile in 20 programs."
+    assert find(counting, most_programs=20) == Finding(tried=20)
     assert any(rewrites), "the programs never reach the pattern"
 
 
@@ -51,6 +53,16 @@ def test_a_finding_is_a_short_script_that_shows_the_fault_again(exercise, name, 
     assert finding and len(repr(finding).splitlines()) <= 22
     exec(repr(finding), {exercise: a_pass})
     assert capsys.readouterr().out == f"{finding.fault}\n"
+
+
+def test_the_fewest_programs_that_give_a_verdict_expose_a_pass_that_erases_every_copy():
+    def remove_noops(gm):
+        for node in find_calls(gm, aten.clone.default, aten._to_copy.default):
+            node.replace_all_uses_with(node.args[0])
+        tidy(gm)
+
+    assert find(remove_noops, most_programs=MIN_PROGRAMS, shrinking_seconds=0)
+    assert repr(Finding(MIN_PROGRAMS)) == f"No miscompile in {MIN_PROGRAMS} programs."
 
 
 def test_a_seed_fixes_the_programs_and_nothing_is_left_behind(tmp_path, monkeypatch):

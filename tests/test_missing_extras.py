@@ -1,4 +1,4 @@
-"""On a machine without Triton, transformers, Graphviz or a C++ compiler."""
+"""On a machine without Triton, transformers, Graphviz, a C++ compiler, fork or oneDNN."""
 
 import os
 import subprocess
@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from nbclient import NotebookClient
+from nbformat.v4 import new_code_cell
 
 from autograder.build.forms import solved_notebook
 from course_utils.harness.catalogue import lab_named
@@ -39,6 +40,24 @@ def test_the_lab_says_what_is_missing_and_runs_through(name, missing, bare, tmp_
     for who in ("This cell", "The check of"):
         lines = [line for line in said.splitlines() if line.startswith(who)]
         assert all(any(f"needs {what}, which" in line for line in lines) for what in missing)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("07_pre_grad_passes", "The oneDNN step needs a torch with oneDNN"),
+        ("09_higher_order_ops", "Try it on Linux, or in WSL"),
+        ("13_collectives", "two threads will play the ranks"),
+        ("14_multistream", "Running this schedule needs fork"),
+    ],
+)
+def test_the_lab_says_what_it_skips_without_fork_or_onednn(name, words, tmp_path):
+    notebook = solved_notebook(lab_named(name))
+    hiding = "import os, torch; del os.fork; torch.backends.mkldnn.is_available = lambda: False"
+    lesson = [cell for cell in notebook.cells if not cell.id.startswith("check_")]
+    notebook.cells = [new_code_cell(hiding), *lesson]
+    NotebookClient(notebook, timeout=300, shutdown_kernel="immediate").execute(cwd=tmp_path)
+    assert any(words in o.get("text", "") for c in notebook.cells for o in c.get("outputs", []))
 
 
 def test_without_graphviz_only_the_pictures_are_lost(bare, tmp_path):

@@ -6,22 +6,14 @@ import torch
 
 from course_utils.graphs import Stage, capture
 from course_utils.models import SmallCNN
-from course_utils.views import (
-    charts,
-    diagrams,
-    show_graph,
-    show_histogram,
-    show_rewrite,
-    show_steps,
-)
+from course_utils.views import show_graph, show_histogram, show_rewrite, show_steps
 from solutions.silu_pass import rewrite_silu
 
 
 @pytest.fixture
 def shown(monkeypatch):
     objects = []
-    for module in (charts, diagrams):
-        monkeypatch.setattr(module, "display", objects.append)
+    monkeypatch.setattr("course_utils.pictures.display", objects.append)
     return objects
 
 

@@ -23,7 +23,7 @@ from course_utils.harness.catalogue import VISIBLE
 from course_utils.harness.running import interruptible
 from course_utils.headless import is_headless
 
-MIN_PROGRAMS = 20  # with fewer, even a pass that is plainly wrong often gets through
+MIN_PROGRAMS = 40  # with fewer, even a pass that is plainly wrong often gets through
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Finding:
             return f"# {self.fault}\n{self.script}"
         if self.tried < MIN_PROGRAMS:
             few = f"only {self.tried} program{'s' * (self.tried != 1)}"
-            return f"No verdict: it tried {few}, and needs {MIN_PROGRAMS}. Give it more seconds."
+            return f"No verdict: it tried {few}, and needs {MIN_PROGRAMS}. Let it run longer."
         return f"No miscompile in {self.tried} programs."
 
 

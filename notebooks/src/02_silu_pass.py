@@ -453,14 +453,14 @@ with needs("break_squares"):
 # A machine can do such hunting too. `find_miscompile` writes small programs around the pattern of a
 # pass, with writes, views and odd dtypes thrown in, and compares each with eager. If one differs, it
 # shrinks that program and prints it, ready to paste into a cell. It works on your own passes, and no
-# mark depends on it. Give it more seconds if you like: to find nothing is no proof.
+# mark depends on it. Without `most_programs` it goes on for 20 seconds. To find nothing is no proof.
 
 # %%
 from course_utils import find_miscompile
 
 with needs("rewrite_silu", "remove_dead_code"):
     for a_pass in (rewrite_silu, remove_dead_code):
-        print(find_miscompile(a_pass, seconds=2))
+        print(find_miscompile(a_pass, most_programs=40))
 
 # %% [markdown] minutes=5
 # ### When in doubt

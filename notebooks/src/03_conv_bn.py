@@ -513,7 +513,7 @@ from course_utils import find_miscompile
 
 with needs("rewrite_conv_bn", "fold_modules"):
     for a_pass in (rewrite_conv_bn, fold_modules):
-        print(find_miscompile(a_pass, seconds=2))
+        print(find_miscompile(a_pass, most_programs=40))
 
 # %% [markdown] minutes=5
 # ### When does it pay?

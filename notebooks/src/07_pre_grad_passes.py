@@ -543,7 +543,7 @@ from course_utils import find_miscompile
 
 with needs("remove_identity", "sink_cat_after_pointwise", "fuse_permutes"):
     for a_pass in (remove_identity, sink_cat_after_pointwise, fuse_permutes):
-        print(find_miscompile(a_pass, seconds=2))
+        print(find_miscompile(a_pass, most_programs=40))
 
 # %% [markdown] minutes=5
 # ### Why before autograd?

@@ -450,14 +450,14 @@ with needs(*PASSES):
 
 # %% [markdown]
 # One model is a thin test of five passes. Lab 02's finder knows their patterns too. Lowering a
-# program takes a while, so give it 20 seconds for a pass that you have doubts about.
+# program takes a while, so this cell tries only 40 on each. Try more on a pass that you doubt.
 
 # %%
 from course_utils import find_miscompile
 
 with needs(*PASSES):
     for a_pass in (remove_noops, sink_views, remove_redundant, fuse_swiglu, fuse_norms):
-        print(find_miscompile(a_pass, seconds=1))
+        print(find_miscompile(a_pass, most_programs=40))
 
 # %% [markdown]
 # ## The write that has to wait

@@ -231,14 +231,14 @@ assert [memory_of(node) for node in calls(gm)[:3]] == ["h"] * 3
 from solutions.capstone import undo_inplace_adds
 
 # %% [markdown]
-# Two models are a thin test. The finder knows these patterns too. Give it 20 seconds if in doubt.
+# Two models are a thin test. The finder knows these patterns too. Try more programs if in doubt.
 
 # %%
 from course_utils import find_miscompile
 
 with needs("fuse_cast_norms", "undo_inplace_adds"):
-    print(find_miscompile(fuse_cast_norms, seconds=2))
-    print(find_miscompile(undo_inplace_adds, seconds=2))
+    print(find_miscompile(fuse_cast_norms, most_programs=40))
+    print(find_miscompile(undo_inplace_adds, most_programs=40))
 
 # %% [markdown]
 # ## Two backends
