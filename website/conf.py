@@ -15,8 +15,8 @@ myst_heading_anchors = 4
 nb_execution_mode = "off"
 nb_merge_streams = True
 nb_render_markdown_format = "myst"
-# A lesson's first exercise may come before its first section.
-suppress_warnings = ["myst.header"]
+# A lesson's first exercise may come before its first section. Pygments does not know Triton's IR.
+suppress_warnings = ["myst.header", "misc.highlighting_failure"]
 
 html_theme = "furo"
 html_math_renderer = "mathml"

@@ -104,7 +104,7 @@ with needs("count_calls"):
 #
 # ## Where to go next
 #
-# Begin with lab 01. After that, a lab needs only the ideas of those in its "After" column, and never
-# your answers from them.
+# Begin with labs 01 and 02. Then go on by number, or follow a track. A lab needs only the ideas of
+# those in its "After" column, and never your answers from them.
 #
 # {{ syllabus }}
