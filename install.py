@@ -9,6 +9,7 @@ from __future__ import annotations  # so that an old Python gets as far as sayin
 
 import argparse
 import hashlib
+import importlib.metadata
 import json
 import os
 import shutil
@@ -20,6 +21,15 @@ OLDEST_PYTHON, NEWEST_PYTHON = (3, 11), (3, 14)
 TORCH = "torch==2.13.0"
 CPU_INDEX = os.getenv("TORCH_CPU_INDEX", "https://download.pytorch.org/whl/cpu")
 BUILT_FOR_COLABS_TORCH = ["torchao", "torchaudio", "torchvision"]
+COLAB_RUNS_ON = [
+    "ipykernel",
+    "ipython",
+    "jupyter_client",
+    "psutil",
+    "pyzmq",
+    "tornado",
+    "traitlets",
+]
 
 HERE = Path(__file__).resolve().parent
 VENV = HERE / ".venv"
@@ -84,12 +94,13 @@ def install(build: str | None, extras: list[str]) -> None:
 
 
 def install_on_colab() -> None:
-    """Nothing is pinned but torch, so that the packages which Colab runs on stay as they are."""
+    """Our pins are not used. The packages that its kernel has loaded must stay as they are."""
+    kept = [f"{name}=={importlib.metadata.version(name)}" for name in COLAB_RUNS_ON]
     # transformers would import these, and fail, since they fit no other torch.
     pip(sys.executable, "uninstall", "--yes", *BUILT_FOR_COLABS_TORCH)
     if not shutil.which("nvidia-smi"):
         install_cpu_torch(sys.executable)
-    if not pip(sys.executable, "install", TORCH, ".[kernels,models]"):
+    if not pip(sys.executable, "install", TORCH, *kept, ".[kernels,models]"):
         sys.exit("The install failed, for the reason above.")
 
 

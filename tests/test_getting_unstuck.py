@@ -9,6 +9,7 @@ from course_utils.files import PACKAGE
 from course_utils.harness.catalogue import lab_named, lab_of, with_the_start
 from course_utils.notebook.references import code_reference, reasons_for
 from course_utils.tutor.answers import forgotten_return
+from course_utils.tutor.session import Session
 from tests.answers import namespace_with
 from tests.notebooks import handed_in
 
@@ -116,6 +117,11 @@ def test_slips_around_a_check(student):
     student.run(student.cell("def match_silu"))
     assert student.run('check("match_silu")') == "match_silu: all 8 cases pass"
 
+    student.run("def match_silu(node):\n    return 0")
+    first, second = (student.run('check("match_silu")') for _ in range(2))
+    assert second.startswith("Nothing was run since") and second.endswith(first)
+    student.run(student.cell("def match_silu"))
+
     assert student.run('check("rewrite_sliu")') == (
         "No lab has an exercise named 'rewrite_sliu'. Did you mean rewrite_silu?"
     )
@@ -157,3 +163,24 @@ def test_solution_shows_the_answer_and_leaves_the_students_own(monkeypatch):
     assert namespace_with(lab_named("02"), "match_silu = 7", asks)["match_silu"] == 7
     assert code_reference("silu_pass", "match_silu").source in shown[0]
     assert reasons_for("silu_pass", "match_silu") in shown[0] and "A marker looks for" in shown[1]
+
+
+def test_a_name_that_its_cell_no_longer_defines_is_known_to_be_old():
+    session, names = Session(), {}
+    for cell, name in (("one", "f"), ("one", "g"), ("two", "g"), ("one", "h")):
+        session.begin(source := f"def {name}(): pass", cell, names)
+        exec(source, names)
+        session.end(source, None, names)
+    assert session.not_redefined == {"f": "no longer defines that name"}
+
+
+@pytest.mark.parametrize(
+    ("slip", "words"),
+    [("gm.forward(*inputs)", "Your `run` ends by calling"), ("return gm(inputs)", "FAILED")],
+)
+def test_a_slip_in_a_backend_s_wrapper_gets_a_short_message(slip, words, capsys):
+    source = code_reference("dynamo_capture", "RecordingBackend").source
+    changed = re.sub(r"return gm(\.forward)?\(\*\w+\)", slip, source)
+    namespace_with(lab_named("01"), changed, "import course_utils as c; c.check(RecordingBackend)")
+    said = capsys.readouterr()
+    assert words in said.out and said.err == ""

@@ -72,6 +72,12 @@ def test_a_failed_install_is_taken_up_again_and_choices_stay(pip):
     assert len(pip.commands) == 3 and "--constraint" in pip.commands[2]
 
 
+def test_on_colab_what_the_kernel_runs_on_is_kept(pip):
+    install.install_on_colab()
+    assert "torchvision" in pip.commands[0]
+    assert f"ipython=={importlib.metadata.version('ipython')} " in pip.commands[-1]
+
+
 @pytest.mark.slow
 def test_a_half_made_environment_is_made_again_and_a_whole_one_is_kept(pip, monkeypatch):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", install.VENV], check=True)

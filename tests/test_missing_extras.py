@@ -64,7 +64,7 @@ def test_without_graphviz_only_the_pictures_are_lost(bare, tmp_path):
     drawing = "import torch, course_utils.views as v; v.show_graph(torch.fx.symbolic_trace(abs_))"
     line = [sys.executable, "-c", f"abs_ = lambda x: x.abs(); {drawing}"]
     assert "apt-get install" in subprocess.check_output(line, env=os.environ | bare, text=True)
-    assert "missing  graph pictures" in run("compile-course", "doctor", env=bare).stdout
+    assert "optional graph pictures" in run("compile-course", "doctor", env=bare).stdout
     save(answers_only(lab := lab_named("02")), tmp_path / "in" / "s" / "lab.ipynb")
     grade(tmp_path / "in", course := new_course(tmp_path / "course"), env=bare)
     assert entries(course)["s", lab.name]["score"] == 20

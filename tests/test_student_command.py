@@ -34,10 +34,11 @@ def test_check_shows_progress(tmp_path):
         "break_squares": sources["a write between two copies"],
     }
     save(handed_in(LAB, solved=False, **answers), tmp_path / "renamed.ipynb")
-    shutil.copy(NOTEBOOKS / START_NOTEBOOK, tmp_path)
+    for untouched in (START_NOTEBOOK, "03_conv_bn.ipynb"):
+        shutil.copy(NOTEBOOKS / untouched, tmp_path)
     shown = " ".join(run("compile-course", "check", tmp_path, "--details").stdout.split())
     assert "02_silu_pass: 1 of 5 exercises pass" in shown
-    assert "FAILED either order" in shown
+    assert "FAILED either order" in shown and shown.endswith("Not begun, or not saved: 03.")
     assert "safe_to_fuse not attempted" in shown
     assert "why_passes_decline not written" in shown
 

@@ -85,7 +85,7 @@ NEEDS = [
     Need("graph pictures", _graphviz, GET_GRAPHVIZ, required=False),
     Need("notebooks", _installed("jupyterlab", "ipykernel", "matplotlib")),
     Need(
-        "grading",
+        "grading a class",
         _installed("nbgrader", "jupytext"),
         "For instructors only. In the course's folder: pip install -e '.[instructor]'",
         required=False,
@@ -126,7 +126,10 @@ def examine() -> bool:
             typer.echo(f"ok       {need.name}: {need.probe()}")
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
-            typer.echo(f"missing  {need.name}: {reason}\n         {need.remedy}")
+            if isinstance(error, importlib.metadata.PackageNotFoundError):
+                reason = f"{error.name} is not installed"
+            label = "missing " if need.required else "optional"
+            typer.echo(f"{label} {need.name}: {reason}\n         {need.remedy}")
             ready = ready and not need.required
     typer.echo("This machine can run the labs." if ready else "The labs cannot run here yet.")
     return ready

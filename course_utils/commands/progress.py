@@ -24,19 +24,29 @@ _COLOURS = {Status.PASSED: "green", Status.NOT_ATTEMPTED: None}
 
 def show_progress(paths: list[Path], details: bool, workers: Workers) -> bool:
     """Report on every notebook that can be read. Return whether all of them could."""
-    problems = 0
+    problems, not_begun = 0, []
     for path in paths:
         files = find_notebooks(path) if path.is_dir() else [path]
         if not files or not path.exists():
-            complain(f"{path} holds no notebook." if path.exists() else f"{path} does not exist.")
+            complain(
+                f"{path} holds no notebook."
+                if path.exists()
+                else f"{path} does not exist in {Path.cwd()}."
+            )
             problems += 1
             continue
         for file in (file for file in files if file == path or file.name != START_NOTEBOOK):
             try:
-                _show(read_notebook(file), details, workers)
+                notebook = read_notebook(file)
+                if file == path or notebook.own_cells():
+                    _show(notebook, details, workers)
+                else:
+                    not_begun.append(notebook.lab.name[:2])
             except CourseError as error:
                 complain(error)
                 problems += 1
+    if not_begun:
+        typer.echo(f"Not begun, or not saved: {', '.join(not_begun)}.")
     return problems == 0
 
 

@@ -80,7 +80,8 @@ class PreparedCase:
             return OUT_OF_MEMORY
         stub = unwritten(error, namespace)
         if stub == name:
-            return Outcome(Status.NOT_ATTEMPTED, f"{name} still raises NotImplementedError.")
+            detail = f"{name} still raises NotImplementedError. Your code takes that line's place."
+            return Outcome(Status.NOT_ATTEMPTED, detail)
         if stub is not None:
             detail = f"It calls {stub}, which is not written yet."
             return Outcome(Status.FAILED, detail, fault=Fault.GENERAL)
@@ -153,5 +154,5 @@ def _own_frames(error: BaseException, namespace: Mapping[str, Any]) -> list[str]
 
 def _describe_frame(frame: FrameType, line: int) -> str:
     code = frame.f_code
-    place = "this cell" if code.co_name == "<module>" else code.co_qualname
+    place = "this cell" if code.co_qualname == "<module>" else code.co_qualname
     return f"In {place}, line {line}:\n    {linecache.getline(code.co_filename, line).strip()}"

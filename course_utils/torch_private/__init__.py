@@ -70,6 +70,13 @@ def fresh_compiler() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def without_graph_tracebacks() -> Iterator[None]:
+    """If a graph's generated code raises, FX prints a page about it before passing the error on."""
+    with patch.object(torch.fx.graph_module, "print", lambda *_, **__: None, create=True):
+        yield
+
+
 def graph_breaks(function: Any, *args: Any) -> list[str]:
     """The source lines at which Dynamo ends a graph early."""
     reasons = torch._dynamo.explain(function)(*args).break_reasons

@@ -42,6 +42,8 @@ def forgotten_return(lab: Lab, exercise: str, source: str) -> str:
         if result != "None" and not _gives_a_value(function):
             name = exercise if function.name == exercise else f"{exercise}.{function.name}"
             return f"{name} has no `return` with a value, so it gives None. Return its result."
+        if inner := _returned_wrapper_without_a_result(function):
+            return f"Your `{inner}` ends by calling something, and does not `return` the result."
     return ""
 
 
@@ -69,3 +71,13 @@ def _gives_a_value(node: ast.AST) -> bool:
         return node.value is not None
     parts = (part for part in ast.iter_child_nodes(node) if not isinstance(part, ast.FunctionDef))
     return isinstance(node, ast.Yield | ast.YieldFrom) or any(map(_gives_a_value, parts))
+
+
+def _returned_wrapper_without_a_result(outer: ast.FunctionDef) -> str:
+    returns = (node.value for node in ast.walk(outer) if isinstance(node, ast.Return))
+    returned = {value.id for value in returns if isinstance(value, ast.Name)}
+    for inner in (node for node in outer.body if isinstance(node, ast.FunctionDef)):
+        match inner.body[-1]:
+            case ast.Expr(ast.Call()) if inner.name in returned and not _gives_a_value(inner):
+                return inner.name
+    return ""

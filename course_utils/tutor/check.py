@@ -20,6 +20,7 @@ from course_utils.headless import is_headless
 from course_utils.notebook.cells import names_in
 from course_utils.pictures import HeldPictures
 from course_utils.requirements import Requirement, shortfall
+from course_utils.torch_private import without_graph_tracebacks
 from course_utils.tutor.answers import forgotten_return, is_stub, names_used, source_of
 from course_utils.tutor.session import RUN_ALL_ABOVE, SESSION, watch
 
@@ -42,11 +43,13 @@ def check(exercise: Any, *, strict: bool = False) -> None:
     if missing := shortfall(f"The check of {name}", lab.exercises[name].requires):
         print(missing)
         return
-    with interruptible(namespace):
+    with interruptible(namespace), without_graph_tracebacks():
         report = _report(name, namespace)
         if report.failures:
             report = _with_its_cause(report, namespace)
     worth, warning = points_handed_out(lab).get(name), _about_older_definitions(name, namespace)
+    if report.status != Status.PASSED and SESSION.is_repeating and not warning:
+        warning = "Nothing was run since the last check. After an edit, run the answer's cell."
     display(report := replace(report, worth=worth, warning=warning))
     if report.status != Status.PASSED and (strict or os.getenv("NBGRADER_EXECUTION") == "validate"):
         raise CellError(report.headline)
@@ -97,7 +100,7 @@ class needs:
     def _cell_to_run(self, error: Exception) -> str:
         cell = names_in(SESSION.current)
         missing = {error.name} if isinstance(error, NameError) and error.name else set()
-        wanted = cell.reads - cell.binds | missing
+        wanted = missing or cell.reads - cell.binds
         return SESSION.cell_to_run(wanted, self.namespace, self.exercises)
 
     def _advice_on_answers(self) -> str:
@@ -151,9 +154,9 @@ def _with_its_cause(report: Report, namespace: Namespace) -> Report:
 
 def _about_older_definitions(name: str, namespace: Namespace) -> str:
     for used in (name, *sorted(names_used(namespace.get(name)))):
-        if error := SESSION.not_redefined.get(used):
+        if what_it_did := SESSION.not_redefined.get(used):
             return (
-                f"This is about an older definition of {used}: its cell last ended in an error "
-                f"({error}). Mend that cell and run it, then check again."
+                f"This is about an older definition of {used}: its cell {what_it_did}. "
+                "Mend that cell and run it, then check again."
             )
     return ""

@@ -17,35 +17,41 @@ from course_utils.files import NOTEBOOKS
 from course_utils.headless import is_headless
 from course_utils.notebook.cells import Cell, names_in, read_cells
 
-RUN_ALL_ABOVE = 'After a restart, "Run All Above" in the Run menu brings everything back.'
+RUN_ALL_ABOVE = "After a restart, Run > Run All Above Selected Cell brings everything back."
 
 
 @dataclass
 class Session:
     has_run: list[str] = field(default_factory=list)  # each cell that ended without an error
     current: str = ""  # the cell that is running
-    not_redefined: dict[str, str] = field(default_factory=dict)  # by name, the error in its cell
+    not_redefined: dict[str, str] = field(default_factory=dict)  # by name: what its cell did
     _before: dict[str, Any] = field(default_factory=dict)  # what the current cell may replace
-    _names_by_cell_id: dict[str, frozenset[str]] = field(default_factory=dict)
+    _homes: dict[str, str] = field(default_factory=dict)  # by name, the id of its cell
 
     def begin(self, source: str, cell_id: str | None, namespace: Mapping[str, Any]) -> None:
-        self.current, names = source.strip(), names_in(source)
-        meant = names.binds
-        if cell_id and names.is_exact:
-            self._names_by_cell_id[cell_id] = meant
-        elif cell_id:  # the slip may be in the very line that names the function
-            meant |= self._names_by_cell_id.get(cell_id, frozenset())
-        self._before = {name: namespace[name] for name in meant if name in namespace}
+        """Note what the cell is meant to define: the names in it, and those that it had before."""
+        self.current, names = source.strip(), names_in(source).binds
+        earlier = {name for name, home in self._homes.items() if home == cell_id}
+        self._homes |= dict.fromkeys(names if cell_id else (), cell_id or "")
+        self._before = {name: namespace[name] for name in names | earlier if name in namespace}
 
     def end(self, source: str, error: BaseException | None, namespace: Mapping[str, Any]) -> None:
         for name, old in self._before.items():
-            if error and callable(old) and namespace.get(name) is old:
-                self.not_redefined[name] = type(error).__name__
+            is_old = callable(old) and namespace.get(name) is old
+            if is_old and error:
+                self.not_redefined[name] = f"last ended in an error ({type(error).__name__})"
+            elif is_old and name not in names_in(source).binds:
+                self.not_redefined[name] = "no longer defines that name"
             else:
                 self.not_redefined.pop(name, None)
         self._before = {}
         if error is None:
             self.has_run.append(source.strip())
+
+    @property
+    def is_repeating(self) -> bool:
+        """Whether the current cell is also the last that was run."""
+        return self.has_run[-1:] == [self.current]
 
     def cell_to_run(
         self, names: Iterable[str], namespace: Mapping[str, Any], answers: Collection[str] = ()

@@ -46,7 +46,9 @@ def chart(title: str, x: str, y: str = "", height: float = 3.4) -> Iterator[Axes
         axes.legend(frameon=False)
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=2 * PIXELS_PER_INCH)
-    show_picture(Image(png.getvalue(), width=round(WIDTH_INCHES * PIXELS_PER_INCH), alt=title))
+    # Colab's IPython has no `alt=`.
+    width = round(WIDTH_INCHES * PIXELS_PER_INCH)
+    show_picture(Image(png.getvalue(), width=width, metadata={"alt": title}))
 
 
 def show_histogram(title: str = "Calls in the graph", **histograms: Mapping[str, int]) -> None:

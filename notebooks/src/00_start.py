@@ -52,14 +52,14 @@ show_graph(graphs[0])
 
 # %% [markdown]
 # The layers are gone. What is left is a list of **nodes**, each with the shape of its result, and
-# you can loop over them. A node's `op` says what kind it is.
+# you can loop over them. A node's `op` says what kind it is, and its `target` says which one.
 
 # %%
-show_table(["node.op", "node.name"], [(node.op, node.name) for node in graphs[0].graph.nodes])
+show_table(["node.op", "node.target"], [(node.op, node.target) for node in graphs[0].graph.nodes])
 
 # %% [markdown]
-# A `placeholder` is an input, and the weights count as inputs too. The `output` returns the result.
-# The nodes between them do the work.
+# A `placeholder` is an input, under a name that the compiler made up. The weights count as inputs
+# too. The `output` returns the result, and the nodes between them do the work.
 #
 # ## Your first exercise
 #

@@ -1,7 +1,7 @@
 # %% [markdown] track="Using the compiler" hours=2 builds="A recording backend, shape annotation on fake tensors, a repair for graph breaks, and a predictor of recompilations"
 # # Lab 01: Capturing a graph with Dynamo
 #
-# You need to have trained a model in PyTorch, and nothing else. Allow about 90 minutes.
+# You need to have trained a model in PyTorch, and nothing else. Allow about 2 hours.
 #
 # Run the cells in order, beginning with this set-up. Each exercise has a cell for your answer and
 # a `check` cell below it. You may add cells and helpers of your own anywhere.

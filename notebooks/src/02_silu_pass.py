@@ -1,8 +1,8 @@
 # %% [markdown] track="Writing passes" hours=2 after="01" builds="A rewrite that survives views, writes and grad mode; dead-code elimination; a program that breaks a naive pass"
 # # Lab 02: A pass that fuses SiLU
 #
-# This lab builds on the graphs of lab 01, and needs none of your answers from it. Allow about 100
-# minutes.
+# This lab builds on the graphs of lab 01, and needs none of your answers from it. Allow about 2
+# hours.
 
 # %%
 import copy

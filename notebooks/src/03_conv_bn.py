@@ -1,8 +1,8 @@
 # %% [markdown] track="Writing passes" hours=2.5 after="02" builds="The fold in the graph and baked into modules, a way to make a cache stale, and a backend that runs passes"
 # # Lab 03: Folding batch norm into a convolution
 #
-# This lab uses the ideas of labs 01 and 02, and none of your answers from them. Allow about 120
-# minutes.
+# This lab uses the ideas of labs 01 and 02, and none of your answers from them. Allow about 2.5
+# hours.
 
 # %%
 import copy

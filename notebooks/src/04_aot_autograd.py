@@ -1,8 +1,7 @@
 # %% [markdown] track="Using the compiler" hours=2 after="02" builds="Compilers for aot_autograd, the statistics of a training step, a list of saved bytes, and a predictor of what is saved"
 # # Lab 04: What autograd saves
 #
-# This lab uses the ideas of labs 01 and 02, and none of your answers. Allow about 110
-# minutes.
+# This lab uses the ideas of labs 01 and 02, and none of your answers. Allow about 2 hours.
 
 # %%
 import copy

@@ -2,7 +2,7 @@
 # # Lab 05: An operator of your own
 #
 # This lab uses fake tensors from lab 01 and saved tensors from lab 04, and none of your answers.
-# Allow about 100 minutes.
+# Allow about 2 hours.
 
 # %%
 import math

@@ -2,7 +2,7 @@
 # # Lab 06: Attention in tiles
 #
 # This lab ends with a custom op, as in lab 05, and needs none of your earlier answers. Allow about
-# 120 minutes.
+# 3 hours, in two sittings.
 
 # %%
 from functools import partial

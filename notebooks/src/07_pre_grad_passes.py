@@ -1,8 +1,8 @@
 # %% [markdown] track="Writing passes" hours=3 after="03, 04" builds="Seeded dropout from a table, sinking a `cat`, permute fusions, a driver, and a program that PyTorch miscompiles"
 # # Lab 07: Inductor's first passes
 #
-# This lab uses the ideas of labs 02 to 04, and none of your answers from them. Allow about 120
-# minutes.
+# This lab uses the ideas of labs 02 to 04, and none of your answers from them. Allow about 3 hours,
+# in two sittings.
 
 # %%
 import copy

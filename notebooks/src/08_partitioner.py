@@ -1,7 +1,7 @@
 # %% [markdown] track="Writing passes" hours=2.5 after="04" builds="A min-cut partitioner for aot_autograd, and one that meets a memory budget"
 # # Lab 08: Save it or compute it again
 #
-# This lab uses the ideas of lab 04, and none of your answers from it. Allow about 110 minutes.
+# This lab uses the ideas of lab 04, and none of your answers from it. Allow about 2.5 hours.
 
 # %%
 import math

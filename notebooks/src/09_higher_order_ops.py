@@ -1,8 +1,8 @@
 # %% [markdown] track="Writing passes" hours=3 after="06, 08" builds="A higher-order operator like `local_map`, one dispatch key at a time, tried on two real ranks"
 # # Lab 09: An operator that takes a graph
 #
-# This lab uses the ideas of labs 04 to 06 and 08, and none of your answers from them. Allow about
-# 120 minutes.
+# This lab uses the ideas of labs 04 to 06 and 08, and none of your answers from them. Allow about 3
+# hours, in two sittings.
 
 # %%
 import re

@@ -1,8 +1,8 @@
 # %% [markdown] track="Serving" hours=3 after="05" builds="A pass manager, peephole rewrites, elimination of repeats, and RMSNorm and SwiGLU patterns"
 # # Lab 10: A backend for a language model
 #
-# This lab uses the ideas of labs 02, 04 and 05, and none of your answers from them. The exercises
-# take about 115 minutes, so plan for two sittings.
+# This lab uses the ideas of labs 02, 04 and 05, and none of your answers from them. Allow about 3
+# hours, in two sittings.
 
 # %%
 import copy

@@ -1,8 +1,8 @@
 # %% [markdown] track="Serving" hours=3 after="10" builds="The boxed wrapper, constant folding, merged linear layers, and int8 quantisation lifted above views"
 # # Lab 11: Freezing the weights
 #
-# This lab uses lab 10's lowered graphs and its tools, and none of your answers. Allow about 120
-# minutes.
+# This lab uses lab 10's lowered graphs and its tools, and none of your answers. Allow about 3
+# hours, in two sittings.
 
 # %%
 import copy

@@ -1,8 +1,8 @@
 # %% [markdown] track="Serving" hours=3 after="10" builds="Sinking and cancelling splits, a grouped product, and the fusion of a whole mixture of experts"
 # # Lab 12: A loop over experts becomes one op
 #
-# This lab uses lab 10's lowered graphs and its tools, and none of your answers. The exercises take
-# about 115 minutes, so plan for two sittings.
+# This lab uses lab 10's lowered graphs and its tools, and none of your answers. Allow about 3
+# hours, in two sittings.
 
 # %%
 import copy

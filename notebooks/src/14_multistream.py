@@ -1,8 +1,8 @@
 # %% [markdown] track="Serving" hours=3 after="13" builds="A cost model, a list scheduler, events, a proof that they suffice, and lanes on real threads"
 # # Lab 14: Two things at once
 #
-# This lab uses lab 10's lowered graphs and lab 13's collectives, and none of your answers. The
-# exercises take about 115 minutes, so plan for two sittings.
+# This lab uses lab 10's lowered graphs and lab 13's collectives, and none of your answers. Allow
+# about 3 hours, in two sittings.
 
 # %%
 import copy

@@ -1,9 +1,9 @@
 # %% [markdown] track="Kernels" hours=3 after="06, 10" builds="A predictor of Inductor's kernels, a pass inside Inductor, and bias-GELU and FlashAttention in Triton"
 # # Lab 15: Where fusion happens
 #
-# This lab uses the ideas of labs 05, 06 and 10, and none of your answers. The exercises take about
-# 115 minutes, so plan for two sittings. The first half needs a C++ compiler and the second needs Triton, but neither needs a GPU. If one is missing,
-# the cells that use it say so, and the rest still runs.
+# This lab uses the ideas of labs 05, 06 and 10, and none of your answers. Allow about 3 hours, in
+# two sittings. The first half needs a C++ compiler and the second needs Triton, but neither needs a
+# GPU. If one is missing, the cells that use it say so, and the rest still runs.
 
 # %%
 import hashlib

@@ -1,10 +1,10 @@
 # %% [markdown] track="Serving" hours=3 after="03, 15" builds="Passes for the spellings in ResNet-50 and SmolLM2, a bisection of a miscompile, and a fair benchmark"
 # # Lab 16: Your backend, on real models
 #
-# This lab draws on the whole course, and needs none of your answers. The exercises take about
-# 110 minutes, so plan for two sittings. It needs the `transformers` package, and a C++ compiler for
-# the last part. It downloads 370 MB once. Offline, it says so and uses small models of the same
-# architectures, as the checks always do.
+# This lab draws on the whole course, and needs none of your answers. Allow about 3 hours, in two
+# sittings. It needs the `transformers` package, and a C++ compiler for the last part. It downloads
+# 370 MB once. Offline, it says so and uses small models of the same architectures, as the checks
+# always do.
 
 # %%
 import bisect
@@ -250,6 +250,8 @@ with needs("fuse_cast_norms", "undo_inplace_adds"):
 
 # %%
 show_table(["pass", "what it does"], [(p.__name__, p.__doc__) for p in (put_channels_last, pack_linears, open_kernels)])
+if not Requirement.ONEDNN.is_met:
+    print("This torch has no oneDNN, so here pack_linears rewrites nothing.")
 
 # %% [markdown]
 # They are careful. `pack_linears`, like `bake_batch_norms`, does nothing in a graph that might write
