@@ -19,7 +19,7 @@ from course_utils.graphs.calls import (
     source_of,
     spelling,
 )
-from course_utils.graphs.capture import Partition, capture, partitions
+from course_utils.graphs.capture import Partition, Tracker, capture, partitions
 from course_utils.graphs.editing import (
     add_call,
     add_constant,

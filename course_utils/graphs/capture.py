@@ -54,6 +54,24 @@ def first_graph(
     raise ValueError("Dynamo made no graph: the program runs no tensor operation.")
 
 
+class Tracker:
+    """A backend that runs graphs as they are. `served` has the number of the graph at each run."""
+
+    def __init__(self) -> None:
+        self.graphs: list[GraphModule] = []
+        self.served: list[int] = []
+
+    def __call__(self, gm: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        number = len(self.graphs)
+        self.graphs.append(gm)
+
+        def run(*inputs: Any) -> Any:
+            self.served.append(number)
+            return gm.forward(*inputs)
+
+        return run
+
+
 @dataclass(frozen=True)
 class Partition:
     """One joint graph and its two halves."""

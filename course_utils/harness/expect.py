@@ -93,6 +93,8 @@ def expect_rounded_once(actual: Tensor, exact: Tensor, what: str) -> None:
 def expect_error(kind: type[Exception], function: Callable[..., Any], *args: Any) -> None:
     try:
         function(*args)
+    except NotImplementedError:  # a stub's, though it is a RuntimeError too
+        raise
     except kind:
         return
     raise Failure(f"Expected a {kind.__name__}, and the call went through.", Fault.ERROR_NOT_RAISED)

@@ -22,6 +22,7 @@ from torch._C import DispatchKey
 from torch._C import _AutoDispatchBelowAutograd as below_autograd
 from torch._dispatch.python import enable_python_dispatcher, suspend_functionalization
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.decorators import maybe_mark_dynamic
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list, set_code_exec_strategy
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.types import FrameAction, FrameExecStrategy
@@ -94,6 +95,17 @@ def tensor_guards(function: Any) -> list[list[str]]:
     entries = sorted(entries, key=lambda entry: entry.compile_id.frame_compile_id or 0)
     found = [re.findall(_TENSOR_GUARD, str(entry.guard_manager)) for entry in entries]
     return [["".join(parts).strip() for parts in guards] for guards in found]
+
+
+def sizes_accepted(function: Any, hint: int, sizes: Iterable[int]) -> list[int]:
+    """The lengths of vector that pass the guards of the graph that is traced at length `hint`."""
+    with fresh_compiler():
+        torch.compile(function, backend="eager", dynamic=True, fullgraph=True)(torch.zeros(hint))
+        (entry,) = _debug_get_cache_entry_list(function.__code__)
+        cells = (cell.cell_contents for cell in function.__closure__ or ())
+        free = dict(zip(function.__code__.co_freevars, cells, strict=True))
+        name = function.__code__.co_varnames[0]
+        return [n for n in sizes if entry.guard_manager.check(free | {name: torch.zeros(n)})]
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

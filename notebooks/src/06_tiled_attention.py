@@ -386,6 +386,44 @@ with needs("decoding_mask"):
 from solutions.tiled_attention import masked_attention
 
 # %% [markdown]
+# ## The same idea, in PyTorch
+#
+# `flex_attention` takes a mask as a function too. Its **`mask_mod`** is asked about one batch, head,
+# query and key at a time, so yours needs a small adapter. `create_block_mask` asks it about every
+# position once, and keeps one bit for each tile. Here is that **block mask**, below your own tiles.
+
+# %%
+import warnings
+
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+with needs("decoding_mask", "masked_attention"):
+    recent = decoding_mask(32, torch.tensor([80]), 24)
+
+    def mask_mod(batch, head, query, key):
+        return recent(query, key).reshape(())
+
+    block_mask = create_block_mask(mask_mod, 1, 1, 32, 96, device="cpu", BLOCK_SIZE=16)
+    computed = block_mask.to_dense()[0, 0].bool()
+    show_tiles(whole_mask(recent, 32, 96)[0, 0], 16, "Your mask, and your tiles")
+    by_position = computed.repeat_interleave(16, 0).repeat_interleave(16, 1)
+    show_tiles(by_position, 16, "The tiles that flex_attention's block mask keeps")
+
+    few, many = torch.randn(1, 1, 32, 16), torch.randn(1, 1, 96, 16)
+    yours, _, your_tiles = masked_attention(few, many, many, 16, recent)
+    with warnings.catch_warnings(action="ignore"):  # it warns that it is not being compiled
+        theirs = flex_attention(few, many, many, block_mask=block_mask)
+    print(f"You compute {your_tiles} tiles, and the block mask keeps {computed.sum()}.")
+    assert your_tiles == computed.sum() and torch.allclose(yours, theirs, atol=1e-5)
+
+# %% [markdown]
+# The same tiles, and the same result. There are two differences. The block mask is made once and then
+# serves every layer, where you ask about each tile in each call. And it also knows which tiles are allowed
+# throughout, so that the kernel need not mask those.
+#
+# Called as here, `flex_attention` builds the whole matrix of scores. Only under `torch.compile` does it
+# become a tiled kernel, with your `mask_mod` compiled into the loop.
+#
 # ## Backwards
 #
 # Left to itself, autograd would save every tile as it went by, and we would be back at $T^2$. So we
@@ -498,6 +536,5 @@ from solutions.tiled_attention import what_tiling_buys
 # `aten._scaled_dot_product_flash_attention_for_cpu`, which returns the result and the log-sum-exp,
 # as yours does. Inductor does not derive this algorithm: the patterns in
 # `torch._inductor.fx_passes.fuse_attention` recognise dense attention and put `sdpa` in its place.
-# Masks as functions, with skipped tiles, are the design of `torch.nn.attention.flex_attention`.
 #
 # We left out dropout, heads that share keys, and how such a kernel is written for a GPU.

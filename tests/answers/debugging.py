@@ -1,0 +1,244 @@
+"""Wrong and alternative answers of lab 17."""
+
+from tests.answers import right, shortcut, wrong
+
+WARM_UP = "[*batches, *batches]"
+
+ANSWERS = [
+    wrong(
+        "mend_checked_layers",
+        "as it was",
+        """
+        def mend_checked_layers(backend):
+            from course_utils.labs.debugging import checked_layers
+            return torch.compile(checked_layers, backend=backend)
+        """,
+        fails="all is finite",
+    ),
+    wrong(
+        "mend_checked_layers",
+        "counts the bad layers",
+        {"finite.tolist().index(False)": "finite.tolist().count(False)"},
+        fails="a nan spreads",
+    ),
+    wrong(
+        "mend_checked_layers",
+        "looks at the last only",
+        {"if not finite.all()": "if not finite[-1]"},
+        fails="an infinity that the next layer hides",
+    ),
+    right(
+        "mend_checked_layers",
+        "returns every layer",
+        """
+        def mend_checked_layers(backend):
+            def layers(x, weights):
+                results = [x]
+                for weight in weights:
+                    results.append(torch.mm(torch.tanh(results[-1]), weight))
+                return results[1:]
+
+            compiled = torch.compile(layers, backend=backend)
+
+            def run(x, weights):
+                for index, result in enumerate(compiled(x, weights)):
+                    if not torch.isfinite(result).all():
+                        raise FloatingPointError(f"layer {index}")
+                return result
+
+            return run
+        """,
+    ),
+    wrong(
+        "mend_warmup",
+        "as it was",
+        "def mend_warmup(steps):\n    from course_utils.labs.debugging import Warmup\n    return Warmup(steps)",
+        fails="the first steps",
+    ),
+    wrong("mend_warmup", "starts at one", {"tensor(0)": "tensor(1)"}, fails="the first steps"),
+    wrong("mend_warmup", "never stops", {".clamp(max=1)": ""}, fails="past the end of the warm up"),
+    right(
+        "mend_warmup",
+        "a plain tensor, assigned anew",
+        {
+            "nn.Buffer(torch.tensor(0))": "torch.zeros(())",
+            "self.step.add_(1)": "self.step = self.step + 1",
+        },
+    ),
+    wrong(
+        "mend_stack",
+        "the whole stack",
+        {
+            "@torch.compile(backend=backend, fullgraph=True)": "",
+            "return stack": "return torch.compile(stack, backend=backend)",
+        },
+        fails="three blocks",
+    ),
+    wrong(
+        "mend_stack",
+        "compiles the block",
+        {
+            "x + gate * linear(x).tanh()": "linear(x, gate)",
+            "one_block(block.linear, x, gates[block.index])": "one_block(block, x, gates)",
+        },
+        fails="three blocks",
+    ),
+    wrong(
+        "mend_stack",
+        "by position",
+        {"gates[block.index]": "gates[blocks.index(block)]"},
+        fails="an index is not a position",
+    ),
+    right(
+        "mend_stack",
+        "passes the weights",
+        """
+        def mend_stack(blocks, backend):
+            step = torch.compile(lambda x, w, b, g: x + g * torch.tanh(x @ w.T + b), backend=backend)
+
+            def run(x, gates):
+                for b in blocks:
+                    x = step(x, b.linear.weight, b.linear.bias, gates[b.index])
+                return x
+
+            return run
+        """,
+    ),
+    wrong(
+        "steady_seconds",
+        "warms up on one batch",
+        {WARM_UP: "batches[:1]"},
+        fails="a new shape compiles too",
+        textbook=True,
+    ),
+    wrong(
+        "steady_seconds", "one pass", {WARM_UP: "batches"}, fails="the first call changes the state"
+    ),
+    wrong(
+        "steady_seconds",
+        "trusts the warm-up",
+        {'"fail_on_recompile"': '"default"'},
+        fails="it never stops compiling",
+    ),
+    right("steady_seconds", "three passes", {WARM_UP: "list(batches) * 3"}),
+    wrong(
+        "first_bad_rung",
+        "no reset",
+        {"torch.compiler.reset()": "pass"},
+        fails="more rungs than the recompile limit",
+    ),
+    wrong(
+        "first_bad_rung",
+        "no copies",
+        {"x.clone() for": "x for"},
+        fails="the function writes and draws",
+    ),
+    wrong(
+        "first_bad_rung",
+        "no seed",
+        {"torch.manual_seed(0)": "pass"},
+        fails="the function writes and draws",
+    ),
+    wrong(
+        "first_bad_rung",
+        "broadcasts",
+        {"torch.testing.assert_close": "assert torch.allclose"},
+        fails="another shape",
+    ),
+    wrong("first_bad_rung", "NaN differs", {", equal_nan=True": ""}, fails="nan in eager too"),
+    shortcut(
+        "first_bad_rung",
+        "compare",
+        """
+        def first_bad_rung(function, inputs, rungs):
+            from course_utils.graphs import compare
+            for name, backend in rungs.items():
+                if compare(function, torch.compile(function, backend=backend), inputs):
+                    return name
+        """,
+    ),
+    right("first_bad_rung", "another seed", {"manual_seed(0)": "manual_seed(1234)"}),
+    wrong(
+        "extract_nodes",
+        "returns the last only",
+        {"for node in nodes])": "for node in nodes[-1:]])"},
+        fails="the middle of a chain",
+    ),
+    wrong(
+        "extract_nodes",
+        "a placeholder for each use",
+        {" and read not in copies": "", "placeholder(read.name)": 'placeholder(f"x{len(inputs)}")'},
+        fails="a value that is read twice",
+    ),
+    wrong(
+        "extract_nodes",
+        "looks at args",
+        {"node.all_input_nodes)": "node.args if isinstance(read, Node))"},
+        fails="inputs inside a list",
+    ),
+    right(
+        "extract_nodes",
+        "makes placeholders as it goes",
+        """
+        def extract_nodes(nodes, values):
+            graph, new, inputs = Graph(), {}, []
+
+            def find(old):
+                if old not in new:
+                    new[old] = graph.placeholder(f"input_{len(inputs)}")
+                    inputs.append(values[old])
+                return new[old]
+
+            for node in nodes:
+                new[node] = graph.node_copy(node, find)
+            graph.output(tuple(new[node] for node in nodes))
+            return GraphModule({}, graph), inputs
+        """,
+    ),
+    wrong(
+        "minimise",
+        "one at a time",
+        {"max(size // 2, 1)": "1"},
+        fails="one culprit among many",
+        textbook=True,
+    ),
+    wrong(
+        "minimise",
+        "one round of singles",
+        {" and len(kept) == before": ""},
+        fails="one removal allows another",
+    ),
+    wrong(
+        "minimise",
+        "bisects",
+        """
+        def minimise(items, fails):
+            half = len(items) // 2
+            for part in (items[:half], items[half:]) if half else ():
+                if fails(part):
+                    return minimise(part, fails)
+            return items
+        """,
+        fails="two culprits far apart",
+    ),
+    right(
+        "minimise",
+        "ddmin",
+        """
+        def minimise(items, fails):
+            parts = 2
+            while len(items) > 1:
+                size = -(-len(items) // parts)
+                for start in range(0, len(items), size):
+                    rest = items[:start] + items[start + size:]
+                    if fails(rest):
+                        items, parts = rest, max(parts - 1, 2)
+                        break
+                else:
+                    if size == 1:
+                        break
+                    parts = min(2 * parts, len(items))
+            return items
+        """,
+    ),
+]
