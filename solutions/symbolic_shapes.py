@@ -55,7 +55,7 @@ def drop_idle_reshapes(gm: GraphModule) -> int:
     """Remove each reshape, expand and narrow that is known to change nothing. Return how many."""
     count = 0
     for node in list(gm.graph.nodes):
-        if node.op != "call_method" or node.target not in ("reshape", "expand", "narrow"):
+        if node.target not in ("reshape", "expand", "narrow"):  # a method's target is its name
             continue
         source = node.args[0]
         old, new = example_value(source).shape, example_value(node).shape

@@ -120,17 +120,13 @@ def a_late_removal_frees_an_early_item(kept):
     return kept in ([0, 1, 2, 3, 4], [0, 1, 2, 4], [0, 2, 4], [2, 4])
 
 
-def _every_case_of(exercise):
-    return [case.function for case in exercise.cases]
-
-
-mend_checked_layers.rule("raises the same error", *_every_case_of(mend_checked_layers))
-mend_warmup.rule("gives the same results as", *_every_case_of(mend_warmup))
-mend_stack.rule("runs once for each block", *_every_case_of(mend_stack))
-steady_seconds.rule("within its first two passes", *_every_case_of(steady_seconds))
+mend_checked_layers.rule("raises the same error")
+mend_warmup.rule("gives the same results as")
+mend_stack.rule("runs once for each block")
+steady_seconds.rule("within its first two passes")
 steady_seconds.rule("still compiles while", visible.it_never_stops_compiling)
-first_bad_rung.rule("A rung is bad if", *_every_case_of(first_bad_rung))
+first_bad_rung.rule("A rung is bad if")
 first_bad_rung.rule("may write to its inputs", visible.the_function_writes_and_draws)
-extract_nodes.rule("gets one placeholder", *_every_case_of(extract_nodes))
-minimise.rule("any one more item", *_every_case_of(minimise))
+extract_nodes.rule("gets one placeholder")
+minimise.rule("any one more item")
 minimise.rule("among 500 items", visible.one_culprit_among_many, visible.two_culprits_far_apart)

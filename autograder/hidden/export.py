@@ -88,15 +88,11 @@ def two_layouts_that_are_not_contiguous():
     return [(lambda x: x.reshape(-1), x, None) for x in inputs]
 
 
-def _every_case_of(exercise):
-    return [case.function for case in exercise.cases]
-
-
-run_exported.rule("Return the model's own results", *_every_case_of(run_exported))
+run_exported.rule("Return the model's own results")
 run_exported.rule("Carry out its writes", visible.a_buffer_is_written, visible.an_input_is_written)
-export_any_size.rule("every even length from 4", *_every_case_of(export_any_size))
-lower_for_device.rule("only the device's operators", *_every_case_of(lower_for_device))
-drop_dropouts.rule("that is not training", *_every_case_of(drop_dropouts))
+export_any_size.rule("every even length from 4")
+lower_for_device.rule("only the device's operators")
+drop_dropouts.rule("that is not training")
 drop_dropouts.rule("saved and loaded again", visible.a_dropout_is_the_result)
-break_cache.rule("a result that differs", *_every_case_of(break_cache))
-cache_key.rule("exactly when", *_every_case_of(cache_key))
+break_cache.rule("a result that differs")
+cache_key.rule("exactly when")

@@ -136,23 +136,17 @@ def a_single_token_first():
     return 2, [1, 6, 1, 3]
 
 
-tiny_shape_env.rule(
-    "would have given the same answers", *(c.function for c in tiny_shape_env.cases)
-)
+tiny_shape_env.rule("would have given the same answers")
 tiny_shape_env.rule("accepts only that very size", visible.a_hint_of_zero_or_one)
-predict_graphs.rule(
-    "in the order in which they are traced", *(c.function for c in predict_graphs.cases)
-)
-drop_idle_reshapes.rule(
-    "has the shape of its input for every size", *(c.function for c in drop_idle_reshapes.cases)
-)
+predict_graphs.rule("in the order in which they are traced")
+drop_idle_reshapes.rule("has the shape of its input for every size")
 drop_idle_reshapes.rule(
     "must add no guard, and raise no error",
     visible.equal_only_for_this_call,
     visible.a_question_that_no_hint_can_answer,
 )
-windows_fake.rule("right for every length", *(c.function for c in windows_fake.cases))
+windows_fake.rule("right for every length")
 mend_summarise_best.rule("whether it has any rows", visible.a_summary_that_refuses_no_rows)
 mend_summarise_best.rule("true of every input", visible.any_number_of_rows_may_tie)
-mend_early_exit.rule("the same values as", *(c.function for c in mend_early_exit.cases))
-serve_any_length.rule("is given exactly one graph", *(c.function for c in serve_any_length.cases))
+mend_early_exit.rule("the same values as")
+serve_any_length.rule("is given exactly one graph")

@@ -19,7 +19,7 @@ from course_utils.harness.expect import (
 from course_utils.harness.labs import Judge, Lab, Program
 from course_utils.labs.debugging import GatedBlock, Warmup, checked_layers, record
 
-LAB = Lab("17_debugging", makers={"x": lambda: torch.randn(3, 4), "kept": list})
+LAB = Lab("17_debugging", makers={"x": lambda: torch.randn(3, 4), "kept": list, "state": dict})
 mend_checked_layers = LAB.exercise("mend_checked_layers", points=3)
 mend_warmup = LAB.exercise("mend_warmup", points=2)
 mend_stack = LAB.exercise("mend_stack", points=3)
@@ -53,7 +53,7 @@ def _outcome(function, *args):
 def _checks_layers(answer, program: Program) -> None:
     layers, spoilt = program.function()
     mended, x = answer(tracker := Tracker()), torch.randn(3, 4)
-    for changes in ({}, spoilt):
+    for changes in (dict[int, float](), spoilt):
         weights = [torch.randn(4, 4) for _ in range(layers)]
         for index, value in changes.items():
             weights[index][0, 0] = value
@@ -166,7 +166,7 @@ def timed(*rows: int, is_sick: bool = False) -> Judge:
             now[0] += 100
             return gm.forward
 
-        compiled, state = torch.compile(program.function, backend=backend), {}
+        compiled, state = torch.compile(program.function, backend=backend), dict[str, object]()
 
         def function(batch):
             now[0] += len(batch)
@@ -187,19 +187,19 @@ def timed(*rows: int, is_sick: bool = False) -> Judge:
     return Judge(try_on, caption=caption).gated("time", opens=not is_sick)
 
 
-@steady_seconds.case(timed(4), state=dict)
+@steady_seconds.case(timed(4))
 def one_batch(x, state):
     """The first call compiles."""
     return x.sin()
 
 
-@steady_seconds.case(timed(4, 6, 1, 9), state=dict)
+@steady_seconds.case(timed(4, 6, 1, 9))
 def a_new_shape_compiles_too(x, state):
     """Warm up on every batch, and divide by their number."""
     return x.sin()
 
 
-@steady_seconds.case(timed(3), state=dict)
+@steady_seconds.case(timed(3))
 def the_first_call_changes_the_state(x, state):
     """The second call takes another path, so it compiles as well."""
     result = x + state["last"] if "last" in state else x.cos()
@@ -207,7 +207,7 @@ def the_first_call_changes_the_state(x, state):
     return result
 
 
-@steady_seconds.case(timed(5, is_sick=True), state=dict)
+@steady_seconds.case(timed(5, is_sick=True))
 def it_never_stops_compiling(x, state):
     """No number would be honest here. Which stance notices?"""
     state["name"] = state.get("name", "") + "x"

@@ -238,10 +238,10 @@ def _describes(answer, program: Program) -> None:
 
 
 def _at(size: int | torch.SymInt, length: int) -> int:
-    formula = size.node.expr if isinstance(size, torch.SymInt) else None
-    return (
-        size if formula is None else int(formula.subs(dict.fromkeys(formula.free_symbols, length)))
-    )
+    if not isinstance(size, torch.SymInt):
+        return size
+    formula = size.node.expr
+    return int(formula.subs(dict.fromkeys(formula.free_symbols, length)))
 
 
 DESCRIBES = Judge(_describes, caption="x, width and step")

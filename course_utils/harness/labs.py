@@ -145,9 +145,11 @@ class Exercise:
     def rule(self, words: str, *functions: Callable[..., Any]) -> None:
         """Say which sentence of the lesson these cases test, by a few words that only it has.
 
-        A hidden case that is not named here has its visible sibling's rule.
+        A hidden case that is not named here has its visible sibling's rule. If none is named, the
+        rule is that of all the visible cases.
         """
-        self.rules |= dict.fromkeys(functions, words)
+        every = (case.function for case in self.cases if not case.hidden)
+        self.rules |= dict.fromkeys(functions or every, words)
 
     def rule_of(self, case: Case) -> str:
         inherited = self.rule_of(case.sibling) if case.sibling else ""

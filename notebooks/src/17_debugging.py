@@ -451,6 +451,7 @@ with needs("extract_nodes", "minimise"):
         for label, verdict, marker in (("passes", False, "x"), ("still fails", True, "o")):
             chosen = [(at, size) for at, (size, failed) in enumerate(trials, 1) if failed == verdict]
             axes.plot(*zip(*chosen, strict=True), marker, label=label)
+        axes.locator_params(integer=True)
     piece, inputs = extract_nodes(smallest, values)
     show_graph(piece)
     print("Its input begins", inputs[0][0])

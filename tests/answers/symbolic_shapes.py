@@ -125,7 +125,7 @@ ANSWERS = [
     wrong(
         "drop_idle_reshapes",
         "any method",
-        {' or node.target not in ("reshape", "expand", "narrow")': ""},
+        {'node.target not in ("reshape", "expand", "narrow")': 'node.op != "call_method"'},
         fails="another method that keeps the shape",
     ),
     wrong(
