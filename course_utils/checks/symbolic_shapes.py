@@ -255,7 +255,8 @@ def windows_that_overlap():
 
 @windows_fake.case(DESCRIBES)
 def a_remainder_at_the_end():
-    """A window that does not fit is left out. The dtype is that of x."""
+    """A window that does not fit is left out, and the dtype is that of x. If there is a guard,
+    see the next case."""
     return torch.zeros(14, dtype=torch.float64), 3, 4
 
 

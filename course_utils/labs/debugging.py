@@ -45,7 +45,7 @@ class GatedBlock(nn.Module):
 
 
 def simplify_roots(gm: GraphModule) -> int:
-    """A pass on graphs of ATen's operators. Please find its fault before you read it."""
+    """A faulty pass on graphs of ATen's operators."""
     roots = find_calls(gm, aten.sqrt.default)
     of_powers = [root for root in roots if is_call(root.args[0], aten.pow.Tensor_Scalar)]
     of_squares = [root for root in of_powers if root.all_input_nodes[0].args[1] == 2]

@@ -43,7 +43,7 @@ def chart(title: str, x: str, y: str = "", height: float = 3.4) -> Iterator[Axes
     if is_headless():
         return
     if len(axes.get_legend_handles_labels()[1]) > 1:
-        axes.legend(frameon=False)
+        axes.legend(edgecolor="#CCCCCC")  # with no frame, its markers pass for data
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=2 * PIXELS_PER_INCH)
     # Colab's IPython has no `alt=`.

@@ -56,15 +56,15 @@ assert not tracker.graphs
 
 # %% [markdown]
 # None at all, and no warning. `torch.compile` prefers a slow answer to an error, so most of its
-# failures are silent. This lab is about making them speak. You will cure three models, write a timer
-# that cannot be fooled, and then hunt a wrong result from 264 nodes down to two.
+# failures are silent. This lab is about making them speak. You will cure three models, write a
+# timer that leaves the compiler out, and then hunt a wrong result from 264 nodes down to two.
 #
 # ## Ask the logs
 #
 # The compiler can log some fifty topics. Two of them explain most slow models: `graph_breaks` and
-# `recompiles`. In a shell you choose them with `TORCH_LOGS=graph_breaks python train.py`, and in Python
-# with `torch._logging.set_logs(graph_breaks=True)`. Our `logged` makes that call for one block, and
-# keeps the messages in a list.
+# `recompiles`. In a shell you choose them with `TORCH_LOGS=graph_breaks python train.py`, and in
+# Python with `torch._logging.set_logs(graph_breaks=True)`. Our `logged` makes that call for one
+# block, and keeps the messages in a list.
 #
 # They are long, so learn where to look. The first lines say where and why. The rest is advice, and
 # then the stack of your own calls, whose last line is the culprit.
@@ -75,33 +75,35 @@ with logged(graph_breaks=True) as messages:
     torch.compile(checked_layers, backend="eager")(x, weights)
 lines = [line for line in messages[0].splitlines() if line.strip()]
 print(f"{len(lines)} lines, of which these matter:\n")
-print(lines[1], lines[2], next(line for line in lines if "isfinite" in line), sep="\n")
+where = lines[0].rpartition(os.sep)[2]
+print(where, lines[1], lines[2], next(line for line in lines if "isfinite" in line), sep="\n")
 assert "falling back to eager" in messages[0]
 
 # %% [markdown]
 # After a break, Dynamo goes on in a new function that holds the rest of the old one. It cannot make
-# such a function start in the middle of a loop. So a break inside a loop costs the *whole* function.
+# such a function start in the middle of a loop. So a break inside a loop costs the *whole*
+# function.
 #
-# Once a function is cured, compile it with `fullgraph=True`. The next break that someone adds is then
-# an error, with the same message.
+# Once a function is cured, compile it with `fullgraph=True`. The next break that someone adds is
+# then an error, with the same message.
 #
-# Lab 01 cured a break with `torch.where`. No graph can raise this error, though, so here we need the
-# other cure: let the graph compute the *facts*, and have plain Python act on them afterwards.
+# Lab 01 cured a break with `torch.where`. No graph can raise this error, though, so here we need
+# the other cure: let the graph compute the *facts*, and have plain Python act on them afterwards.
 
 # %% [markdown] minutes=15
 # ### Move the decision out
 #
-# Return a function of `x` and `weights` that gives what `checked_layers` gives, or raises the same error
-# with the same message. All its layers must be in one graph, compiled with
+# Return a function of `x` and `weights` that gives what `checked_layers` gives, or raises the same
+# error with the same message. All its layers must be in one graph, compiled with
 # `torch.compile(..., backend=backend)`, which runs once in each call. There is at least one layer.
 #
 # Hint: where does the `if` go?
-# Write two functions. The compiled one also returns, for each layer, whether its result was finite. The
-# one that you return calls it, and raises.
+# Write two functions. The compiled one also returns, for each layer, whether its result was finite.
+# The one that you return calls it, and raises.
 #
 # Hint: a bad layer goes unnoticed
-# A later layer can make an infinity finite again. So keep a verdict for every layer, in a list or with
-# `torch.stack`.
+# A later layer can make an infinity finite again. So keep a verdict for every layer, in a list or
+# with `torch.stack`.
 
 # %%
 from solutions.debugging import mend_checked_layers
@@ -122,8 +124,8 @@ print("The graphs that served 12 calls:", tracker.served)
 assert tracker.served == list(range(8))
 
 # %% [markdown]
-# Each message of `recompiles` lists the guard that failed, for every graph in the cache. Read the guards,
-# and look for the value that keeps changing.
+# Each message of `recompiles` lists the guard that failed, for every graph in the cache. Read the
+# guards, and look for the value that keeps changing.
 
 # %%
 print(*(line.partition("#")[0].rstrip() for line in messages[2].splitlines() if "==" in line), sep="\n")
@@ -131,17 +133,17 @@ print(messages[-1].splitlines()[0])
 assert "self.step == 2" in messages[2] and "recompile_limit" in messages[-1]
 
 # %% [markdown]
-# Dynamo takes an integer in a module for a constant, since most are: a width, a number of heads. This one
-# is not. And only eight of the twelve calls ran a graph. After eight graphs, the **recompile limit**,
-# Dynamo warns once and stops compiling this function. Raising the limit would only make the disease last
-# longer.
+# Dynamo takes an integer in a module for a constant, since most are: a width, a number of heads.
+# This one is not. And only eight of the twelve calls ran a graph. After eight graphs, the
+# **recompile limit**, Dynamo warns once and stops compiling this function. Raising the limit would
+# only make the disease last longer.
 
 # %% [markdown] minutes=10
 # ### Stop the recompiling
 #
 # Return a new module that gives the same results as `Warmup(steps)`, call after call, for an `x` of
-# float32. Do not compile it yourself. When the check does, with default settings, it must make one graph,
-# which serves every call.
+# float32. Do not compile it yourself. When the check does, with default settings, it must make one
+# graph, which serves every call.
 #
 # Hint: what does Dynamo never guard on?
 # The contents of a tensor. `nn.Buffer(...)` or `register_buffer` gives a module a tensor that is no
@@ -172,11 +174,13 @@ with needs("mend_warmup"), chart("The time of each call", x="call", y="milliseco
 # ## The silent fall back
 #
 # Look at the end of the orange line. Once Dynamo has given up, the calls are quick again, and a
-# benchmark that warms up for long enough sees nothing wrong. It is timing eager mode.
+# benchmark that warms up for long enough sees nothing wrong. It is timing eager mode. (So is the
+# blue line, in a way: the `"eager"` backend speeds nothing up. But with Inductor behind it, only
+# yours would gain.)
 #
-# The third patient gets there with no value changing at all. It is a stack of twelve blocks, each compiled
-# by itself so that compiling is quick. The cache and its limit belong to a function's *code*, and all
-# twelve share one `forward`.
+# The third patient gets there with no value changing at all. It is a stack of twelve blocks, each
+# compiled by itself so that compiling is quick. The cache and its limit belong to a function's
+# *code*, and all twelve share one `forward`.
 
 # %%
 show_source(GatedBlock)
@@ -199,8 +203,9 @@ print(warning, reason.partition("#")[0], sep="\n")
 
 # %% [markdown]
 # That warning scrolled past an hour ago, in the log of a real job. How would you find out now? The
-# **profiler** shows each run of a graph as a "Torch-Compiled Region". The two numbers in its name are the
-# function's, and that of the graph in its cache.
+# **profiler** shows each run of a graph as a "Torch-Compiled Region". The two numbers in its name
+# are the function's, and that of the graph in its cache. (The profiler may print a line as it
+# starts and stops.)
 
 
 # %%
@@ -215,15 +220,16 @@ show_table(["event", "count"], regions.items())
 assert sum(regions.values()) == 8
 
 # %% [markdown]
-# Eight regions, for twelve blocks. A third of the model runs eagerly, and we paid for eight compilations
-# of what is really one graph.
+# Eight regions, for twelve blocks. A third of the model runs eagerly, and we paid for eight
+# compilations of what is really one graph.
 
 # %% [markdown] minutes=10
 # ### One graph for all the blocks
 #
-# Return a function of `x` and `gates` that gives the result of running the `GatedBlock`s in turn. `backend`
-# must be given one graph, with the work of a single block, which runs once for each block. A block's `index`
-# need not be its place in the list, and its weights may change between calls. Grad mode is off.
+# Return a function of `x` and `gates` that gives the result of running the `GatedBlock`s in turn.
+# `backend` must be given one graph, with the work of a single block, which runs once for each
+# block. A block's `index` need not be its place in the list, and its weights may change between
+# calls. Grad mode is off. You need not call a block's `forward`.
 #
 # Hint: which guard fails?
 # The warning above names it. The weights are no trouble, since they are inputs of the graph.
@@ -244,7 +250,8 @@ with needs("mend_stack"), torch.no_grad():
 # %% [markdown]
 # ## A benchmark that times the compiler
 #
-# The fourth patient is a measurement. Its author knew that the first call compiles, and left that one out.
+# The fourth patient is a measurement. Its author knew that the first call compiles, and left that
+# one out.
 
 # %%
 torch.compiler.reset()
@@ -257,10 +264,12 @@ for batch in batches:
 print(f"{1000 * (time.perf_counter() - start) / len(batches):.2f} ms for a call")
 
 # %% [markdown]
-# That is far too long, since the short batch compiled again. More warming up would cure this
-# case, but how would you know that it was enough? `torch.compiler.set_stance` changes what compiled functions
-# do, without touching them. `"force_eager"` turns them off, which is the quickest way to learn whether the
-# compiler is to blame for anything. `"fail_on_recompile"` lets them use only what is in the cache.
+# That is far too long, since the short batch compiled again. More warming up would cure this case,
+# but how would you know that it was enough? `torch.compiler.set_stance` changes what compiled
+# functions do, without touching them. `"force_eager"` turns them off, which is the quickest way to
+# learn whether the compiler is to blame for anything. `"fail_on_recompile"` makes it an error to
+# compile. By now `smooth` has a graph for any batch of two rows or more, so of these two calls only
+# the second fails.
 
 # %%
 with torch.compiler.set_stance("fail_on_recompile"):
@@ -275,15 +284,16 @@ with torch.compiler.set_stance("fail_on_recompile"):
 # %% [markdown] minutes=10
 # ### Time only the running
 #
-# Return the mean seconds for a call of `compiled(batch)`, over one pass through `batches`. Read the time from
-# `clock()`. A healthy function does all its compiling within its first two passes. If it still compiles while
-# you are timing, raise a `RuntimeError`.
+# Return the mean seconds for a call of `compiled(batch)`, over one pass through `batches`. Read the
+# time from `clock()`. A healthy function does all its compiling within its first two passes. If it
+# still compiles while you are timing, raise a `RuntimeError`.
 #
-# Make at most four calls for each batch, so as not to warm a sick function up to its recompile limit. Leave the
-# stance as you found it.
+# Make no more than four passes in all, since warming up for long enough hides a sick function
+# behind the recompile limit. Leave the stance as you found it.
 #
 # Hint: the time is far too long
-# Which calls compile? Think of every shape, and of a function whose first call changes its own state.
+# Which calls compile? Think of every shape, and of a function whose first call changes its own
+# state.
 #
 # Hint: how do I notice a compilation?
 # You need not. Under the right stance, the call itself raises.
@@ -294,6 +304,11 @@ from solutions.debugging import steady_seconds
 # %%
 with needs("steady_seconds"):
     print(f"{1000 * steady_seconds(smooth, batches, time.perf_counter):.2f} ms for a call")
+
+# %% [markdown]
+# Your timer proves that nothing was compiled meanwhile. It cannot prove that anything compiled was
+# *run*. A function that Dynamo has skipped, or given up on, raises nothing under this stance. So
+# count the regions too.
 
 # %% [markdown]
 # ## A wrong result
@@ -314,8 +329,8 @@ print(f"The largest error is {error:.2f}.")
 assert error > 0.1
 
 # %% [markdown]
-# First find out *which stage* is at fault. PyTorch's backends make a **ladder**, on which each rung adds one
-# stage to the rung below. The first rung that fails names the stage.
+# First find out *which stage* is at fault. PyTorch's backends make a **ladder**, on which each rung
+# adds one stage to the rung below. The first rung that fails names the stage.
 #
 # | Backend | Adds |
 # |---|---|
@@ -327,15 +342,17 @@ assert error > 0.1
 # %% [markdown] minutes=15
 # ### Climb the ladder
 #
-# `rungs` maps names to backends, in order. Return the name of the first bad one, or `None`. A rung is bad if
-# the function, compiled with it, raises an error or returns another tensor than in eager mode. Shapes and dtypes
-# must be equal. Values may differ by `rtol=1e-4` and `atol=1e-4`, and NaN may stand where eager has NaN.
+# `rungs` maps names to backends, in order. Return the name of the first bad one, or `None`. A rung
+# is bad if the function, compiled with it, raises an error or returns another tensor than in eager
+# mode. Shapes and dtypes must be equal. Values may differ by `rtol=1e-4` and `atol=1e-4`, and NaN
+# may stand where eager has NaN.
 #
-# The function may write to its inputs, and draw random numbers. Leave the caller's inputs unchanged. There may be
-# any number of rungs. Calling the course's `compare` earns nothing.
+# The function may write to its inputs, and draw random numbers. Leave the caller's inputs
+# unchanged. There may be any number of rungs. Calling the course's `compare` earns nothing.
 #
 # Hint: a good rung is blamed
-# Did both runs start from the same inputs, and the same seed? And see `torch.testing.assert_close` for NaN.
+# Did both runs start from the same inputs, and the same seed? And see `torch.testing.assert_close`
+# for NaN.
 #
 # Hint: a bad rung is missed
 # Was it compiled at all? `torch.compiler.reset()` empties the caches.
@@ -350,8 +367,8 @@ with needs("first_bad_rung"):
     assert culprit == "ours"
 
 # %% [markdown]
-# Take care with the top rung. Inductor has a random generator of its own, so with dropout it differs from eager
-# and is not wrong. (`without_vectors` only makes it compile sooner.)
+# Take care with the top rung. Inductor has a random generator of its own, so with dropout it
+# differs from eager and is not wrong. (`without_vectors` only makes it compile sooner.)
 
 # %%
 with needs("first_bad_rung", Requirement.COMPILER), without_vectors():
@@ -366,12 +383,12 @@ with needs("first_bad_rung", Requirement.COMPILER), without_vectors():
 # %% [markdown]
 # ## From 264 nodes to two
 #
-# So the fault is in our pass. But where in the model does it strike? Nobody wants to read this graph, and nobody
-# will fix a bug whose report needs your whole model. A **minimiser** throws nodes away for as long as the failure
-# stays.
+# So the fault is in our pass. But where in the model does it strike? Nobody wants to read this
+# graph, and nobody will fix a bug whose report needs your whole model. A **minimiser** throws nodes
+# away for as long as the failure stays.
 #
-# To throw a node away, we need something for its users to read. So run the graph once, and `record` the value of
-# every node. Then any set of nodes can run by itself.
+# To throw a node away, we need something for its users to read. So run the graph once, and `record`
+# the value of every node. Then any set of nodes can run by itself.
 
 # %%
 whole = make_fx(long_model)(x)  # a graph of ATen's operators, like the one that our pass gets
@@ -395,9 +412,10 @@ assert len(calls(whole)) == 264
 # %% [markdown] minutes=15
 # ### Cut a piece out
 #
-# `nodes` are some of a graph's calls, in order. Return a new `GraphModule` with copies of just those, and the list
-# of inputs to run it on. Each other node that they read gets one placeholder, whose input is its value in `values`.
-# The new graph returns a list of the values of all its calls, in order.
+# `nodes` are some of a graph's calls, in order, or none. Return a new `GraphModule` with copies of
+# just those, and the list of inputs to run it on. Each other node that they read gets one
+# placeholder, whose input is its value in `values`. The placeholders may stand anywhere before
+# their use. The new graph returns a list of the values of all its calls, in order.
 #
 # Leave the original as it is. It writes to nothing, and its calls are all `call_function`.
 #
@@ -411,23 +429,24 @@ assert len(calls(whole)) == 264
 from solutions.debugging import extract_nodes
 
 # %% [markdown]
-# Now we can ask of any set of nodes whether our pass gets it wrong. What remains is a search, and it need know
-# nothing about graphs. Leaving out one node at a time would take a trial for each, and a real trial may be a minute
-# of compiling. **Delta debugging** tries to leave out large pieces first, and makes them smaller when that stops
-# working.
+# Now we can ask of any set of nodes whether our pass gets it wrong. What remains is a search, and
+# it need know nothing about graphs. Leaving out one node at a time would take a trial for each, and
+# a real trial may be a minute of compiling. **Delta debugging** tries to leave out large pieces
+# first, and makes them smaller when that stops working.
 
 # %% [markdown] minutes=20
 # ### Minimise
 #
-# `fails(items)` is true, and `fails([])` is false. Return a list of some of the items, in their order, that still
-# fails, and would not if any one more item were left out. Keep the order in each trial too.
+# `fails(items)` is true, and `fails([])` is false. Return a list of some of the items, in their
+# order, that still fails, and would not if any one more item were left out. Keep the order in each
+# trial too.
 #
-# Do not assume that a longer list fails whenever a shorter one does. To find one culprit among 500 items you may
-# make 60 trials, and for two culprits 120.
+# Do not assume that a longer list fails whenever a shorter one does. To find one culprit among 500
+# items you may make 60 trials, and for two culprits 120.
 #
 # Hint: too many trials
-# Walk along the list, and try leaving out a piece of `size` items. If the rest still fails, carry on with the rest.
-# Begin with half the list, and halve `size` after each walk.
+# Walk along the list, and try leaving out a piece of `size` items. If the rest still fails, carry
+# on with the rest. Begin with half the list, and halve `size` after each walk.
 #
 # Hint: my result can still be made shorter
 # Repeat the walk with single items, until one whole walk has removed nothing.
@@ -451,18 +470,24 @@ with needs("extract_nodes", "minimise"):
         for label, verdict, marker in (("passes", False, "x"), ("still fails", True, "o")):
             chosen = [(at, size) for at, (size, failed) in enumerate(trials, 1) if failed == verdict]
             axes.plot(*zip(*chosen, strict=True), marker, label=label)
-        axes.locator_params(integer=True)
+        axes.locator_params(axis="x", integer=True)
+        axes.set_yscale("symlog", linthresh=4)
+        axes.set_yticks([0, 2, 4, 16, 64, 256], ["0", "2", "4", "16", "64", "256"])
     piece, inputs = extract_nodes(smallest, values)
     show_graph(piece)
     print("Its input begins", inputs[0][0])
     assert len(smallest) == 2
 
 # %% [markdown]
-# There is your bug report: two nodes and one input. The pass takes $\sqrt{x^2}$ for $x$, and the input has negative
-# entries.
-#
-# PyTorch's own minimiser is called the **minifier**. Here it is, at work on the same fault. (It talks a lot, so we
-# hide that.)
+# There is your bug report: two nodes and one input. Now read the pass. It replaces $\sqrt{x^2}$
+# with $x$, and the input has negative entries.
+
+# %%
+show_source(simplify_roots)
+
+# %% [markdown]
+# PyTorch's own minimiser is called the **minifier**. Here it is, at work on the same fault. (It
+# talks a lot, so we hide that.)
 
 
 # %%
@@ -484,9 +509,10 @@ assert len(calls(small)) < 10
 # %% [markdown]
 # ## When the job is not on your machine
 #
-# You cannot add logs to a job that ran last night. With `TORCH_TRACE=folder` in its environment, a process writes
-# a **structured trace**: every graph, guard, break and recompilation, cheaply enough to leave on. The tool `tlparse`
-# (`pip install tlparse`) turns that into web pages, with one entry for each compilation.
+# You cannot add logs to a job that ran last night. With `TORCH_TRACE=folder` in its environment, a
+# process writes a **structured trace**: every graph, guard, break and recompilation, cheaply enough
+# to leave on. The tool `tlparse` (`pip install tlparse`) turns that into web pages, with one entry
+# for each compilation.
 
 # %%
 job = """import torch
@@ -502,13 +528,19 @@ assert list(counts.values()) == [3, 2]
 if shutil.which("tlparse"):
     subprocess.run(["tlparse", trace, "--no-browser", "-o", folder / "pages"], check=True, capture_output=True)
     print("Open", folder / "pages" / "index.html")
+else:
+    print("Install tlparse, and run this cell again, to see the trace as pages.")
+
+# %% [markdown]
+# Three graphs and two recompilations, as lab 01 predicts for those sizes, read from a process that
+# has already ended.
 
 # %% [markdown] minutes=5
 # ### What does the minimiser assume?
 #
-# Give one kind of program on which cutting pieces out, with recorded values, would mislead you, and say why. Then
-# suppose that the minimiser ends with a small graph that fails. Why might that not be the fault that you set out to
-# find, and how would you guard against it? Five sentences are enough.
+# Give one kind of program on which cutting pieces out, with recorded values, would mislead you, and
+# say why. Then suppose that the minimiser ends with a small graph that fails. Why might that not be
+# the fault that you set out to find, and how would you guard against it? Five sentences are enough.
 
 # %%
 from solutions.debugging import what_the_minimiser_assumes
@@ -523,8 +555,10 @@ from solutions.debugging import what_the_minimiser_assumes
 # | Slower than it was, with no message | The profiler: count the compiled regions |
 # | A wrong result, or a crash | `set_stance("force_eager")`, the ladder, and then a minimiser |
 #
-# `TORCH_LOGS=help` lists the topics. `TORCHDYNAMO_REPRO_AFTER=aot` has a failing compilation write a script that runs
-# the minifier. For a wrong result, add `TORCHDYNAMO_REPRO_LEVEL=4`. `torch._inductor.compiler_bisector` climbs the
-# ladder for you, and then searches among Inductor's passes.
+# `TORCH_LOGS=help` lists the topics. `TORCHDYNAMO_REPRO_AFTER=aot` has a failing compilation write
+# a script that runs the minifier. For a wrong result, add `TORCHDYNAMO_REPRO_LEVEL=4`.
+# `torch._inductor.compiler_bisector` climbs the ladder for you, and then searches among Inductor's
+# passes.
 #
-# We left out faults in gradients, which the same tools find, and GPUs, where a timer must wait for the device.
+# We left out faults in gradients, which the same tools find, and GPUs, where a timer must wait for
+# the device.

@@ -74,7 +74,10 @@ assert not env.guards
 # But Python cannot run an `if` on a formula. It calls `bool`, and needs a yes or a no. The
 # environment answers from the hint, tracing follows that one path, and the graph is right only for
 # sizes that would have got the same answer. So the answer is kept, as a guard. The same goes for
-# anything that needs a plain integer, such as `range`, `len` or an index into a list.
+# anything that needs a plain integer, such as `range` or an index into a list.
+#
+# `len` must return a plain integer too. Dynamo knows that one, and quietly puts the symbol in its
+# place. Code that Dynamo does not trace, such as a pass or a fake kernel, gets no such favour.
 
 # %%
 env = ShapeEnv()
@@ -99,7 +102,8 @@ assert len(env.guards) == 4 and str(n) == "12"
 # be at least 2, and a hint of 0 or 1 never becomes a symbol.
 #
 # Here is a stand-in for `SymInt`. Its formulas are SymPy's, like the real ones, over the one symbol
-# `N`. It passes Python's two kinds of question to an environment, which you will write.
+# `N`, which prints as `n`. `Size(env)` stands for that symbol. It passes Python's two kinds of
+# question to `env`, which you will write.
 
 # %%
 show_source(Size.__bool__)
@@ -150,9 +154,9 @@ print(graphs_serving(tile_for, [16, 24, 3, 1, 10, 5]))
 # %% [markdown] minutes=10
 # ### Predict the cache
 #
-# Return what `graphs_serving(rule, sizes)` would, with your `TinyShapeEnv` in Dynamo's place. A call
-# uses a graph that accepts its size. If there is none, it traces a new one, with its own size as the
-# hint. Graphs are numbered from 0, in the order in which they are traced.
+# Return what `graphs_serving(rule, sizes)` would, with your `TinyShapeEnv` in Dynamo's place. A
+# call uses a graph that accepts its size. If there is none, it traces a new one, with its own size
+# as the hint. Graphs are numbered from 0, in the order in which they are traced.
 #
 # No list needs more than eight graphs. Running the compiler, or `graphs_serving`, earns nothing.
 #
@@ -178,8 +182,8 @@ with needs("TinyShapeEnv", "predict_graphs"):
     assert predicted == actual
 
 # %% [markdown]
-# Sizes 0 and 1 have a graph each. Every other graph is one path through the rule, and need not cover
-# a single stretch: graph 3 has the multiples of 8.
+# Sizes 0 and 1 have a graph each. Every other graph is one path through the rule, and need not
+# cover a single stretch: graph 3 has the multiples of 8.
 #
 # ## Who chooses what is dynamic?
 #
@@ -207,15 +211,16 @@ assert [len(shapes) for _, shapes in rows] == [2, 2, 1]
 # The default pays for one static graph first. `dynamic=True` fell into a trap of its own: two sizes
 # that are equal in the first call get the *same* symbol, so its first graph is for squares.
 #
-# Marking is the most exact, and it is also a test. If the code specialises a marked size, you get an
-# error in place of a silent recompilation. To find the guilty line in any case, run your program
-# with `TORCH_LOGS=dynamic`, and look for "guard added".
+# Marking is the most exact, and it is also a test. If the code specialises a marked size, you get
+# an error in place of a silent recompilation. (Sizes 0 and 1 still get graphs of their own.) To
+# find the guilty line in any case, run your program with `TORCH_LOGS=dynamic`, and look for "guard
+# added".
 #
 # ## Passes ask questions too
 #
-# A backend runs while the shape environment is still open. So a pass that tests a size adds a guard,
-# just as the program would. This one only wants to know whether taking the first four rows
-# changes anything.
+# A backend runs while the shape environment is still open. So a pass that tests a size adds a
+# guard, just as the program would. This one only wants to know whether taking the first four rows
+# changes anything. (`maybe_mark_dynamic` is `mark_dynamic` without the error.)
 
 
 # %%
@@ -223,7 +228,7 @@ def nosy_backend(gm, example_inputs):
     (node,) = gm.graph.find_nodes(op="call_method", target="narrow")
     old, new = example_value(node.args[0]), example_value(node)
     print(f"compiling {tuple(old.shape)} -> {tuple(new.shape)}; the same?", end=" ")
-    print(old.shape == new.shape)
+    print(old.shape == new.shape, "   the last guard:", new.fake_mode.shape_env.guards[-1].expr)
     compilations.append(gm)
     return gm.forward
 
@@ -232,7 +237,7 @@ torch.compiler.reset()
 compilations = []
 compiled = torch.compile(lambda x: x.narrow(0, 0, 4), backend=nosy_backend)
 for length in (4, 6):
-    torch._dynamo.maybe_mark_dynamic(x := torch.zeros(length, 4), 0)  # a mark that may be overruled
+    torch._dynamo.maybe_mark_dynamic(x := torch.zeros(length, 4), 0)
     compiled(x)
 assert len(compilations) == 2
 
@@ -258,9 +263,9 @@ assert not env.guards
 # input for every size that the graph accepts. Its users get that input instead. Leave all other
 # nodes, and return how many you removed.
 #
-# `gm` is Dynamo's graph, and `example_value(node)` is a node's fake tensor. A size may be an integer,
-# a symbol with a hint, or a symbol that depends on the data and has none. Your pass must add no
-# guard, and raise no error, for any of them.
+# `gm` is Dynamo's graph, and `example_value(node)` is a node's fake tensor. A size may be an
+# integer, a symbol with a hint, or a symbol that depends on the data and has none. Your pass must
+# add no guard, and raise no error, for any of them.
 #
 # Hint: my pass added a guard
 # Comparing two shapes compares their sizes, and calls `bool` on each result. Compare them one pair
@@ -296,8 +301,9 @@ assert env.guards
 # ### Count without asking
 #
 # Write a fake kernel for `windows` that adds no guard. Whatever length it is traced with, its shape
-# must be right for every length, even one that is shorter than a window. The result has the dtype of
-# `x`. `width` and `step` are plain, positive integers.
+# must be right for every length, even one that is shorter than a window. The result has the dtype
+# of `x`. `width` and `step` are plain, positive integers. Besides Python's operators,
+# `torch.sym_min` and `torch.sym_max` work on sizes without asking anything.
 #
 # Hint: how many windows are there?
 # The last may start at `length - width`. How many whole steps is that from the first? Take the
@@ -342,9 +348,9 @@ else:
     raise AssertionError("It compiled.")
 
 # %% [markdown]
-# The compiler cannot know, but you may. `torch._check(condition)` makes a **promise**. Tracing takes
-# it as a fact from there on, and the graph tests it each time it runs. Here we promise that a mask
-# picks out at most 100 entries, which settles the `if`.
+# The compiler cannot know, but you may. `torch._check(condition)` makes a **promise**. Tracing
+# takes it as a fact from there on, and the graph tests it each time it runs. Here we promise that a
+# mask picks out at most 100 entries, which settles the `if`.
 
 
 # %%
@@ -382,8 +388,8 @@ show_source(summarise_best)
 # What you promise must be true of every input.
 #
 # Hint: it still cannot guard on the expression
-# The promise has to come before the question, and be about the tensor that you pass on. Each
-# indexing by a mask makes a new symbol.
+# The promise has to come before the question, and be about the tensor that you pass on. A mask that
+# is computed again gives a new symbol.
 #
 # Hint: a runtime assertion fails
 # Can two rows have the same score?
@@ -395,8 +401,8 @@ from solutions.symbolic_shapes import mend_summarise_best
 # ## When both paths are real
 #
 # A promise rules one path out. In lab 01 you kept both, with `torch.where`, which computes both.
-# That is no use if the point of the `if` was to save work. `torch.cond(condition, if_true, if_false,
-# operands)` traces each branch into a graph of its own, and chooses one when it runs.
+# That is no use if the point of the `if` was to save work. `torch.cond(condition, if_true,
+# if_false, operands)` traces each branch into a graph of its own, and chooses one when it runs.
 
 
 # %%
@@ -413,8 +419,8 @@ for graph in (gm, *gm.children()):
 
 # %% [markdown]
 # What follows the `cond` is compiled once, for both branches. So they must agree on all that a
-# compiler relies on: the number of results, their dtypes and dimensions, and whose memory they use.
-# No branch may write to an operand, or return one.
+# compiler relies on: how many results there are, each one's dtype and number of dimensions, and
+# whose memory it uses. So no branch may return an operand.
 
 # %%
 show_source(early_exit)
@@ -438,9 +444,10 @@ from solutions.symbolic_shapes import mend_early_exit
 # %% [markdown]
 # ## Every length
 #
-# Back to the server. You know now why its loop must go. That leaves the sequence of one token, which
-# no dynamic size accepts. But an unbacked symbol has no hint, and so no rule about 0 and 1.
-# `mark_unbacked` gives an input such a size. The price is that the code may ask nothing about it.
+# Back to the server. You know now why its loop must go. That leaves the sequence of one token,
+# which no dynamic size accepts. But an unbacked symbol has no hint, and so no rule about 0 and 1.
+# `mark_unbacked` gives an input such a size. The price is that any question about it must be
+# settled already.
 
 # %%
 rows = []
@@ -460,9 +467,9 @@ assert [served for _, served in rows] == [[0, 1, 0], [0, 0, 0]]
 # Return a function of `x` that gives what `chunked_attention(x, chunk)` does. It must compute the
 # attention with `torch.compile(..., backend=backend)`, and run the graph once in each call.
 #
-# `x` is a matrix of float32 with a row for each token. It has one row or more, and always as many
-# columns. However many calls come, in whatever order, `backend` is given exactly one graph. You may
-# do more arithmetic than the loop does.
+# `x` is a contiguous matrix of float32 with a row for each token. It has one row or more, and
+# always as many columns. However many calls come, in whatever order, `backend` is given exactly one
+# graph. You may do more arithmetic than the loop does.
 #
 # Hint: how do I do without the loop?
 # Compute the scores of all pairs of tokens. Before the softmax, set to `-torch.inf` those whose two
@@ -478,14 +485,14 @@ from solutions.symbolic_shapes import serve_any_length
 # %%
 with needs("serve_any_length"):
     torch.compiler.reset()
-    lengths, looped, yours = [5, 6, 1, 9, 10, 3, 16, 12], Tracker(), Tracker()
+    lengths, looped, yours = [1, 3, 5, 6, 9, 10, 12, 16], Tracker(), Tracker()
     before = torch.compile(lambda x: chunked_attention(x, 4), backend=looped, dynamic=True)
     after = serve_any_length(yours, 4)
     for length in lengths:
         x = torch.randn(length, 7)
         assert torch.allclose(before(x), after(x), atol=1e-5)
     with chart("The graph that served each request", x="tokens", y="graph") as axes:
-        axes.plot(lengths, looped.served, "s", markersize=9, label="the loop, with dynamic=True")
+        axes.plot(lengths, looped.served, "s-", markersize=9, label="the loop, with dynamic=True")
         axes.plot(lengths, yours.served, "o-", label="yours")
         axes.set_xticks(range(1, 17))
     assert (len(looped.graphs), len(yours.graphs)) == (8, 1)
@@ -495,7 +502,8 @@ with needs("serve_any_length"):
 #
 # Another way to serve every length is to pad each request up to one of a few fixed lengths, called
 # **buckets**, with a static graph for each. What does your one graph gain over the loop's many, and
-# what does it give up? When would you choose buckets, and what do they cost? Five sentences are enough.
+# what does it give up? When would you choose buckets, and what do they cost? Five sentences are
+# enough.
 
 # %%
 from solutions.symbolic_shapes import what_one_graph_costs
@@ -503,13 +511,13 @@ from solutions.symbolic_shapes import what_one_graph_costs
 # %% [markdown]
 # ## In PyTorch itself
 #
-# `ShapeEnv` is in `torch.fx.experimental.symbolic_shapes`. Your `decide` and `specialise` are both its
-# `evaluate_expr`, and `produce_guards` turns what it has kept into the tests that run before each
-# call. It has many symbols, and keeps a range for each, from which it answers most questions with no
-# new guard. When a guard makes two symbols equal, it replaces one with the other.
+# `ShapeEnv` is in `torch.fx.experimental.symbolic_shapes`. Your `decide` and `specialise` are both
+# its `evaluate_expr`, and `produce_guards` turns what it has kept into the tests that run before
+# each call. It has many symbols, and keeps a range for each, from which it answers most questions
+# with no new guard. When a guard makes two symbols equal, it replaces one with the other.
 #
-# PyTorch's own operators often ask with `guard_or_false`, which guards if there is a hint and otherwise
-# takes the general path. `torch.cond` is in `torch._higher_order_ops.cond`, and lab 09 builds an
-# operator of that kind.
+# PyTorch's own operators often ask with `guard_or_false`, which guards if there is a hint and
+# otherwise takes the general path. `torch.cond` is in `torch._higher_order_ops.cond`, and lab 09
+# builds an operator of that kind.
 #
 # We left out symbolic strides and floats, and `torch.while_loop`.

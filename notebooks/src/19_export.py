@@ -36,9 +36,10 @@ warnings.filterwarnings("ignore", ".*LeafSpec")  # one part of torch warns about
 _ = torch.manual_seed(0)
 
 # %% [markdown]
-# `torch.compile` makes a model faster in the process that holds its source. But the model is to run on a
-# server that has none of your code, or on a phone that has no Python. `torch.export` traces it once, into
-# an **exported program** that stands alone. Here is a running mean, and its export. Call both three times.
+# `torch.compile` makes a model faster in the process that holds its source. But the model is to run
+# on a server that has none of your code, or on a phone that has no Python. `torch.export` traces it
+# once, into an **exported program** that stands alone. Here is a running mean, and its export. Call
+# both three times.
 
 
 # %%
@@ -60,13 +61,14 @@ show_table(["", "the mean of 5, of 5 and 5, and of three 5s"], means.items())
 assert means == {"eager": [5, 5, 5], "exported": [5, 10, 15]}
 
 # %% [markdown]
-# The export is wrong, and nothing warned us. `count` is a Python integer, so tracing read it once and wrote
-# a 1 into the graph. Dynamo would have guarded on it and compiled again. An exported program has no Python
-# to go back to.
+# The export is wrong, and nothing warned us. `count` is a Python integer, so tracing read it once
+# and wrote a 1 into the graph. Dynamo would have guarded on it and compiled again. An exported
+# program has no Python to go back to.
 #
-# That one fact explains the whole design. In this lab you will run an exported graph by hand, declare the
-# sizes that it must accept, fit it to a device, and ship it to a process that has never seen its source.
-# Then you will look at the other way to avoid compiling twice, a cache, and make one lie.
+# That one fact explains the whole design. In this lab you will run an exported graph by hand,
+# declare the sizes that it must accept, fit it to a device, and ship it to a process that has never
+# seen its source. Then you will look at the other way to avoid compiling twice, a cache, and make
+# one lie.
 #
 # ## What is in the box
 
@@ -77,12 +79,12 @@ scorer = export(Scorer().eval(), (x,)).run_decompositions({})
 show_code(scorer.graph_module)
 
 # %% [markdown]
-# It is one graph of ATen's operators. `run_decompositions({})` has made it **functional**, as aot_autograd did
-# in lab 04: `add_` has become `add`, and the buffer's new value is an extra result. The graph owns nothing.
-# Every tensor of the model is an input.
+# It is one graph of ATen's operators. `run_decompositions({})` has made it **functional**, as
+# aot_autograd did in lab 04: `add_` has become `add`, and the buffer's new value is an extra
+# result. The graph owns nothing. Every tensor of the model is an input.
 #
-# So something must say which input is which. That is the **signature**. It has a **spec** for each input and for
-# each output, in order.
+# So something must say which input is which. That is the **signature**. It has a **spec** for each
+# input and for each output, in order.
 
 # %%
 signature = scorer.graph_signature
@@ -91,18 +93,20 @@ show_table(["spec.kind", "spec.arg.name", "spec.target"], [(s.kind, s.arg.name, 
 print("state_dict:", *scorer.state_dict, "   constants:", *scorer.constants)
 
 # %% [markdown]
-# `arg.name` is the node's name in the graph. `target` is the tensor's name in the model, under which the program
-# keeps it. If the model writes to one of its own arguments, there is also an output of the kind
-# `USER_INPUT_MUTATION`, whose `target` is the name of that argument's placeholder.
+# `arg.name` is the node's name in the graph. `target` is the tensor's name in the model, under
+# which the program keeps it. If the model writes to one of its own arguments, there is also an
+# output of the kind `USER_INPUT_MUTATION`, whose `target` is the name of that argument's
+# placeholder.
 #
-# `program.module()` wraps all this up as a module again. A runtime in C++ has to do the same job, and so can you.
+# `program.module()` wraps all this up as a module again. A runtime in C++ has to do the same job,
+# and so can you.
 
 # %% [markdown] minutes=20
 # ### Be the runtime
 #
-# `program` is functional, and `args` are the model's own arguments, all tensors. Call `program.graph_module` with
-# the right inputs. Carry out its writes, to the program's buffers and to the caller's tensors. Return the model's
-# own results, as a flat list.
+# `program` is functional, and `args` are the model's own arguments, all tensors. Call
+# `program.graph_module` with the right inputs. Carry out its writes, to the program's buffers and
+# to the caller's tensors. Return the model's own results, as a flat list.
 #
 # Grad mode is off. Calling `ExportedProgram.module` earns nothing.
 #
@@ -110,7 +114,8 @@ print("state_dict:", *scorer.state_dict, "   constants:", *scorer.constants)
 # Look at the last line that was printed above. Which of the two dictionaries has `scale`?
 #
 # Hint: the second call is wrong, or there are too many results
-# Pair each output with its spec. Only a `USER_OUTPUT` is a result. `copy_` the others to where their `target` says.
+# Pair each output with its spec. Only a `USER_OUTPUT` is a result. `copy_` the others to where
+# their `target` says.
 
 # %%
 from solutions.export import run_exported
@@ -124,7 +129,8 @@ with needs("run_exported"), torch.no_grad():
 # %% [markdown]
 # ## What export refuses
 #
-# Where Dynamo would break the graph or compile again, export can only stop. Here are three models that it turns down.
+# Where Dynamo would break the graph or compile again, export can only stop. Here are three models
+# that it turns down.
 
 
 # %%
@@ -154,7 +160,8 @@ def refusal(model, *args, **options):
 
 any_rows = {"dynamic_shapes": ({0: Dim("rows")},)}
 for model, options in ((Branches(), {}), (UsesNumpy(), {}), (Loops(), any_rows)):
-    print(f"{type(model).__name__:10}", " ".join(refusal(model, x, **options).split()[:6]), "...")
+    gist = re.search(r"(Could not guard|\.numpy|You marked).*?(?= \(un|\. |\.?$)", refusal(model, x, **options), re.M)
+    print(f"{type(model).__name__:10}", gist[0])
 
 # %% [markdown]
 # | It cannot | Since | The cure |
@@ -163,9 +170,10 @@ for model, options in ((Branches(), {}), (UsesNumpy(), {}), (Loops(), any_rows))
 # | Leave PyTorch | Tracing uses fake tensors, which have no data | A custom op, from lab 05, which the server must then have too |
 # | Fix a size that you declared free | The graph would be wrong for the other sizes | Operations on whole tensors |
 #
-# The third is the useful one. By default every size is fixed at the example's, and the program refuses any other. A
-# **`Dim`** declares a size to be free, within bounds. Export then *proves* that the one graph is right for the whole
-# range, or says why not. Sizes that must be equal share a `Dim`, and `2 * dim + 1` declares one size in terms of another.
+# The third is the useful one. By default every size is fixed at the example's, and the program
+# refuses any other. A **`Dim`** declares a size to be free, within bounds. Export then *proves*
+# that the one graph is right for the whole range, or says why not. Sizes that must be equal share a
+# `Dim`, and `2 * dim + 1` declares one size in terms of another.
 #
 # Try it on this model, with a length that may be anything.
 
@@ -174,27 +182,34 @@ show_source(PairedTokens)
 paired, tokens, mask = PairedTokens(32), torch.randn(3, 8, 4), torch.ones(3, 8)
 anything = {1: Dim("length")}
 message = refusal(paired, tokens, mask, dynamic_shapes=(anything, anything))
-assumed = re.findall(r"generated guard (.*)\.\n", message.replace("L['tokens'].size()[1]", "length"))
-print(message.partition("!")[0], f"with {len(assumed)} guards. The shortest:")
-print(*sorted(assumed, key=len)[:4], sep="\n")
+assumed = re.findall(r"generated guard (.*)", message.replace("L['tokens'].size()[1]", "length"))
+print(message.partition("!")[0], f"with {len(assumed)} guards, such as:")
+print(*(guard for guard in assumed if re.search(r"% 24|<= 32|// 2\) != 1", guard)), sep="\n")
+assert any("length <= 32" in guard for guard in assumed)
 
 # %% [markdown]
-# Each is an assumption that tracing made, and that some length would break. Read the shortest first.
-# They say that the length must be even, and no longer than the table of positions. Those are true facts
-# about the model, which nobody had written down.
+# Each is an assumption that tracing made, and that some length would break. The length is at most
+# 32, the size of the table of positions. Twelve times the length (a batch of 3, a width of 4) is a
+# multiple of 24, so the length is even. Those are true facts about the model, which nobody had
+# written down.
+#
+# That the number of pairs is not 1 is only lab 01's rule: a size of 1 never becomes a symbol. So an
+# example must not have a size of 1 where you want a free one. A batch size that was traced as a
+# symbol does accept 1 afterwards.
 
 # %% [markdown] minutes=15
 # ### Declare the sizes
 #
-# Export a `PairedTokens`. The program must take every batch size from 1, and every even length from 4 up to the number
-# of the model's positions, which is 8 or more. `tokens` and `mask` are an example of such inputs.
+# Export a `PairedTokens`. The program must take every batch size from 1, and every even length from
+# 4 up to the number of the model's positions, which is 8 or more. `tokens` and `mask` are an
+# example of such inputs.
 #
 # Hint: how do I say "even"?
 # Declare the number of pairs, with `Dim(name, min=..., max=...)`. The length is twice that.
 #
 # Hint: it says that my batch size was specialised to 1
-# As in lab 01, a size of 1 never becomes a symbol. A program that was traced with a larger one does accept 1. Make an
-# example with more rows.
+# As in lab 01, a size of 1 never becomes a symbol. A program that was traced with a larger one does
+# accept 1. Make an example with more rows.
 
 # %%
 from solutions.export import export_any_size
@@ -221,9 +236,10 @@ with needs("export_any_size"):
 # %% [markdown]
 # ## Fitting a device
 #
-# ATen has some two thousand operators, and no device implements them all. A **decomposition** writes one in terms of
-# others. `run_decompositions` takes a table of them, from operator to function, and traces through each call that has an
-# entry. The default table leaves only the **core** operators, of which there are under two hundred.
+# ATen has some two thousand operators, and no device implements them all. A **decomposition**
+# writes one in terms of others. `run_decompositions` takes a table of them, from operator to
+# function, and traces through each call that has an entry. The default table leaves only the
+# **core** operators, of which there are under two hundred.
 
 # %%
 block = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 4), nn.SiLU()).eval()
@@ -234,9 +250,9 @@ show_histogram(exported=count_ops(as_written.graph_module), core=count_ops(core.
 print("The table has linear:", aten.linear.default in table, "  gelu:", aten.gelu.default in table)
 
 # %% [markdown]
-# Smaller is not always better. Suppose that your device has a fast linear layer, and would have to piece one together
-# again from `permute` and `addmm`. And it lacks GELU, though it has all the other core operators. GELU has two forms, which
-# its argument `approximate` chooses:
+# Fewer kinds of operator is not always better. Suppose that your device has a fast linear layer,
+# and would have to piece one together again from `permute` and `addmm`. And it lacks GELU, though
+# it has all the other core operators. GELU has two forms, which its argument `approximate` chooses:
 #
 # $$\texttt{"none"}: \; \tfrac12 x \left(1 + \mathrm{erf}(x / \sqrt 2)\right) \qquad
 #   \texttt{"tanh"}: \; \tfrac12 x \left(1 + \tanh\left(\sqrt{2 / \pi} \, (x + 0.044715 x^3)\right)\right)$$
@@ -244,14 +260,18 @@ print("The table has linear:", aten.linear.default in table, "  gelu:", aten.gel
 # %% [markdown] minutes=15
 # ### Lower it for the device
 #
-# Return a program that gives the same results, with only the device's operators: `aten.linear.default`, and the core
-# ones except `aten.gelu.default`. Every linear layer must stay whole. Tensors are float32.
+# Return a program that gives the same results, with only the device's operators:
+# `aten.linear.default`, and the core ones except `aten.gelu.default`. Every linear layer must stay
+# whole. Tensors are float32.
+#
+# A function in the table is called with the arguments of the node that it replaces. Those leave out
+# any default.
 #
 # Hint: how do I keep an operator whole?
 # The table works like a dictionary. Delete the entry.
 #
 # Hint: my function gets an argument that it does not expect
-# It is called with the arguments of the node that it replaces. `approximate` is among them only if it is not `"none"`.
+# `approximate` is passed only if it is not `"none"`, so give your parameter that default.
 
 # %%
 from solutions.export import lower_for_device
@@ -263,10 +283,12 @@ with needs("lower_for_device"):
 # %% [markdown]
 # ## A pass on a program
 #
-# `program.graph` is an FX graph, so all of lab 02 applies. There is one new duty: the signature must go on telling the
-# truth. It knows nodes by name, and `program.graph_signature.replace_all_uses(old_name, new_name)` renames one in it.
+# `program.graph` is an FX graph, so all of lab 02 applies. There is one new duty: the signature
+# must go on telling the truth. It knows nodes by name, and
+# `program.graph_signature.replace_all_uses(old_name, new_name)` renames one in it.
 #
-# Here is something to remove. In eval mode dropout does nothing, and export records it all the same.
+# Here is something to remove. In eval mode dropout does nothing, and export records it all the
+# same. (Further up, making the graph functional had turned it into a `clone`.)
 
 # %%
 with_dropout = export(Scorer().eval(), (x,))
@@ -277,8 +299,9 @@ print(node.args, "   The results:", with_dropout.graph_signature.user_outputs)
 # %% [markdown] minutes=15
 # ### Drop the dropouts
 #
-# Remove each call of `aten.dropout.default` that is not training, in place, and return how many you removed. Its three
-# arguments are given by position. Afterwards the program must give the same results, even when it is saved and loaded again.
+# Remove each call of `aten.dropout.default` that is not training, in place, and return how many you
+# removed. Its three arguments are given by position. Afterwards the program must give the same
+# results, even when it is saved and loaded again.
 #
 # Hint: the code was not generated again
 # The module to `recompile` is `program.graph_module`.
@@ -292,8 +315,8 @@ from solutions.export import drop_dropouts
 # %% [markdown]
 # ## Shipping it
 #
-# `torch.export.save` writes the graph, the signature and the weights to one file. Load it in a new Python, which imports
-# nothing but torch and has never heard of `Scorer`.
+# `torch.export.save` writes the graph, the signature and the weights to one file. Load it in a new
+# Python, which imports nothing but torch and has never heard of `Scorer`.
 
 # %%
 folder = Path(tempfile.mkdtemp())
@@ -312,9 +335,10 @@ with needs("drop_dropouts"):
     assert math.isclose(float(there), here, rel_tol=1e-5) and knows_the_source == "False"
 
 # %% [markdown]
-# That server still runs the graph op by op, from Python. **AOTInductor** goes the last step. It has Inductor compile the
-# program ahead of time, into a shared library that a C++ program can load. This cell needs a C++ compiler, and may take a
-# minute. (`without_vectors` only makes it compile sooner.)
+# That server still runs the graph op by op, from Python. **AOTInductor** goes the last step. It has
+# Inductor compile the program ahead of time, into a shared library that a C++ program can load.
+# This cell needs a C++ compiler, and may take a minute. (`without_vectors` only makes it compile
+# sooner.)
 
 # %%
 with needs(Requirement.COMPILER), without_vectors(), torch.no_grad():
@@ -326,9 +350,10 @@ with needs(Requirement.COMPILER), without_vectors(), torch.no_grad():
 # %% [markdown]
 # ## The other way: a cache
 #
-# If you can keep your Python, you may only want to stop paying for the compiler at each start. Inductor keeps what it
-# compiles on disk, under a **key**: a digest of everything that could change the result. Dynamo's own cache dies with the
-# process, so a new one traces again, and then finds the rest done. Which of these changes do you expect to miss?
+# If you can keep your Python, you may only want to stop paying for the compiler at each start.
+# Inductor keeps what it compiles on disk, under a **key**: a digest of everything that could change
+# the result. Dynamo's own cache dies with the process, so a new one traces again, and then finds
+# the rest done. Which of these changes do you expect to miss?
 
 # %%
 starts = {
@@ -350,9 +375,10 @@ with needs(Requirement.COMPILER), empty_cache(), without_vectors():
     assert [row[1] for row in rows] == ["miss", "hit", "hit", "miss", "miss"]
 
 # %% [markdown]
-# That setting changes nothing in this graph. Inductor cannot know so, and puts nearly all its settings in the key, with the
-# graph, the inputs' shapes, strides and dtypes, and torch's own version. A needless miss costs seconds. A **stale hit**, which
-# returns code compiled for something else, costs a wrong answer that survives a restart.
+# That setting changes nothing in this graph. Inductor cannot know so, and puts nearly all its
+# settings in the key, with the graph, the inputs' shapes, strides and dtypes, and torch's own
+# version. A needless miss costs only time. A **stale hit**, which returns code compiled for
+# something else, costs a wrong answer that survives a restart.
 #
 # See how easily one comes about. This backend has a cache, and the obvious key.
 
@@ -368,9 +394,10 @@ assert backend.hits == 2
 # %% [markdown] minutes=15
 # ### Make it lie
 #
-# Return `(program, first, second)`: a function of one tensor, and two inputs. The program is run through one
-# `CachingBackend(code_as_key)` on the first input, and after a restart on the second. That second run must hit the cache, raise
-# no error, and give a result that differs from eager mode's in its values, shape or dtype. With an empty cache, both must be right.
+# Return `(program, first, second)`: a function of one tensor, and two inputs. The program is run
+# through one `CachingBackend(code_as_key)` on the first input, and after a restart on the second.
+# That second run must hit the cache, raise no error, and give a result that differs from eager
+# mode's in its values, shape or dtype. With an empty cache, both must be right.
 #
 # Hint: what can differ while the code stays the same?
 # Dynamo's code does not mention an input's dtype or shape, unless the program reads them.
@@ -383,14 +410,16 @@ assert backend.hits == 2
 from solutions.export import break_cache
 
 # %% [markdown]
-# Now mend it. Tracing reads more than the inputs. Under **autocast**, a product runs in a narrower dtype, so the casts become part
-# of the traced graph. `torch.is_autocast_enabled("cpu")` and `torch.get_autocast_dtype("cpu")` tell its state.
+# Now mend it. Tracing reads more than the inputs. Under **autocast**, a product runs in a narrower
+# dtype, so the casts become part of the traced graph. `torch.is_autocast_enabled("cpu")` and
+# `torch.get_autocast_dtype("cpu")` tell its state.
 
 # %% [markdown] minutes=10
 # ### A key that holds
 #
-# Return a string. Two keys must be equal exactly when the graphs have the same code, their inputs have the same shapes, strides and
-# dtypes, and autocast is off for both, or on with the same dtype. The inputs are tensors on the CPU.
+# Return a string. Two keys must be equal exactly when the graphs have the same code, their inputs
+# have the same shapes, strides and dtypes, and autocast is off for both, or on with the same dtype.
+# The inputs are tensors on the CPU.
 #
 # Hint: equal graphs get different keys
 # Something in yours belongs to one object or one call: an `id`, an address, or a tensor's values.
@@ -404,18 +433,21 @@ from solutions.export import cache_key
 # %%
 with needs("break_cache", "cache_key"):
     program, first, second = break_cache()
+    hits = []
     for key in (code_as_key, cache_key):
         backend = CachingBackend(key)
         after_a_restart(backend, program, first.clone())
         print(f"{key.__name__:12}", after_a_restart(backend, program, second.clone()))
+        hits.append(backend.hits)
     print(f"{'eager':12}", program(second.clone()))
-    assert backend.hits == 0
+    assert hits == [1, 0]
 
 # %% [markdown] minutes=5
 # ### Why is export so strict?
 #
-# `torch.compile` runs all three models that export refused. Why can it, when export cannot? Then name one kind of mistake that export
-# does *not* refuse, and say how you would test for it before you ship. Five sentences are enough.
+# `torch.compile` runs all three models that export refused. Why can it, when export cannot? Then
+# name one kind of mistake that export does *not* refuse, and say how you would test for it before
+# you ship. Five sentences are enough.
 
 # %%
 from solutions.export import why_export_refuses
@@ -423,13 +455,14 @@ from solutions.export import why_export_refuses
 # %% [markdown]
 # ## In PyTorch itself
 #
-# By default export does not use Dynamo. It runs your Python on fake tensors and records the operators, much as `make_fx` does.
-# `program.module()` is built in `torch.export._unlift`, which puts your runtime's work into the graph as nodes. `Dim.AUTO` lets
-# export choose the ranges, at the price of fixing a size silently. ExecuTorch and the ONNX exporter both begin with an exported
+# By default export does not use Dynamo. It runs your Python on fake tensors and records the
+# operators, much as `make_fx` does. `program.module()` is built in `torch.export._unlift`, which
+# puts your runtime's work into the graph as nodes. `Dim.AUTO` lets export choose the ranges, at the
+# price of fixing a size silently. ExecuTorch and the ONNX exporter both begin with an exported
 # program, and lower it as you did.
 #
-# Inductor's key is made by `FxGraphHashDetails`, in `torch._inductor.codecache`, and aot_autograd has a cache above that one.
-# `torch.compiler.save_cache_artifacts` packs them up for another machine. Lab 15 shows a stale hit in the real cache, from a pass
-# that the key cannot see.
+# Inductor's key is made by `FxGraphHashDetails`, in `torch._inductor.codecache`, and aot_autograd
+# has a cache above that one. `torch.compiler.save_cache_artifacts` packs them up for another
+# machine. Lab 15 shows a stale hit in the real cache, from a pass that the key cannot see.
 #
 # We left out quantisation, and inputs that are not tensors.

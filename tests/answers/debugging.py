@@ -241,4 +241,136 @@ ANSWERS = [
             return items
         """,
     ),
+    right(
+        "mend_checked_layers",
+        "from the lesson alone",
+        """
+        def mend_checked_layers(backend: Any) -> Callable[[Tensor, Sequence[Tensor]], Tensor]:
+            def layers(x, weights):
+                ok = []
+                for w in weights:
+                    x = x.tanh() @ w
+                    ok.append(x.isfinite().all())
+                return x, torch.stack(ok)
+            fast = torch.compile(layers, backend=backend, fullgraph=True)
+
+            def run(x, weights):
+                y, ok = fast(x, weights)
+                for i, good in enumerate(ok.tolist()):
+                    if not good:
+                        raise FloatingPointError(f"layer {i}")
+                return y
+            return run
+        """,
+    ),
+    right(
+        "mend_warmup",
+        "from the lesson alone",
+        """
+        def mend_warmup(steps: int) -> nn.Module:
+            class W(nn.Module):
+                def __init__(self):
+                    super().__init__()
+                    self.register_buffer("step", torch.tensor(0))
+                def forward(self, x):
+                    self.step += 1
+                    return x * (self.step / steps).clamp(max=1)
+            return W()
+        """,
+    ),
+    right(
+        "mend_stack",
+        "from the lesson alone",
+        """
+        def mend_stack(blocks: Sequence[Any], backend: Any) -> Callable[[Tensor, Tensor], Tensor]:
+            def one(linear, x, gate):
+                return x + gate * linear(x).tanh()
+            fast = torch.compile(one, backend=backend)
+
+            def run(x, gates):
+                for b in blocks:
+                    x = fast(b.linear, x, gates[b.index])
+                return x
+            return run
+        """,
+    ),
+    right(
+        "steady_seconds",
+        "from the lesson alone",
+        """
+        def steady_seconds(
+            compiled: Callable[[Any], Any], batches: Sequence[Any], clock: Callable[[], float]
+        ) -> float:
+            for _ in range(2):
+                for b in batches:
+                    compiled(b)
+            with torch.compiler.set_stance("fail_on_recompile"):
+                t0 = clock()
+                for b in batches:
+                    compiled(b)
+                t1 = clock()
+            return (t1 - t0) / len(batches)
+        """,
+    ),
+    right(
+        "first_bad_rung",
+        "from the lesson alone",
+        """
+        def first_bad_rung(
+            function: Callable[..., Tensor], inputs: Sequence[Tensor], rungs: Mapping[str, Any]
+        ) -> str | None:
+            def run(f):
+                torch.manual_seed(0)
+                return f(*[t.clone() for t in inputs])
+
+            want = run(function)
+            for name, backend in rungs.items():
+                torch.compiler.reset()
+                try:
+                    got = run(torch.compile(function, backend=backend))
+                    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, equal_nan=True)
+                except Exception:
+                    return name
+            return None
+        """,
+    ),
+    right(
+        "extract_nodes",
+        "from the lesson alone",
+        """
+        def extract_nodes(
+            nodes: Sequence[Node], values: Mapping[Node, Any]
+        ) -> tuple[GraphModule, list[Any]]:
+            g, env, inputs = Graph(), {}, []
+            def find(n):
+                if n not in env:
+                    env[n] = g.placeholder(n.name)
+                    inputs.append(values[n])
+                return env[n]
+            for n in nodes:
+                env[n] = g.node_copy(n, find)
+            g.output([env[n] for n in nodes])
+            return GraphModule(nn.Module(), g), inputs
+        """,
+    ),
+    right(
+        "minimise",
+        "from the lesson alone",
+        """
+        def minimise(items: Sequence[Any], fails: Callable[[list[Any]], bool]) -> list[Any]:
+            cur = list(items)
+            size = max(len(cur) // 2, 1)
+            while True:
+                i, removed = 0, False
+                while i < len(cur):
+                    trial = cur[:i] + cur[i + size:]
+                    if fails(trial):
+                        cur, removed = trial, True
+                    else:
+                        i += size
+                if size == 1 and not removed:
+                    return cur
+                size = max(size // 2, 1)
+        """,
+    ),
 ]

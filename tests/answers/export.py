@@ -177,4 +177,86 @@ ANSWERS = [
             return hashlib.sha256("|".join(parts).encode()).hexdigest()
         """,
     ),
+    right(
+        "run_exported",
+        "from the lesson alone",
+        """
+        def run_exported(program: ExportedProgram, *args: Tensor) -> list[Any]:
+            sig = program.graph_signature
+            stored = {**program.state_dict, **program.constants}
+            todo = list(args)
+            feed = {}
+            for s in sig.input_specs:
+                feed[s.arg.name] = todo.pop(0) if s.kind == InputKind.USER_INPUT else stored[s.target]
+            outs = program.graph_module(*feed.values())
+            results = []
+            for s, value in zip(sig.output_specs, outs):
+                if s.kind == OutputKind.BUFFER_MUTATION:
+                    stored[s.target].copy_(value)
+                elif s.kind == OutputKind.USER_INPUT_MUTATION:
+                    feed[s.target].copy_(value)
+                else:
+                    results.append(value)
+            return results
+        """,
+    ),
+    right(
+        "export_any_size",
+        "from the lesson alone",
+        """
+        def export_any_size(model: Any, tokens: Tensor, mask: Tensor) -> ExportedProgram:
+            n = model.positions.shape[0]
+            sizes = {0: Dim("batch", min=1), 1: 2 * Dim("half", min=2, max=n // 2)}
+            return export(model, (tokens.repeat(2, 1, 1), mask.repeat(2, 1)), dynamic_shapes=(sizes, sizes))
+        """,
+    ),
+    right(
+        "lower_for_device",
+        "from the lesson alone",
+        """
+        def lower_for_device(program: ExportedProgram) -> ExportedProgram:
+            def my_gelu(x, approximate="none"):
+                if approximate == "tanh":
+                    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+                return 0.5 * x * (1 + torch.erf(x / math.sqrt(2)))
+            t = torch.export.default_decompositions()
+            del t[aten.linear.default]
+            t[aten.gelu.default] = my_gelu
+            return program.run_decompositions(t)
+        """,
+    ),
+    right(
+        "drop_dropouts",
+        "from the lesson alone",
+        """
+        def drop_dropouts(program: ExportedProgram) -> int:
+            n = 0
+            for node in list(program.graph.nodes):
+                if node.target == aten.dropout.default and not node.args[2]:
+                    src = node.args[0]
+                    node.replace_all_uses_with(src)
+                    program.graph_signature.replace_all_uses(node.name, src.name)
+                    program.graph.erase_node(node)
+                    n += 1
+            program.graph_module.recompile()
+            return n
+        """,
+    ),
+    right(
+        "break_cache",
+        "from the lesson alone",
+        """
+        def break_cache() -> tuple[Callable[[Tensor], Tensor], Tensor, Tensor]:
+            return (lambda x: x.float() * 2), torch.ones(3), torch.ones(3).double()
+        """,
+    ),
+    right(
+        "cache_key",
+        "from the lesson alone",
+        """
+        def cache_key(gm: GraphModule, inputs: list[Any]) -> str:
+            cast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+            return str((gm.code, [(t.shape, t.stride(), t.dtype) for t in inputs], cast))
+        """,
+    ),
 ]

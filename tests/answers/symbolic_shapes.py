@@ -270,4 +270,111 @@ ANSWERS = [
             return serve
         """,
     ),
+    right(
+        "TinyShapeEnv",
+        "from the lesson alone",
+        """
+        class TinyShapeEnv:
+            def __init__(self, hint):
+                self.hint = hint
+                self.guards = [N >= 2 if hint >= 2 else sympy.Eq(N, hint)]
+
+            def decide(self, condition):
+                ans = bool(condition.subs(N, self.hint))
+                self.guards.append(condition if ans else sympy.Not(condition))
+                return ans
+
+            def specialise(self, expression):
+                val = int(expression.subs(N, self.hint))
+                self.guards.append(sympy.Eq(expression, val))
+                return val
+
+            def accepts(self, size):
+                return all(bool(g.subs(N, size)) for g in self.guards)
+        """,
+    ),
+    right(
+        "predict_graphs",
+        "from the lesson alone",
+        """
+        def predict_graphs(rule, sizes):
+            envs, out = [], []
+            for s in sizes:
+                for i, e in enumerate(envs):
+                    if e.accepts(s):
+                        out.append(i)
+                        break
+                else:
+                    e = TinyShapeEnv(s)
+                    rule(Size(env=e))
+                    envs.append(e)
+                    out.append(len(envs) - 1)
+            return out
+        """,
+    ),
+    right(
+        "drop_idle_reshapes",
+        "from the lesson alone",
+        """
+        def drop_idle_reshapes(gm):
+            count = 0
+            for node in list(gm.graph.nodes):
+                if node.op == "call_method" and node.target in ("reshape", "expand", "narrow"):
+                    src = node.args[0]
+                    a, b = example_value(src).shape, example_value(node).shape
+                    if len(a) == len(b) and all(statically_known_true(p == q) for p, q in zip(a, b)):
+                        node.replace_all_uses_with(src)
+                        gm.graph.erase_node(node)
+                        count += 1
+            gm.recompile()
+            return count
+        """,
+    ),
+    right(
+        "windows_fake",
+        "from the lesson alone",
+        """
+        def windows_fake(x, width, step):
+            n = torch.sym_max(0, (x.shape[0] - width) // step + 1)
+            return x.new_empty(n, width)
+        """,
+    ),
+    right(
+        "mend_summarise_best",
+        "from the lesson alone",
+        """
+        def mend_summarise_best(x, scores, summarise):
+            best = x[scores == scores.max()]
+            torch._check(best.shape[0] > 0)
+            return summarise(best)
+        """,
+    ),
+    right(
+        "mend_early_exit",
+        "from the lesson alone",
+        """
+        def mend_early_exit(x, block):
+            return torch.cond(x.abs().max() <= 1, lambda t: t.clone(), block, (x,))
+        """,
+    ),
+    right(
+        "serve_any_length",
+        "from the lesson alone",
+        """
+        def serve_any_length(backend, chunk):
+            def attn(x):
+                ids = torch.arange(x.shape[0]) // chunk
+                mask = ids[:, None] == ids[None, :]
+                s = (x @ x.T).masked_fill(~mask, float("-inf"))
+                return s.softmax(-1) @ x
+
+            compiled = torch.compile(attn, backend=backend, fullgraph=True)
+
+            def serve(x):
+                mark_unbacked(x, 0)
+                return compiled(x)
+
+            return serve
+        """,
+    ),
 ]
