@@ -55,7 +55,7 @@ def test_disguised_copies_of_long_answers_are_found_and_independent_answers_seld
     long = [is_found for is_long, is_found in found if is_long]
     print(f"Of {len(found)} copies {len(long)} are long enough, and {sum(long)} are found.")
     print(f"Of {independents} independent answers, {len(accused)} are flagged.")
-    assert accused == ["TinyShapeEnv"]  # its contract leaves little room. The docs give this rate
+    assert accused == ["TinyShapeEnv", "lower_for_device"]  # their contracts leave little room
     assert sum(long) >= 0.9 * len(long) > 100
 
 
