@@ -211,7 +211,7 @@ ROWS = {
         edited(lambda n: n.cells.append(new_code_cell(SETTINGS))), note=""
     ),
     # Hangs and crashes
-    "loop in a cell": Row(file(solved(FOREVER)), note="Cell 3 did not finish in 4 seconds"),
+    "loop in a cell": Row(file(solved(FOREVER)), note="Cell 4 did not finish in 4 seconds"),
     "loop in an answer": Row(in_answer(*FOREVER.splitlines()), {"break_squares": "timeout"}),
     "input and exit in cells": Row(file(solved("input()", "exit()"))),
     "input in an answer": Row(in_answer("input()"), {"break_squares": "failed"}),

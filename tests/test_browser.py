@@ -69,6 +69,7 @@ def test_a_mark_given_in_formgrader_reaches_the_export(tmp_path):
         tab.goto(f"formgrader/gradebook/{LAB.name}/{LAB.name}/")
         tab.get_by_role("link", name="Submission #1").click()
         expect(tab.get_by_text("A pass must never be wrong.")).to_be_visible()
+        tab.wait_for_load_state("networkidle")  # its fields are wired up once the marks have come
         for field, text, saved in (
             (f"#{QUESTION}", "1.5", "**/api/grade/*"),
             (f"#{QUESTION}-comment", "And why?", "**/api/comment/*"),

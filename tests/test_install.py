@@ -107,7 +107,7 @@ def test_each_pin_takes_the_oldest_and_the_newest_python():
     if len(found) < len(PINS) / 2:
         pytest.skip("This environment was not made from the pins.")
     for each in found:
-        takes = SpecifierSet(each.metadata["Requires-Python"] or "")
+        takes = SpecifierSet(each.metadata.get("Requires-Python", ""))
         assert "3.11.0" in takes and "3.14.2" in takes, each.name
 
 

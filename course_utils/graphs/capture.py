@@ -62,14 +62,9 @@ class Tracker:
         self.served: list[int] = []
 
     def __call__(self, gm: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-        number = len(self.graphs)
+        gm.register_forward_pre_hook(lambda *_: self.served.append(self.graphs.index(gm)))
         self.graphs.append(gm)
-
-        def run(*inputs: Any) -> Any:
-            self.served.append(number)
-            return gm.forward(*inputs)
-
-        return run
+        return gm
 
 
 @dataclass(frozen=True)

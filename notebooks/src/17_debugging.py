@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from functorch.compile import make_boxed_func
+from functorch.compile import nop
 from torch import Tensor, nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.fx_minifier import minifier
@@ -319,7 +319,7 @@ with needs("steady_seconds"):
 # %%
 def our_compiler(gm, example_inputs):
     simplify_roots(gm)
-    return make_boxed_func(gm.forward)
+    return nop(gm, example_inputs)  # which runs the graph as it is
 
 
 our_backend = aot_autograd(fw_compiler=our_compiler)

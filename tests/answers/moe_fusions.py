@@ -357,7 +357,7 @@ ANSWERS = [
         "cancel_splits",
         "from the lesson alone",
         """
-        from course_utils.graphs import dtype_of
+        from course_utils.graphs import calls
 
         def cancel_splits(gm: GraphModule) -> int:
             count = 0

@@ -27,7 +27,7 @@ ANSWERS = [
     wrong(
         "run_steps",
         "one tensor on the device",
-        {"devices == {step.device}": "step.device in devices"},
+        {"devices <= {step.device}": "step.device in devices"},
         fails="two devices and a plain integer",
     ),
     wrong(
