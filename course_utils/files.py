@@ -16,7 +16,8 @@ START_NOTEBOOK = "00_start.ipynb"
 INSTALLER = (CLONE or _PACKAGED) / "install.py"
 
 # The packages that student code must not see. Where they are installed, they lie beside this one.
-WITHHELD = [PACKAGE.with_name("solutions"), PACKAGE.with_name("autograder")]
+SOLUTIONS = PACKAGE.with_name("solutions")
+WITHHELD = [SOLUTIONS, PACKAGE.with_name("autograder")]
 PACKAGES = [PACKAGE, *WITHHELD]
 
 

@@ -48,7 +48,10 @@ class Requirement(StrEnum):
 _REMEDIES = {
     Requirement.FORK: "Windows has none, but WSL does.",
     Requirement.ONEDNN: "The builds for x86 processors have it.",
-    Requirement.TRITON: "On Linux, in the course's folder: python3 install.py --extra kernels",
+    Requirement.TRITON: (
+        "On Linux, in the course's folder: python3 install.py --extra kernels. "
+        "Under conda: pip install -e '.[kernels]'"
+    ),
     Requirement.TRANSFORMERS: "In the course's folder: pip install -e '.[models]'",
 }
 _ON_LINUX = {

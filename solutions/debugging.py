@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
+from course_utils.graphs import aten, dtype_of, find_calls, is_call, replace_with, source_of, tidy
+
 
 def mend_checked_layers(backend: Any) -> Callable[[Tensor, Sequence[Tensor]], Tensor]:
     """Return a function that does what `checked_layers` does, with all the layers in one graph."""
@@ -71,26 +73,6 @@ def steady_seconds(
         return (clock() - start) / len(batches)
 
 
-def first_bad_rung(
-    function: Callable[..., Tensor], inputs: Sequence[Tensor], rungs: Mapping[str, Any]
-) -> str | None:
-    """The name of the first backend under which the function fails or differs from eager."""
-
-    def run(candidate: Callable[..., Tensor]) -> Tensor:
-        torch.manual_seed(0)
-        return candidate(*(x.clone() for x in inputs))
-
-    expected = run(function)
-    for name, backend in rungs.items():
-        torch.compiler.reset()  # past the recompile limit, every rung would seem to be right
-        try:
-            result = run(torch.compile(function, backend=backend))
-            torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
-        except Exception:
-            return name
-    return None
-
-
 def extract_nodes(
     nodes: Sequence[Node], values: Mapping[Node, Any]
 ) -> tuple[GraphModule, list[Any]]:
@@ -119,6 +101,22 @@ def minimise(items: Sequence[Any], fails: Callable[[list[Any]], bool]) -> list[A
         # One removal can make another possible, so the last round must have removed nothing.
         if size == 1 and len(kept) == before:
             return kept
+
+
+def mend_roots(gm: GraphModule) -> int:
+    """Replace each root of a square with one cheaper call. Return how many there were."""
+    count = 0
+    for root in find_calls(gm, aten.sqrt.default):
+        square = source_of(root)
+        if not is_call(square, aten.pow.Tensor_Scalar) or square.args[1] != 2:
+            continue
+        x = source_of(square)
+        # For integers and for complex numbers, the absolute value has another dtype than the root.
+        if dtype_of(x).is_floating_point:
+            replace_with(root, aten.abs.default, x)
+            count += 1
+    tidy(gm)
+    return count
 
 
 what_the_minimiser_assumes = """

@@ -3,16 +3,16 @@
 import torch
 
 from course_utils.checks import debugging as visible
-from course_utils.checks.debugging import climbs, extracts, shrinks, timed
+from course_utils.checks.debugging import extracts, mends, shrinks, timed
 
 LAB = visible.LAB.copy()
 mend_checked_layers = LAB.exercises["mend_checked_layers"]
 mend_warmup = LAB.exercises["mend_warmup"]
 mend_stack = LAB.exercises["mend_stack"]
 steady_seconds = LAB.exercises["steady_seconds"]
-first_bad_rung = LAB.exercises["first_bad_rung"]
 extract_nodes = LAB.exercises["extract_nodes"]
 minimise = LAB.exercises["minimise"]
+mend_roots = LAB.exercises["mend_roots"]
 
 
 @mend_checked_layers.like(visible.a_nan_spreads)
@@ -63,26 +63,6 @@ def a_list_that_keeps_growing(x, state):
     return torch.stack(state["past"]).sum(0)
 
 
-@first_bad_rung.like(visible.a_wrong_result, climbs("wrong", "right", "raises"))
-def the_very_first_rung_is_bad(x):
-    return x @ x.T
-
-
-@first_bad_rung.like(visible.a_backend_that_raises, climbs("right", "rounds", "raises"))
-def the_last_rung_raises(x):
-    return 1000 * x.softmax(0)
-
-
-@first_bad_rung.like(visible.the_function_writes_and_draws, climbs("rounds", "right", "wrong"))
-def noise_is_added_in_place(x):
-    return x.add_(torch.randn_like(x)).sin()
-
-
-@first_bad_rung.like(visible.nan_in_eager_too, climbs("rounds", "right"))
-def the_logarithm_of_negative_numbers(x):
-    return (x - x.mean()).log()
-
-
 @extract_nodes.like(visible.the_middle_of_a_chain, extracts(0, 1, 2, inputs=1))
 def every_node_is_kept(x):
     return x.exp().sum(1).neg()
@@ -120,13 +100,40 @@ def a_late_removal_frees_an_early_item(kept):
     return kept in ([0, 1, 2, 3, 4], [0, 1, 2, 4], [0, 2, 4], [2, 4])
 
 
+@mend_roots.like(visible.the_minimisers_graph, mends(2, squares=2))
+def two_roots_in_double_precision(x):
+    y = x.double()
+    return (y.pow(2).sqrt() - 1).pow(2.0).sqrt()
+
+
+@mend_roots.like(visible.the_square_is_read_again, mends(2, squares=1))
+def two_roots_of_one_square(x):
+    square = x.sin().pow(2)
+    return square.sqrt() * square.sqrt()
+
+
+@mend_roots.like(visible.other_roots)
+def the_root_of_an_input_and_of_a_cube(x):
+    return x.sqrt(), x.pow(3).sqrt()
+
+
+@mend_roots.like(visible.integers)
+def integers_with_a_float_exponent(x):
+    return (3 * x).int().pow(2.0).sqrt()
+
+
+@mend_roots.like(visible.complex_numbers)
+def the_root_of_a_squared_spectrum(x):
+    return torch.fft.fft(x).pow(2).sqrt()
+
+
 mend_checked_layers.rule("raises the same error")
 mend_warmup.rule("gives the same results as")
 mend_stack.rule("runs once for each block")
 steady_seconds.rule("within its first two passes")
 steady_seconds.rule("still compiles while", visible.it_never_stops_compiling)
-first_bad_rung.rule("A rung is bad if")
-first_bad_rung.rule("may write to its inputs", visible.the_function_writes_and_draws)
 extract_nodes.rule("gets one placeholder")
 minimise.rule("any one more item")
 minimise.rule("among 500 items", visible.one_culprit_among_many, visible.two_culprits_far_apart)
+mend_roots.rule("one cheaper call")
+mend_roots.rule("of any dtype", visible.integers, visible.complex_numbers)

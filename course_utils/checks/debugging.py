@@ -1,9 +1,6 @@
 """Visible cases of lab 17."""
 
-import copy
-
 import torch
-import torch.nn.functional as F
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -17,6 +14,7 @@ from course_utils.harness.expect import (
     require,
 )
 from course_utils.harness.labs import Judge, Lab, Program
+from course_utils.judges.passes import must_behave, must_rewrite
 from course_utils.labs.debugging import GatedBlock, Warmup, checked_layers, record
 
 LAB = Lab("17_debugging", makers={"x": lambda: torch.randn(3, 4), "kept": list, "state": dict})
@@ -24,9 +22,9 @@ mend_checked_layers = LAB.exercise("mend_checked_layers", points=3)
 mend_warmup = LAB.exercise("mend_warmup", points=2)
 mend_stack = LAB.exercise("mend_stack", points=3)
 steady_seconds = LAB.exercise("steady_seconds", points=2)
-first_bad_rung = LAB.exercise("first_bad_rung", points=3, forbids=("course_utils.graphs:compare",))
 extract_nodes = LAB.exercise("extract_nodes", points=3)
 minimise = LAB.exercise("minimise", points=4)
+mend_roots = LAB.exercise("mend_roots", points=3)
 LAB.question("what_the_minimiser_assumes", points=2)
 
 
@@ -214,84 +212,16 @@ def it_never_stops_compiling(x, state):
     return x * len(state["name"])
 
 
-# first_bad_rung: each case's rungs are named after what their backends do.
-
-
-def _changing(change):
-    def backend(gm, _):
-        return lambda *inputs: [change(result) for result in gm.forward(*inputs)]
-
-    return backend
-
-
-def _refusing(gm, inputs):
-    raise NotImplementedError("This backend cannot compile that graph.")
-
-
-_BACKENDS = {
-    "right": lambda: _changing(lambda result: result),
-    "rounds": lambda: _changing(lambda result: result * (1 + 1e-6)),
-    "wrong": lambda: _changing(lambda result: result + 0.01),
-    "reshapes": lambda: _changing(lambda result: result[None]),
-    "raises": lambda: _refusing,
-}
-
-
-def climbs(*kinds: str) -> Judge:
-    names = [f"{number} {kind}" for number, kind in enumerate(kinds, start=1)]
-    bad = next((name for name in names if name.split()[1] not in ("right", "rounds")), None)
-
-    def try_on(answer, program: Program) -> None:
-        rungs = {name: _BACKENDS[name.split()[1]]() for name in names}
-        before = copy.deepcopy(program.args)
-        expect_equal(answer(program.function, program.args, rungs), bad, "the first bad rung")
-        expect_close(program.args, before, "Afterwards, the list of inputs")
-
-    return Judge(try_on, caption=f"the rungs: {', '.join(names)}").gated("rung", opens=bool(bad))
-
-
-@first_bad_rung.case(climbs("right", "wrong", "wrong"))
-def a_wrong_result(x):
-    """Go through the rungs in order, and stop at the first bad one."""
-    return x.sin()
-
-
-@first_bad_rung.case(climbs("rounds", "raises", "wrong"))
-def a_backend_that_raises(x):
-    """Rounding is no fault, and an error is one."""
-    return x.exp()
-
-
-@first_bad_rung.case(climbs("right", "reshapes"))
-def another_shape(x):
-    """`torch.allclose` broadcasts. `torch.testing.assert_close` does not."""
-    return x.cos()
-
-
-@first_bad_rung.case(climbs("right", "right", "wrong"))
-def the_function_writes_and_draws(x):
-    """Each run must start from the same inputs, and from the same state of the generator."""
-    return F.dropout(x.mul_(2))
-
-
-@first_bad_rung.case(climbs("right", "rounds"))
-def nan_in_eager_too(x):
-    """NaN is not equal to itself, unless you ask for that."""
-    return (x - x.median()).sqrt()
-
-
-@first_bad_rung.case(climbs(*["right"] * 9, "wrong"))
-def more_rungs_than_the_recompile_limit(x):
-    """Each backend adds a graph to the same function's cache. What happens after eight?"""
-    return x.tanh()
-
-
 # extract_nodes
+
+
+def with_make_fx(program: Program):
+    return make_fx(program.function)(*program.args), program.args
 
 
 def extracts(*positions: int, inputs: int) -> Judge:
     def try_on(answer, program: Program) -> None:
-        gm = program.prepared
+        gm, _ = program.prepared
         values, code = record(gm, program.args), str(gm.graph)
         nodes = [calls(gm)[position] for position in positions]
         part, given = answer(list(nodes), values)
@@ -302,8 +232,9 @@ def extracts(*positions: int, inputs: int) -> Judge:
         expect_equal(len(given), inputs, "the number of inputs")
         expect_close(list(part(*given)), [values[node] for node in nodes], "The graph's result")
 
-    prepare = lambda program: make_fx(program.function)(*program.args)  # noqa: E731
-    return Judge(try_on, prepare=prepare, caption=f"the calls to keep, from 0: {list(positions)}")
+    return Judge(
+        try_on, prepare=with_make_fx, caption=f"the calls to keep, from 0: {list(positions)}"
+    )
 
 
 @extract_nodes.case(extracts(1, 2, inputs=1))
@@ -378,3 +309,41 @@ def two_culprits_far_apart(kept):
 def one_removal_allows_another(kept):
     """An item that had to stay can go once a later one has. When may you stop?"""
     return kept in ([0, 1, 2, 3, 4, 5, 6], [0, 1, 2, 3, 5, 6], [1, 2, 3, 5, 6])
+
+
+# mend_roots
+
+
+def mends(count: int, squares: int) -> Judge:
+    return must_rewrite(count, {"sqrt": -count, "pow": -squares, "abs": count}, with_make_fx)
+
+
+@mend_roots.case(mends(1, squares=1))
+def the_minimisers_graph(x):
+    """Some entries are negative, and no root is."""
+    return x.pow(2).sqrt()
+
+
+@mend_roots.case(mends(1, squares=0))
+def the_square_is_read_again(x):
+    """Then it must stay."""
+    square = x**2
+    return square.sqrt() + square
+
+
+@mend_roots.case(must_behave(with_make_fx))
+def other_roots(x):
+    """Look at what the root reads, and at the exponent."""
+    return x.pow(4).sqrt() + x.exp().sqrt()
+
+
+@mend_roots.case(must_behave(with_make_fx))
+def integers(x):
+    """What is the dtype of their root?"""
+    return (3 * x).long().pow(2).sqrt()
+
+
+@mend_roots.case(must_behave(with_make_fx))
+def complex_numbers(x):
+    """Their root is complex too."""
+    return (x * 1j + 1).pow(2).sqrt()

@@ -19,6 +19,7 @@ from course_utils.harness.expect import (
     require,
 )
 from course_utils.harness.labs import Judge, Lab, Program
+from course_utils.judges.passes import expect_recompiled
 from course_utils.labs.export import CachingBackend, PairedTokens, after_a_restart, code_as_key
 from course_utils.torch_private import tree_leaves
 
@@ -201,7 +202,7 @@ def drops(count: int) -> Judge:
         said = answer(exported)
         expect_rewrites(before - len(calls(gm)), count, "the number of nodes removed")
         require(is_equal(said, count), f"It removed {count} nodes, and returned {said!r}.")
-        require(gm.code.count("aten.dropout") == len(find_calls(gm, aten.dropout.default)), _STALE)
+        expect_recompiled(gm)
         torch.export.save(exported, saved := io.BytesIO())
         saved.seek(0)
         results = []
@@ -212,9 +213,6 @@ def drops(count: int) -> Judge:
 
     judge = Judge(try_on, prepare=_exported, caption="a module's forward")
     return judge.gated("drop", opens=bool(count))
-
-
-_STALE = "The graph was changed, and its module's code was not generated again."
 
 
 @drop_dropouts.case(drops(1))

@@ -15,6 +15,7 @@ from course_utils.harness.expect import (
     require,
 )
 from course_utils.harness.labs import Judge, Lab, Program
+from course_utils.judges.passes import expect_recompiled
 from course_utils.labs.symbolic_shapes import (
     Size,
     chunked_attention,
@@ -154,23 +155,22 @@ def drops(count: int) -> Judge:
             mode = fake_mode_of(map(example_value, gm.graph.nodes))
             guards, nodes = mode.shape_env.guards, len(calls(gm))
             known, said = len(guards), answer(gm)
-            seen.append((said, nodes - len(calls(gm)), [guard.expr for guard in guards[known:]]))
-            is_current = gm.code == gm.graph.python_code("self").src
-            seen.append(is_current)
+            added = [guard.expr for guard in guards[known:]]
+            seen.append((gm, said, nodes - len(calls(gm)), added))
             return gm.forward
 
         compiled = torch.compile(program.function, backend=backend, fullgraph=True)
         maybe_mark_dynamic(first := program.inputs["x"], 0)
         for x in (first, torch.cat([first, first[:2] + 1])):
             result = compiled(x)
-            said, removed, added = seen[0]
+            gm, said, removed, added = seen[0]
             expect(
                 not added, f"Your pass added the guard {added[:1]}, so other sizes compile again."
             )
             expect_close(result, program.function(x), f"For {len(x)} rows, the graph's result")
             expect_rewrites(removed, count, "the number of nodes removed")
             require(is_equal(said, removed), f"It removed {removed} nodes, and returned {said!r}.")
-            require(seen[1], "The graph was changed, and its code was not generated again.")
+            expect_recompiled(gm)
 
     judge = Judge(try_on, caption="x has 4 rows when it is traced, as a symbol")
     return judge.gated("drop", opens=bool(count))

@@ -54,9 +54,13 @@ def run_pass(a_pass: Pass, gm: GraphModule) -> int:
         gm.graph.lint()
     except RuntimeError as error:
         raise Miscompile(f"The graph is malformed: {str(error).splitlines()[0]}") from None
+    expect_recompiled(gm)
+    return count
+
+
+def expect_recompiled(gm: GraphModule) -> None:
     current = gm.code == gm.graph.python_code("self").src
     require(current, "The graph has changed, but its Python code was not generated again.")
-    return count
 
 
 def apply_pass(a_pass: Pass, gm: GraphModule, inputs: list[Any]) -> int:

@@ -7,9 +7,7 @@ from pathlib import Path
 
 from course_utils import own_labs
 from course_utils.errors import CourseError
-from course_utils.files import PACKAGE
-
-SOLUTIONS = PACKAGE.with_name("solutions")
+from course_utils.files import SOLUTIONS
 
 
 @dataclass(frozen=True)

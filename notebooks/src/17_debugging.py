@@ -1,4 +1,4 @@
-# %% [markdown] track="Using the compiler" hours=2.5 after="04" builds="Cures for three slow models, an honest timer, a ladder of backends, and a graph minimiser"
+# %% [markdown] track="Using the compiler" hours=2.5 after="04" builds="Cures for three slow models, an honest timer, a graph minimiser, and a mended pass"
 # # Lab 17: Why is it slow? Why is it wrong?
 #
 # This lab uses the ideas of labs 01, 02 and 04, and none of your answers. Allow about 2.5 hours.
@@ -26,7 +26,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from course_utils import check, needs, solution
-from course_utils.graphs import Tracker, calls
+from course_utils.graphs import Tracker, aten, calls, dtype_of, find_calls, is_call, replace_with, source_of, tidy
 from course_utils.labs.debugging import (
     GatedBlock, Warmup, checked_layers, logged, long_model, record, simplify_roots,
 )
@@ -57,7 +57,7 @@ assert not tracker.graphs
 # %% [markdown]
 # None at all, and no warning. `torch.compile` prefers a slow answer to an error, so most of its
 # failures are silent. This lab is about making them speak. You will cure three models, write a
-# timer that leaves the compiler out, and then hunt a wrong result from 264 nodes down to two.
+# timer that leaves the compiler out, hunt a wrong result from 264 nodes down to two, and mend it.
 #
 # ## Ask the logs
 #
@@ -338,40 +338,39 @@ assert error > 0.1
 # | `"aot_eager"` | aot_autograd: ATen's operators, functionalisation, a backward graph |
 # | `"aot_eager_decomp_partition"` | Inductor's decompositions, and its partitioner |
 # | `"inductor"` | Inductor's passes, and its generated code |
+#
+# A comparison is fair only if both sides start alike. So each run gets its own copies of the inputs,
+# which it may write to, and the same seed. The caches are emptied too: past the recompile limit,
+# every rung would run eagerly and seem to be right.
 
-# %% [markdown] minutes=15
-# ### Climb the ladder
-#
-# `rungs` maps names to backends, in order. Return the name of the first bad one, or `None`. A rung
-# is bad if the function, compiled with it, raises an error or returns another tensor than in eager
-# mode. Shapes and dtypes must be equal. Values may differ by `rtol=1e-4` and `atol=1e-4`, and NaN
-# may stand where eager has NaN.
-#
-# The function may write to its inputs, and draw random numbers. Leave the caller's inputs
-# unchanged. There may be any number of rungs. Calling the course's `compare` earns nothing.
-#
-# Hint: a good rung is blamed
-# Did both runs start from the same inputs, and the same seed? And see `torch.testing.assert_close`
-# for NaN.
-#
-# Hint: a bad rung is missed
-# Was it compiled at all? `torch.compiler.reset()` empties the caches.
 
 # %%
-from solutions.debugging import first_bad_rung
+def first_bad_rung(function, inputs, rungs):
+    def run(candidate):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        return candidate(*(x.clone() for x in inputs))
 
-# %%
-with needs("first_bad_rung"):
-    ladder = {"eager": "eager", "aot_eager": "aot_eager", "ours": our_backend}
-    print("The first bad rung:", culprit := first_bad_rung(long_model, [x], ladder))
-    assert culprit == "ours"
+    expected = run(function)
+    for name, backend in rungs.items():
+        try:
+            result = run(torch.compile(function, backend=backend))
+            torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+        except Exception:  # a crash condemns a rung as a wrong result does
+            return name
+    return None
+
+
+ladder = {"eager": "eager", "aot_eager": "aot_eager", "ours": our_backend}
+print("The first bad rung:", culprit := first_bad_rung(long_model, [x], ladder))
+assert culprit == "ours"
 
 # %% [markdown]
 # Take care with the top rung. Inductor has a random generator of its own, so with dropout it
 # differs from eager and is not wrong. (`without_vectors` only makes it compile sooner.)
 
 # %%
-with needs("first_bad_rung", Requirement.COMPILER), without_vectors():
+with needs(Requirement.COMPILER), without_vectors():
     for options in ({}, {"fallback_random": True}):
         with torch._inductor.config.patch(options):
             rungs = {"aot_eager": "aot_eager", "inductor": "inductor"}
@@ -485,8 +484,42 @@ with needs("extract_nodes", "minimise"):
 # %%
 show_source(simplify_roots)
 
+# %% [markdown] minutes=10
+# ### Mend the pass
+#
+# Write the pass as it should have been. Replace each root of a square of floats with one cheaper
+# call, leave no dead code, and return the number of replacements. The graph is like `whole`: it has
+# ATen's operators and no writes. A report is one example of a kind, so your pass must be right for
+# tensors of any dtype, if only by leaving them alone. Ignore squares that overflow or underflow.
+#
+# `dtype_of(node)` reads a node's example value. `replace_with(node, op, *args)` puts a new call in
+# a node's place, and `tidy(gm)` removes dead code and recompiles.
+#
+# Hint: what is the root of a square?
+# Try it with -3. ATen's operators are named like `aten.sqrt.default`.
+#
+# Hint: the result has another dtype
+# Try `torch.tensor([-3]).pow(2).sqrt()`, and then the same with `-3j`.
+
+# %%
+from solutions.debugging import mend_roots
+
 # %% [markdown]
-# PyTorch's own minimiser is called the **minifier**. Here it is, at work on the same fault. (It
+# A fix is proved on the model that showed the fault, and not on the small graph.
+
+# %%
+with needs("mend_roots"):
+
+    def mended_compiler(gm, example_inputs):
+        print("Roots replaced:", mend_roots(gm))
+        return nop(gm, example_inputs)
+
+    ladder["ours"] = aot_autograd(fw_compiler=mended_compiler)
+    print("The first bad rung:", culprit := first_bad_rung(long_model, [x], ladder))
+    assert culprit is None
+
+# %% [markdown]
+# PyTorch's own minimiser is called the **minifier**. Here it is, at work on the faulty pass. (It
 # talks a lot, so we hide that.)
 
 

@@ -1,6 +1,6 @@
 """Wrong and alternative answers of lab 17."""
 
-from tests.answers import right, shortcut, wrong
+from tests.answers import right, wrong
 
 WARM_UP = "[*batches, *batches]"
 
@@ -121,43 +121,6 @@ ANSWERS = [
         fails="it never stops compiling",
     ),
     right("steady_seconds", "three passes", {WARM_UP: "list(batches) * 3"}),
-    wrong(
-        "first_bad_rung",
-        "no reset",
-        {"torch.compiler.reset()": "pass"},
-        fails="more rungs than the recompile limit",
-    ),
-    wrong(
-        "first_bad_rung",
-        "no copies",
-        {"x.clone() for": "x for"},
-        fails="the function writes and draws",
-    ),
-    wrong(
-        "first_bad_rung",
-        "no seed",
-        {"torch.manual_seed(0)": "pass"},
-        fails="the function writes and draws",
-    ),
-    wrong(
-        "first_bad_rung",
-        "broadcasts",
-        {"torch.testing.assert_close": "assert torch.allclose"},
-        fails="another shape",
-    ),
-    wrong("first_bad_rung", "NaN differs", {", equal_nan=True": ""}, fails="nan in eager too"),
-    shortcut(
-        "first_bad_rung",
-        "compare",
-        """
-        def first_bad_rung(function, inputs, rungs):
-            from course_utils.graphs import compare
-            for name, backend in rungs.items():
-                if compare(function, torch.compile(function, backend=backend), inputs):
-                    return name
-        """,
-    ),
-    right("first_bad_rung", "another seed", {"manual_seed(0)": "manual_seed(1234)"}),
     wrong(
         "extract_nodes",
         "returns the last only",
@@ -313,28 +276,6 @@ ANSWERS = [
         """,
     ),
     right(
-        "first_bad_rung",
-        "from the lesson alone",
-        """
-        def first_bad_rung(
-            function: Callable[..., Tensor], inputs: Sequence[Tensor], rungs: Mapping[str, Any]
-        ) -> str | None:
-            def run(f):
-                torch.manual_seed(0)
-                return f(*[t.clone() for t in inputs])
-
-            want = run(function)
-            for name, backend in rungs.items():
-                torch.compiler.reset()
-                try:
-                    got = run(torch.compile(function, backend=backend))
-                    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, equal_nan=True)
-                except Exception:
-                    return name
-            return None
-        """,
-    ),
-    right(
         "extract_nodes",
         "from the lesson alone",
         """
@@ -372,5 +313,26 @@ ANSWERS = [
                     return cur
                 size = max(size // 2, 1)
         """,
+    ),
+    wrong(
+        "mend_roots",
+        "as it was",
+        {"replace_with(root, aten.abs.default, x)": "root.replace_all_uses_with(x)"},
+        fails="the minimisers graph",
+    ),
+    wrong("mend_roots", "any dtype", {"dtype_of(x).is_floating_point": "True"}, fails="integers"),
+    wrong(
+        "mend_roots",
+        "complex too",
+        {"dtype_of(x).is_floating_point": "dtype_of(x) == dtype_of(root)"},
+        fails="complex numbers",
+    ),
+    wrong("mend_roots", "any power", {" or square.args[1] != 2": ""}, fails="other roots"),
+    right(
+        "mend_roots",
+        "retargets the root",
+        {
+            "replace_with(root, aten.abs.default, x)": "root.target, root.args = aten.abs.default, (x,)"
+        },
     ),
 ]
