@@ -39,7 +39,7 @@ def mend_warmup(steps: int) -> nn.Module:
             self.step = nn.Buffer(torch.tensor(0))
 
         def forward(self, x: Tensor) -> Tensor:
-            self.step.add_(1)
+            self.step = self.step + 1  # not in place: an earlier call's backward may read it
             return x * (self.step / steps).clamp(max=1)
 
     return MendedWarmup()

@@ -78,7 +78,7 @@ def break_cache() -> tuple[Callable[[Tensor], Tensor], Tensor, Tensor]:
 
 def cache_key(gm: GraphModule, inputs: list[Any]) -> str:
     """A key that is equal for two graphs exactly when one's compiled code serves for the other."""
-    tensors = [(tuple(x.shape), x.stride(), x.dtype) for x in inputs]
+    tensors = [(tuple(x.shape), x.stride(), x.dtype) for x in inputs if torch.is_tensor(x)]
     autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
     return repr((gm.code, tensors, autocast))
 

@@ -92,7 +92,10 @@ def _warms_up(answer, program: Program) -> None:
     for call, name in enumerate(order, start=1):
         x = torch.randn(3, 4)
         expect_close(modules[name](x), originals[name](x), f"The result of call {call}")
-    expect(len(tracker.graphs) <= len(modules), f"It compiled {len(tracker.graphs)} graphs.")
+    too_many = (
+        f"It compiled {len(tracker.graphs)} graphs. `logged` shows if it breaks or recompiles."
+    )
+    expect(len(tracker.graphs) <= len(modules), too_many)
     expect_equal(len(tracker.served), len(order), "the number of times that a graph ran")
 
 

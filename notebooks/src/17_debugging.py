@@ -67,7 +67,7 @@ assert not tracker.graphs
 # block, and keeps the messages in a list.
 #
 # They are long, so learn where to look. The first lines say where and why. The rest is advice, and
-# then the stack of your own calls, whose last line is the culprit.
+# then the stack of calls, where the last line of your own code is the culprit.
 
 # %%
 torch.compiler.reset()
@@ -150,7 +150,8 @@ assert "self.step == 2" in messages[2] and "recompile_limit" in messages[-1]
 # parameter.
 #
 # Hint: now there is a graph break
-# `min` compares, and needs a Python truth value. Which method of a tensor does the same job?
+# `min` compares, and needs a Python truth value. Which method of a tensor does the same job? And
+# count with `add_` or with `self.step = self.step + 1`: Dynamo breaks on `+=` of an `nn.Buffer`.
 
 # %%
 from solutions.debugging import mend_warmup
@@ -466,7 +467,7 @@ with needs("extract_nodes", "minimise"):
 
     smallest = minimise(calls(whole), is_miscompiled)
     with chart("The minimiser's trials", x="trial", y="nodes tried") as axes:
-        for label, verdict, marker in (("passes", False, "x"), ("still fails", True, "o")):
+        for label, verdict, marker in (("right", False, "."), ("still wrong", True, "X")):
             chosen = [(at, size) for at, (size, failed) in enumerate(trials, 1) if failed == verdict]
             axes.plot(*zip(*chosen, strict=True), marker, label=label)
         axes.locator_params(axis="x", integer=True)
@@ -487,8 +488,8 @@ show_source(simplify_roots)
 # %% [markdown] minutes=10
 # ### Mend the pass
 #
-# Write the pass as it should have been. Replace each root of a square of floats with one cheaper
-# call, leave no dead code, and return the number of replacements. The graph is like `whole`: it has
+# Write the pass as it should have been. Replace each `sqrt` of a `pow(x, 2)` of floats with one
+# cheaper call, leave no dead code, and return the number of replacements. The graph is like `whole`: it has
 # ATen's operators and no writes. A report is one example of a kind, so your pass must be right for
 # tensors of any dtype, if only by leaving them alone. Ignore squares that overflow or underflow.
 #

@@ -183,7 +183,7 @@ with needs("TinyShapeEnv", "predict_graphs"):
 
 # %% [markdown]
 # Sizes 0 and 1 have a graph each. Every other graph is one path through the rule, and need not
-# cover a single stretch: graph 3 has the multiples of 8.
+# cover a single stretch: the multiples of 8 share one.
 #
 # ## Who chooses what is dynamic?
 #

@@ -173,7 +173,8 @@ for model, options in ((Branches(), {}), (UsesNumpy(), {}), (Loops(), any_rows))
 # The third is the useful one. By default every size is fixed at the example's, and the program
 # refuses any other. A **`Dim`** declares a size to be free, within bounds. Export then *proves*
 # that the one graph is right for the whole range, or says why not. Sizes that must be equal share a
-# `Dim`, and `2 * dim + 1` declares one size in terms of another.
+# `Dim`, and `2 * dim + 1` declares one size in terms of another. `dynamic_shapes` has a dictionary
+# for each input, from a dimension's number to its `Dim`.
 #
 # Try it on this model, with a length that may be anything.
 
@@ -193,8 +194,9 @@ assert any("length <= 32" in guard for guard in assumed)
 # multiple of 24, so the length is even. Those are true facts about the model, which nobody had
 # written down.
 #
-# That the number of pairs is not 1 is only lab 01's rule: a size of 1 never becomes a symbol. So an
-# example must not have a size of 1 where you want a free one. A batch size that was traced as a
+# The guard against a single pair is PyTorch's own: `reshape` treats a size of 1 apart. And as in
+# lab 01, a size of 1 in the example never becomes a symbol. Unlike `torch.compile`, though, export
+# adds no guard against 1 unless some operation needs it. So a batch size that was traced as a
 # symbol does accept 1 afterwards.
 
 # %% [markdown] minutes=15

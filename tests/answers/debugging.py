@@ -62,7 +62,7 @@ ANSWERS = [
         "a plain tensor, assigned anew",
         {
             "nn.Buffer(torch.tensor(0))": "torch.zeros(())",
-            "self.step.add_(1)": "self.step = self.step + 1",
+            "self.step = self.step + 1": "self.step.add_(1)",
         },
     ),
     wrong(
@@ -334,5 +334,20 @@ ANSWERS = [
         {
             "replace_with(root, aten.abs.default, x)": "root.target, root.args = aten.abs.default, (x,)"
         },
+    ),
+    right(
+        "mend_roots",
+        "from the lesson alone",
+        """
+        def mend_roots(gm: GraphModule) -> int:
+            count = 0
+            for root in find_calls(gm, aten.sqrt.default):
+                square = root.args[0]
+                if is_call(square, aten.pow.Tensor_Scalar) and square.args[1] == 2 and dtype_of(square.args[0]).is_floating_point:
+                    replace_with(root, aten.abs.default, square.args[0])
+                    count += 1
+            tidy(gm)
+            return count
+        """,
     ),
 ]
