@@ -1,5 +1,6 @@
 """The models that the labs compile."""
 
+import math
 from typing import TypeVar
 
 import torch
@@ -56,3 +57,52 @@ class GatedBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         h = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6) * self.scale
         return x + self.down(F.silu(self.gate(h)) * self.up(h))
+
+
+class TinyTransformer(nn.Module):
+    """A small GPT-2, with its attention and its GELU written out as the original has them."""
+
+    def __init__(self, width: int = 64, layers: int = 2, vocabulary: int = 256) -> None:
+        super().__init__()
+        self.embedding, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(256, width)
+        self.blocks = nn.Sequential()
+        for _ in range(layers):
+            self.blocks.extend([CausalAttention(width), GeluBlock(width)])
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.embedding(tokens) + self.positions.weight[: tokens.shape[1]]
+        return self.head(self.norm(self.blocks(x)))
+
+
+class GeluBlock(nn.Module):
+    """The feed-forward half of a layer: LayerNorm, a GELU network, and a residual."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.up(self.norm(x))
+        h = 0.5 * h * (1 + torch.tanh(math.sqrt(2 / math.pi) * (h + 0.044715 * h**3)))
+        return x + self.down(h)
+
+
+class CausalAttention(nn.Module):
+    """The attention half of a layer: LayerNorm, heads of 32 channels, and a residual."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, length, _ = x.shape
+        q, k, v = (
+            self.qkv(self.norm(x)).view(batch, length, 3, -1, 32).permute(2, 0, 3, 1, 4).unbind()
+        )
+        positions = torch.arange(length, device=x.device)
+        scores = (q @ k.mT / 32**0.5).masked_fill(positions > positions[:, None], -torch.inf)
+        mixed = scores.softmax(-1) @ v
+        return x + self.out(mixed.transpose(1, 2).reshape(x.shape))

@@ -25,6 +25,7 @@ class Requirement(StrEnum):
     ONEDNN = "a torch with oneDNN"
     TRITON = "Triton"
     TRANSFORMERS = "the transformers package"
+    UNIX = "Linux or macOS"
 
     @property
     def is_met(self) -> bool:
@@ -38,6 +39,8 @@ class Requirement(StrEnum):
             return hasattr(os, "fork") and dist.is_available() and dist.is_gloo_available()
         if self in (Requirement.TRITON, Requirement.TRANSFORMERS):
             return importlib.util.find_spec(self.name.lower()) is not None
+        if self is Requirement.UNIX:
+            return os.name == "posix"
         return self is not Requirement.COMPILER or find_compiler() is not None
 
     @property
@@ -47,6 +50,7 @@ class Requirement(StrEnum):
 
 _REMEDIES = {
     Requirement.FORK: "Windows has none, but WSL does.",
+    Requirement.UNIX: "On Windows, use WSL.",
     Requirement.ONEDNN: "The builds for x86 processors have it.",
     Requirement.TRITON: (
         "On Linux, in the course's folder: python3 install.py --extra kernels. "

@@ -11,13 +11,13 @@ import torch
 from IPython.core.inputtransformer2 import TransformerManager
 
 from course_utils.capstone.backend import Lowered
-from course_utils.errors import CourseError
 from course_utils.fuzzer.programs import SUBJECTS
 from course_utils.graphs import Pass
 from course_utils.headless import headless, is_headless
 from course_utils.notebook.cell_dependencies import cells_to_run
-from course_utils.notebook.reading import NoLab, Notebook, find_notebooks, read_notebook
+from course_utils.notebook.reading import Notebook
 from course_utils.notebook.releases import setup_cell
+from course_utils.notebook.work_folder import saved_notebooks
 from course_utils.tutor.answers import is_stub
 
 _DEFINITIONS = ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign
@@ -33,7 +33,7 @@ def passes_from(*places: str | Path) -> list[Pass | Lowered]:
     if is_headless():
         return []
     found: dict[str, tuple[Pass, Path]] = {}
-    for notebook in _notebooks(list(map(Path, places))):
+    for notebook in saved_notebooks(list(map(Path, places))):
         if wanted := [name for name in _USABLE if name in notebook.lab.exercises]:
             names = _definitions(notebook)
             found |= {n: (names[n], notebook.path) for n in wanted if not is_stub(names.get(n))}
@@ -45,22 +45,6 @@ def passes_from(*places: str | Path) -> list[Pass | Lowered]:
     if not passes:
         print("No written pass of labs 02, 03, 07 or 10 was found there.")
     return passes
-
-
-def _notebooks(places: list[Path]) -> list[Notebook]:
-    notebooks = []
-    for place in places:
-        if not place.exists():
-            raise CourseError(f"{place} does not exist.")
-        for path in find_notebooks(place) if place.is_dir() else [place]:
-            try:
-                notebooks.append(read_notebook(path))
-            except CourseError as error:
-                if not place.is_dir():
-                    raise
-                if not isinstance(error, NoLab):
-                    print(f"Left out: {error}")
-    return sorted(notebooks, key=lambda notebook: notebook.path.stat().st_mtime)
 
 
 def _definitions(notebook: Notebook) -> dict[str, Any]:

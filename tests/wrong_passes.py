@@ -13,6 +13,7 @@ PARTS = {
     "fold_conv_bn": "rewrite_conv_bn",
     "foldable_conv": "rewrite_conv_bn",
     "swapped_source": "fuse_permutes",
+    **dict.fromkeys(("offset_of", "lower_node", "emit_value", "emit_kernel"), "generate_kernels"),
 }
 # Other failures are about counts, metadata or rewrites that were missed.
 _HARM = (*MISCOMPILES, Fault.RAISED)

@@ -8,7 +8,14 @@ from autograder.build.lessons import opening_of
 from course_utils.harness.labs import Lab
 
 PLACEHOLDER = "{{ syllabus }}"
-TRACKS = ["Using the compiler", "Writing passes", "Kernels", "Serving", "Your instructor's labs"]
+TRACKS = [
+    "Using the compiler",
+    "Writing passes",
+    "Kernels",
+    "Serving",
+    "A compiler of your own",
+    "Your instructor's labs",
+]
 
 
 def syllabus(labs: Collection[Lab], link: str = "{}.ipynb") -> str:

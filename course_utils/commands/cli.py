@@ -55,6 +55,21 @@ def check(
 
 
 @app.command()
+def assemble(
+    work: Annotated[Path, typer.Argument(metavar="WORK", help="The folder with your notebooks.")],
+    output: Annotated[Path | None, typer.Option(help="By default WORK/my_compiler.py.")] = None,
+) -> None:
+    """Collect your finished tracer, passes, partitioner and code generator into one module."""
+    from course_utils.assembly import compiler
+    from course_utils.notebook.reading import find_notebooks
+
+    if not work.is_dir() or not find_notebooks(work):
+        raise CourseError(f"{work} is not a folder with notebooks.")
+    typer.echo(compiler.assemble(work, output))
+    typer.echo(f"\nYour compiler is {output or work / compiler.MODULE}.")
+
+
+@app.command()
 def doctor() -> None:
     """Say what this machine can run, and how to get the rest."""
     from course_utils.commands.doctor import examine

@@ -11,13 +11,15 @@ from torch.fx import GraphModule
 
 from course_utils.capstone.backend import take_weights
 from course_utils.graphs import Pass
-from course_utils.graphs.behaviour import difference, observe
+from course_utils.graphs.behaviour import difference, observe, zeros_differ
 from course_utils.harness.labs import Program
 from course_utils.judges.passes import with_symbolic_trace
+from course_utils.loops.launching import empty_kernel_folder
+from course_utils.loops.operators import decomposed
 from course_utils.serving.lowering import inference_backend
 from course_utils.torch_private import BackendCompilerFailed, fresh_compiler, make_boxed_func
 
-Graph = Literal["dynamo", "traced", "lowered", "held"]
+Graph = Literal["dynamo", "traced", "lowered", "held", "decomposed"]
 
 
 class BadProgram(ValueError):
@@ -30,7 +32,8 @@ def try_pass(
     """Say how the program differs from eager once the pass has rewritten it, or return None.
 
     The pass gets Dynamo's graph, a symbolic trace, a lowered graph or a held one. In a trace, all
-    the inputs but the first are layers. Only Dynamo's graph is tried with gradients.
+    the inputs but the first are layers. Only Dynamo's graph is tried with gradients. A code
+    generator gets a decomposed graph, and must also keep the sign of each zero.
     """
     expect_a_graph(graph)
     with _quietly(), torch.set_grad_enabled(graph == "dynamo"):
@@ -41,8 +44,8 @@ def try_pass(
 
         def fault_of(a_pass: Pass) -> str | None:
             try:
-                with fresh_compiler():
-                    found = difference(eager, observe(_compiled(a_pass, program, graph), inputs))
+                with fresh_compiler(), empty_kernel_folder():
+                    after = observe(_compiled(a_pass, program, graph), inputs)
             except _PassFailed as failure:
                 return _blame(failure)
             except BackendCompilerFailed as failure:
@@ -51,6 +54,9 @@ def try_pass(
                 return f"The graph cannot be compiled: {_brief(failure.inner_exception)}"
             except Exception as error:
                 return f"The rewritten graph raises {_brief(error)}"
+            found: str | None = difference(eager, after)
+            if not found and graph == "decomposed" and zeros_differ(eager.outputs, after.outputs):
+                found = "returns a zero of the other sign"
             return found and f"The rewritten graph {found}."
 
         fault = fault_of(a_pass)
@@ -85,6 +91,8 @@ def _compiled(a_pass: Pass, program: Callable[..., Any], graph: Graph) -> Callab
 
     if graph == "traced":
         return traced
+    if graph == "decomposed":
+        return lambda *inputs: rewritten(decomposed(program, *inputs))(*inputs)
     backends = {
         "dynamo": lambda gm, _: rewritten(gm),
         "lowered": inference_backend(lambda gm, _: make_boxed_func(rewritten(gm))),

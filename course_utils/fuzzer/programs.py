@@ -252,6 +252,88 @@ def adds_in_place(w: Writer) -> Source:
     return w.finish(w.pick("a.relu()", "a", "a.contiguous().mul_(2) + a"))
 
 
+# Lab 21: decomposed graphs, for a code generator
+
+_ODD = "torch.tensor([0.0, -0.0, 1, -1, 0.1, -3, 100, -100, torch.inf, -torch.inf, torch.nan])"
+
+
+def _laid_out(w: Writer, name: str, shape: tuple[int, ...], values: str) -> None:
+    """An input that broadcasts to the shape. `values` makes a tensor of the sizes in its braces."""
+    own = w.usually(shape, shape[-1:], (*shape[:-1], 1), (1, *shape[1:]), ())
+    wider = (*own[:-1], 2 * own[-1] + 1) if own else ()
+    views = [
+        f"{values.format(own[::-1])}.permute({tuple(range(len(own)))[::-1]})",
+        f"{values.format(wider)}[..., 1::2]",
+        f"{values.format(own)}.expand({shape})",
+    ]
+    w.input(name, w.usually(values.format(own), *views) if own else values.format(own))
+
+
+def _a_shape(w: Writer) -> tuple[int, ...]:
+    """Rows of 16 floats fill a vector. Longer and shorter ones have a tail."""
+    return *w.pick((3,), (), (2, 3), (1,), (4, 1)), w.pick(4, 37, 16, 3, 1)
+
+
+def odd_values(w: Writer) -> Source:
+    """Rounding could flip a comparison, so only the last step is one that may round otherwise."""
+    shape, names = _a_shape(w), ["x", "y"]
+    for name in names:
+        _laid_out(w, name, shape, f"{_ODD}[torch.randint(11, {{}})]")
+    number = w.pick("2", "0.1", "0.0", "-0.0", "-1", "torch.inf", "-torch.inf", "torch.nan", "True")
+    forms = (
+        *("{0} + {1}", "{0} * {1}", "{0} - {1}", "{0} / {1}", "-{0}", "{0}.abs()", "{0}.relu()"),
+        *(
+            "{0} * {2}",
+            "{0} + {2}",
+            "{0} / {2}",
+            "2 - {0}",
+            "1 / {0}",
+            "{0} ** 2",
+            "{0} ** 3",
+            "{0} * ({1} > 0)",
+        ),
+        *("torch.where({0} <= {1}, {0}, {2})", "{0}.masked_fill(~({1} != {2}), -0.0)"),
+        *("torch.add({0}, {1}, alpha=2)", "({0} == {1}).float()", "({0}.double() * 3).float()"),
+        # Of two zeros, eager's maximum gives either, so the sum makes them alike.
+        *("torch.maximum({0}, {1}) + 0", "torch.minimum({0}, {1}) + 0"),
+        "{0} - ({1}.amax(-1, keepdim=True) + 0)",
+    )
+    for name in "abcd"[: w.pick(1, 2, 3, 4)]:
+        first, second = w.pick(*reversed(names)), w.pick(*names)
+        w.line(f"{name} = {w.pick(*forms).format(first, second, number)}")
+        names.append(name)
+    last = "", ".exp()", ".tanh()", ".erf()", ".log()", ".sqrt()", ".rsqrt()", ".sigmoid()", " < 1"
+    rows = ".softmax(-1)", ".clamp(-9, 9).sum(-1)", ".abs().mean(-1, keepdim=True)"
+    return w.finish(names[-1] + w.pick(*last, *rows), *w.usually((), names[-2:-1]))
+
+
+def rows_and_views(w: Writer) -> Source:
+    shape, names = _a_shape(w), ["x", "y"]
+    w.tensor("x", shape)
+    _laid_out(w, "y", shape, "torch.randn({})")
+    forms = (
+        *("{0} + {1}", "{0} * {1}.tanh()", "{0}.sin() - {1}.cos()", "F.gelu({0})", "F.silu({0})"),
+        *("{0}.softmax(-1)", "{0}.log_softmax(-1)", "{0}.softmax(0)", "{0}.sum(-1, keepdim=True)"),
+        *("{0} - {1}.mean(-1, keepdim=True)", "{0} * {1}.sigmoid().amax(-1, keepdim=True)"),
+        *(
+            "{0} + {1}.mean(0)",
+            "{0} + {1}.mean()",
+            "{0}.mean(-1)[..., None]",
+            "{0}.mean(-1).mean(-1)",
+        ),
+        *("F.layer_norm({0}, {0}.shape[-1:], eps=0.1)", "F.rms_norm({0}, {0}.shape[-1:], eps=0.1)"),
+        *("{0}.transpose(0, -1).cos().transpose(0, -1)", "{0}[..., :1] + {1}", "{0}.flip(-1)"),
+        *("{0}.flatten().sin().view_as({0})", "{0}.contiguous()", "{0} @ torch.eye({0}.shape[-1])"),
+        *("{0}.mul_(0.5)", "{0} + torch.rand_like({0})", "torch.cat([{0}, {0}])[: len({0})]"),
+    )
+    for name in "abcde"[: w.pick(2, 1, 3, 4, 5)]:
+        first, second = w.pick(*reversed(names)), w.pick(*names)
+        w.line(f"{name} = {w.pick(*forms).format(first, second)}")
+        names.append(name)
+    w.share(*names)
+    return w.finish(names[-1])
+
+
 # For each of the course's passes, the graph that it takes and the programs that concern it.
 SUBJECTS: dict[str, tuple[Graph, Sequence[Family]]] = {
     "rewrite_silu": ("dynamo", [silu]),
@@ -268,4 +350,5 @@ SUBJECTS: dict[str, tuple[Graph, Sequence[Family]]] = {
     "fuse_norms": ("lowered", [norms]),
     "fuse_cast_norms": ("held", [cast_norms]),
     "undo_inplace_adds": ("held", [adds_in_place]),
+    "generate_kernels": ("decomposed", [odd_values, rows_and_views]),
 }

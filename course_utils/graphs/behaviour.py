@@ -119,6 +119,13 @@ def mismatch(expected: Any, actual: Any, tolerance: float = 0) -> str | None:
     return None
 
 
+@as_plain_tensors()
+def zeros_differ(expected: Any, actual: Any) -> bool:
+    """Whether two nests of tensors, which otherwise agree, have 0.0 and -0.0 in one place."""
+    pairs = zip(_tensors_in([expected]), _tensors_in([actual]), strict=True)
+    return any(((a == 0) & (b == 0) & (a.signbit() != b.signbit())).any() for a, b in pairs)
+
+
 def largest_difference(a: Tensor, b: Tensor) -> float:
     """The largest absolute difference. A NaN on one side only counts as infinitely far."""
     a, b = a.detach(), b.detach()

@@ -10,7 +10,13 @@ from course_utils.errors import CourseError
 from course_utils.files import NOTEBOOKS
 from course_utils.harness.catalogue import with_the_start
 from course_utils.notebook.cells import read_attachments, read_cells
-from course_utils.notebook.reading import answer_marker
+from course_utils.notebook.reading import (
+    NoLab,
+    Notebook,
+    answer_marker,
+    find_notebooks,
+    read_notebook,
+)
 
 ORIGINALS = ".originals"  # each lab as it was copied, to tell the student's cells from the lesson's
 PREVIOUS = "previous"
@@ -90,3 +96,20 @@ def carried_over(work: Path, original: Path, latest: Path) -> str:
 
 def _original(notebook: Path) -> Path:
     return notebook.parent / ORIGINALS / notebook.name
+
+
+def saved_notebooks(places: list[Path]) -> list[Notebook]:
+    """The labs' notebooks in these files and folders. The one that was saved last comes last."""
+    notebooks = []
+    for place in places:
+        if not place.exists():
+            raise CourseError(f"{place} does not exist.")
+        for path in find_notebooks(place) if place.is_dir() else [place]:
+            try:
+                notebooks.append(read_notebook(path))
+            except CourseError as error:
+                if not place.is_dir():
+                    raise
+                if not isinstance(error, NoLab):
+                    print(f"Left out: {error}")
+    return sorted(notebooks, key=lambda notebook: notebook.path.stat().st_mtime)

@@ -55,7 +55,7 @@ def inference_backend(
                 return kept
 
             with with_real_tensors():
-                _normalise(gm)
+                normalise(gm)
                 layouts = output_layouts(gm)
                 return restoring_outputs(layouts, compiler(gm, freeze_weights), gm)
 
@@ -107,7 +107,8 @@ def lower_and_watch_freezing(
         return first_graph(program, args, inference_backend(compiler, freezing=True))[0], kept
 
 
-def _normalise(gm: GraphModule) -> None:
+def normalise(gm: GraphModule) -> None:
+    """Make a graph from aot_autograd into a lowered one."""
     # A reshape works whatever strides a pass leaves its input with. A view may not.
     for node in find_calls(gm, aten.view.default):
         node.target = aten.reshape.default

@@ -20,13 +20,15 @@ from torch import _check as check_symbolic
 from torch import _is_functional_tensor as is_functional_tensor
 from torch._C import DispatchKey
 from torch._C import _AutoDispatchBelowAutograd as below_autograd
+from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu
+from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher, suspend_functionalization
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.decorators import maybe_mark_dynamic
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list, set_code_exec_strategy
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.types import FrameAction, FrameExecStrategy
-from torch._functorch.aot_autograd import aot_function, make_boxed_func
+from torch._functorch.aot_autograd import aot_function, aot_module_simplified, make_boxed_func
 from torch._functorch.partitioners import _extract_fwd_bwd_modules as extract_halves
 from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
 from torch._guards import detect_fake_mode as current_fake_mode
@@ -108,6 +110,13 @@ def sizes_accepted(function: Any, hint: int, sizes: Iterable[int]) -> list[int]:
         return [n for n in sizes if entry.guard_manager.check(free | {name: torch.zeros(n)})]
 
 
+def guard_on(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """Dynamo's test, in C++, that others have the same types, layouts and need of a gradient."""
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    make: Any = torch._C._dynamo.guards.TensorGuards
+    return make(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling the module runs a forward or backward hook of its own."""
     return bool(
@@ -116,6 +125,11 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
     )
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook is registered for all modules at once."""
+    return bool(torch.nn.modules.module._has_any_global_hook())
 
 
 def keep_compiler_files_in(folder: str) -> None:

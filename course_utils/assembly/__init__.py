@@ -1,0 +1,1 @@
+"""`compile-course assemble`: a student's answers, from several notebooks, as one compiler."""

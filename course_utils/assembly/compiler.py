@@ -1,0 +1,126 @@
+"""Find which stages of a compiler a student has finished, and write those as a module."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+from jinja2 import Template
+from tabulate import tabulate
+
+from course_utils.assembly.excerpts import Excerpt, Import, excerpt_of, import_lines, kept_apart
+from course_utils.errors import CourseError
+from course_utils.files import decode, write_atomically
+from course_utils.harness.outcomes import Status, status
+from course_utils.headless import is_headless
+from course_utils.notebook.reading import Notebook
+from course_utils.notebook.work_folder import saved_notebooks
+from course_utils.requirements import shortfall
+from course_utils.sandbox.protocol import Trial
+from course_utils.sandbox.supervisor import Supervisor, plan_for
+from course_utils.sandbox.workers import Workers
+
+MODULE = "my_compiler.py"
+
+_TEMPLATE = Path(__file__).with_name("my_compiler.py.jinja")
+_SEAL = "# `compile-course assemble` replaces this file only while it matches: "
+_GLUE = Import("course_utils.loops.backend", "through_autograd")
+
+
+@dataclass(frozen=True)
+class Stage:
+    role: str
+    answer: str
+    lab: str
+    instead: str = "left out"
+
+
+# In the order in which they run. Lab 10's other passes would work against the code generator: its
+# fusions hide operations in custom ops, and `sink_views` puts a view in the middle of a chain.
+STAGES = [
+    Stage("tracer", "tiny_compile", "20_tracer", "Dynamo"),
+    Stage("graph pass", "rewrite_silu", "02_silu_pass"),
+    Stage("graph pass", "rewrite_conv_bn", "03_conv_bn"),
+    Stage("graph pass", "sink_cat_after_pointwise", "07_pre_grad_passes"),
+    Stage("graph pass", "fuse_permutes", "07_pre_grad_passes"),
+    Stage("graph pass", "remove_dead_code", "02_silu_pass"),
+    Stage("partitioner", "min_cut_partition", "08_partitioner", "PyTorch's default"),
+    Stage("inference pass", "remove_noops", "10_backend_pipeline"),
+    Stage("inference pass", "remove_redundant", "10_backend_pipeline"),
+    Stage("code generator", "generate_kernels", "21_loop_codegen", "ATen's own kernels"),
+]
+
+
+def assemble(work: Path, module: Path | None = None) -> str:
+    """Write the module, by default in the work folder. Return a table of whose each stage is."""
+    module = module or work / MODULE
+    _expect_replaceable(module)
+    latest = {each.lab.name: each for each in saved_notebooks([work]) if each.exercises_attempted()}
+    lacks = dict.fromkeys(STAGES, "not begun, or not saved")
+    excerpts = {}
+    with Workers() as workers:
+        for lab in sorted(latest.keys() & {stage.lab for stage in STAGES}):
+            stages = [stage for stage in STAGES if stage.lab == lab]
+            lacks |= _what_each_lacks(stages, latest[lab], workers)
+            if finished := [stage.answer for stage in stages if not lacks[stage]]:
+                excerpts[lab] = excerpt_of(latest[lab], finished)
+    rows = [
+        (s.role, s.answer, s.lab[:2], f"{s.instead} ({lacks[s]})" if lacks[s] else "yours")
+        for s in STAGES
+    ]
+    table = tabulate(rows, ["stage", "answer", "lab", "whose"], disable_numparse=True)
+    text = _module_text([stage for stage in STAGES if not lacks[stage]], excerpts, table)
+    write_atomically(module, f"{text}{_SEAL}{_digest(text)}\n")
+    return table
+
+
+def assemble_and_import(work: Path) -> ModuleType | None:
+    """For a lesson's cell. It prints the table, and does nothing where nobody would see that."""
+    if is_headless():
+        return None
+    print(assemble(work))
+    module = ModuleType(Path(MODULE).stem)
+    exec(compile((work / MODULE).read_bytes(), work / MODULE, "exec"), vars(module))
+    return module
+
+
+def _what_each_lacks(stages: list[Stage], notebook: Notebook, workers: Workers) -> dict[Stage, str]:
+    """The cases run on the excerpt, so what passes here works without the rest of the notebook."""
+    lab, trial = notebook.lab, Trial()
+    if missing := shortfall("it", lab.requires):
+        return dict.fromkeys(stages, missing)
+    source = excerpt_of(notebook, [stage.answer for stage in stages]).source
+    run = Supervisor(plan_for(lab.name, trial), trial, workers).run({1: source})
+    statuses = {name: status(each, run.outcomes[name]) for name, each in lab.exercises.items()}
+    lacks = dict.fromkeys(stages, "")
+    for stage in stages:
+        parts = {stage.answer} | excerpt_of(notebook, [stage.answer]).defines
+        if name := next((n for n in statuses if n in parts and statuses[n] != Status.PASSED), None):
+            is_blank = statuses[name] == Status.NOT_ATTEMPTED
+            lacks[stage] = f"{name} {'is not written' if is_blank else 'fails its check'}"
+    return lacks
+
+
+def _module_text(finished: Sequence[Stage], excerpts: dict[str, Excerpt], table: str) -> str:
+    glue = [_GLUE, Import("", "torch")]
+    excerpts = kept_apart(excerpts, [*glue, "compile", "backend"])
+    own = {
+        role: [s.answer for s in finished if s.role == role] for role in {s.role for s in STAGES}
+    }
+    imports = {*glue, *(one for excerpt in excerpts.values() for one in excerpt.imports)}
+    ours = {one for one in imports if one.module.startswith("course_utils")}
+    template = Template(_TEMPLATE.read_text("utf-8"), trim_blocks=True, keep_trailing_newline=True)
+    blocks = import_lines(imports - ours), import_lines(ours)
+    return template.render(table=table, imports="\n\n".join(blocks), excerpts=excerpts, own=own)
+
+
+def _expect_replaceable(module: Path) -> None:
+    if module.exists():
+        text, _, seal = decode(module.read_bytes()).replace("\r\n", "\n").rpartition(_SEAL)
+        if seal.strip() != _digest(text):
+            raise CourseError(f"{module} has changes of yours. Move it, or name another --output.")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,96 @@
+"""Where compiled kernels are kept, and how one is called on tensors."""
+
+import ctypes
+import platform
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import torch
+from torch import Tensor
+
+from course_utils.loops.bodies import Kernel
+from course_utils.torch_private import FakeTensor, empty_strided_cpu, guard_on
+
+_temporary_folders: list[Path] = []
+
+
+def kernel_folder() -> Path:
+    """The code is for this very processor, so machines that share a home folder stay apart."""
+    if _temporary_folders:
+        return _temporary_folders[-1]
+    folder = platformdirs.user_cache_path("compile-course") / platform.node()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@contextmanager
+def empty_kernel_folder() -> Iterator[Path]:
+    """In this block, `kernel_folder` is a new one, which is then removed."""
+    with tempfile.TemporaryDirectory() as folder:
+        _temporary_folders.append(Path(folder))
+        try:
+            yield Path(folder)
+        finally:
+            _temporary_folders.pop()
+
+
+def c_function_in(library: Path, kernel: Kernel) -> Callable[..., None]:
+    """It takes the address of each input, and then that of the result."""
+    function = ctypes.CDLL(str(library))[kernel.name]
+    function.argtypes, function.restype = [ctypes.c_void_p] * (len(kernel.buffers) + 1), None
+    return function
+
+
+def launcher(library: Path, kernel: Kernel) -> Callable[..., Tensor]:
+    """A function of the tensors for `kernel.inputs`, which returns the kernel's result.
+
+    C trusts its pointers, so each tensor is first held to the layout that the code assumes.
+    """
+    function = c_function_in(library, kernel)
+    layouts = [_layout_of(tensor) for tensor in kernel.buffers.values()]
+    shape, strides, dtype = _layout_of(kernel.result)
+    quick_tests: dict[bool, Callable[..., bool]] = {}  # by grad mode, for tensors that have fitted
+
+    def launch(*tensors: Tensor) -> Tensor:
+        fits = quick_tests.get(torch.is_grad_enabled())
+        if fits is None or not fits(*tensors):
+            if any(isinstance(tensor, FakeTensor) for tensor in tensors):
+                return torch.empty_strided(shape, strides, dtype=dtype)
+            tensors = tuple(_laid_out(t, *each) for t, each in zip(tensors, layouts, strict=True))
+            quick_tests[torch.is_grad_enabled()] = guard_on(*tensors)
+        result = empty_strided_cpu(shape, strides, dtype)
+        function(*map(Tensor.data_ptr, tensors), result.data_ptr())
+        return result
+
+    launch.__name__ = launch.__qualname__ = kernel.name
+    launch.kernel = kernel  # type: ignore[attr-defined]
+    return launch
+
+
+def kernel_of(node: Any) -> Kernel | None:
+    """The kernel that a node launches, if it launches one."""
+    return getattr(node.target, "kernel", None) if node.op == "call_function" else None
+
+
+def _layout_of(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype
+
+
+def _laid_out(tensor: Tensor, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+    if (tensor.shape, tensor.dtype, tensor.device.type) != (shape, dtype, "cpu"):
+        found = f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
+        raise ValueError(
+            f"This kernel is for {dtype} of shape {shape} on the CPU, and got {found}."
+        )
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError("A kernel has no gradient. Use torch.no_grad(), or aot_autograd's graphs.")
+    if all(n == 1 or a == b for n, a, b in zip(shape, strides, tensor.stride(), strict=True)):
+        return tensor
+    copy = torch.empty_strided(shape, strides, dtype=dtype)
+    once = tuple(slice(None) if stride else slice(1) for stride in strides)
+    copy[once] = tensor[once]
+    return copy

@@ -1,0 +1,496 @@
+# %% [markdown] track="A compiler of your own" hours=3 after="01" builds="A small Dynamo: a bytecode interpreter, guards, a graph of fake tensors, inlining, a cache, and graph breaks"
+# # Lab 20: A Dynamo of your own
+#
+# This lab uses the ideas of lab 01, and none of your answers. Allow about 3 hours.
+
+# %%
+import dis
+import inspect
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_arg
+
+from course_utils import check, needs, solution
+from course_utils.graphs import Tracker, example_value
+from course_utils.labs.tracer import show_segments, show_tracing
+from course_utils.models import SmallCNN
+from course_utils.tracing.bytecode import Unsupported, code_of
+from course_utils.tracing.frames import EXHAUSTED, Call, Frame, default_of, first_frame, simple_step, unpack
+from course_utils.tracing.rules import Way, plan_call
+from course_utils.tracing.traces import Backend, GraphBreak, Guard, Segment, Trace, torch_modes
+from course_utils.tracing.values import Kind, Method, OutsideList, Source, Values, kind_of, name_of
+from course_utils.views import show_graph, show_source, show_table
+
+_ = torch.manual_seed(0)
+
+# %% [markdown]
+# The easy way to get a graph is to run the function once, and write down what happens to its
+# tensors. `make_fx` does that. Here it is beside Dynamo, on a function that reads a global.
+
+# %%
+gain = 2
+
+
+def amplify(x):
+    return x.sin() * gain
+
+
+x = torch.ones(3)
+torch.compiler.reset()
+recorded, compiled = make_fx(amplify)(x), torch.compile(amplify, backend="eager")
+compiled(x)
+gain = 0
+print("eager:", amplify(x), "\nrecorded:", recorded(x), "\nDynamo:", compiled(x))
+assert recorded(x).any() and not compiled(x).any()
+
+# %% [markdown]
+# The recording is stale, and cannot know it. No tensor ever saw `gain` being read: all that reached
+# one was a 2. Dynamo knows, because it never lets Python run your function. It runs the function
+# *itself*, one instruction at a time.
+#
+# In this lab you write such a tracer, in about 130 lines. It will unroll loops, inline calls and
+# layers, guard all that it assumes, and carry on past a branch on data. Lab 21 gives it a code
+# generator.
+#
+# ## Python is a stack machine
+#
+# Python compiles each function to **bytecode**. An instruction pops its operands from a **stack**,
+# and pushes its result.
+
+# %%
+dis.dis(amplify)
+
+# %% [markdown]
+# Read it aloud: push `x`, replace it with its attribute `sin`, call that, push `gain`, multiply,
+# return. The details change with every version of Python, and keeping up with them is a large part
+# of Dynamo's upkeep. So `code_of` translates them into fifteen instructions that stay the same.
+
+
+# %%
+def power(x, n):
+    for _ in range(n):
+        x = x * x
+    return x
+
+
+show_table(["position", "instruction"], enumerate(code_of(power).instructions))
+
+# %% [markdown]
+# A running call is a **`Frame`**: its `variables`, its `stack`, the `position` of its next
+# instruction, and the frame of its `caller`. That is *all* the state there is, which will matter
+# when we want to stop in the middle of a function and go on later.
+#
+# Nine of the instructions are written for you. Notice that they never use a value. To get an
+# attribute they ask `call`, which is an argument. With `operator.call`, which simply makes the
+# call, this is an interpreter. Later you will pass a `call` that builds a graph, and the same code
+# will be a tracer.
+
+# %%
+show_source(simple_step)
+
+# %% [markdown] minutes=20
+# ### Step
+#
+# Take `frame.instruction`, add 1 to `frame.position`, and carry the instruction out. Return the
+# frame that runs next, which is usually the same one. Hand the nine above to `simple_step`.
+#
+# | Instruction | Its argument | Does |
+# |---|---|---|
+# | `OPERATOR` | `(function, count)` | pops `count` operands, and pushes the function's result |
+# | `CALL` | `(count, keywords)` | pops `count` arguments and the function under them, and pushes the result. The names in `keywords` belong to the last arguments |
+# | `RETURN_VALUE` | `None` | moves the top value to the caller's stack. The caller runs next |
+# | `UNPACK_SEQUENCE` | `count` | pops a value, and pushes the items of `unpack(value, count)`, with the first on top |
+# | `POP_JUMP_IF` | `(truth, target)` | pops a value, and sets the position to `target` if its `bool` equals `truth` |
+# | `FOR_ITER` | `target` | pushes `next(iterator, EXHAUSTED)`, for the iterator on top. If that gives `EXHAUSTED`, pops the iterator instead, and jumps |
+#
+# Your `step` must never use a value itself: make every call through `call`, those of `bool`, `next`
+# and `unpack` too. If the call gives a `Frame` in a `CALL`, push nothing: make this frame its
+# `caller`, and go on in the new one. `frame.pop(count)` gives the top values as a list, in the
+# order in which they were pushed.
+#
+# Hint: how do I begin?
+# As `simple_step` does, with `match instruction:`. A pattern can open the argument, as in
+# `case "OPERATOR", (function, count):`.
+#
+# Hint: the keywords are muddled
+# For `f(a, b, dim=c)` the stack ends with `f, a, b, c`, and the argument is `(3, ("dim",))`. Pop the
+# named values first. There may be none.
+
+# %%
+from solutions.tracer import step
+
+# %% [markdown]
+# `first_frame` makes a frame with one instruction, which calls a function. This `call` enters
+# `power`, and runs all else for real.
+
+# %%
+with needs("step"):
+
+    def entering(function, *args):
+        if function is power:
+            return Frame(power, code_of(power), {"x": args[0], "n": args[1]})
+        return function(*args)
+
+    frame, steps = first_frame(power, (3, 2), {}), 0
+    while not frame.is_done:
+        frame, steps = step(frame, entering), steps + 1
+    print(f"{frame.stack[0]}, after {steps} steps")
+    assert frame.stack == [81]
+
+# %% [markdown]
+# ## What a trace assumes
+#
+# To trace `power`, we run the loop now, and leave the products for later. The graph that comes out
+# is right only for this `n`. So with it we keep a **guard**: a test that a later call's value must
+# pass. A guard that is too weak gives a stale graph. One that is too strict compiles for ever.
+#
+# What must stay the same depends on how the tracer uses the value. `kind_of` tells five kinds apart.
+#
+# | `Kind` | The tracer | So this must stay |
+# |---|---|---|
+# | `TENSOR` | makes it an input, and works with a fake copy | shape, strides, dtype, device and `requires_grad` |
+# | `CONSTANT` | computes with it, and writes it into the graph | the value, down to the sign of a zero |
+# | `FUNCTION` | records it, or steps through its code | the very object, and its `__code__` if it has one |
+# | `SEQUENCE` | unrolls loops over it, and guards each item apart | the length |
+# | `OBJECT` | reads its attributes, and guards each apart | nothing but the type |
+#
+# For constants, `==` is the wrong test, in both directions.
+
+# %%
+counts = torch.tensor([1, 2])
+print(1 == 1.0, "but", counts * 1, "is not", counts * 1.0)
+print(0.0 == -0.0, "but", 1 / (counts * 0.0), "is not", 1 / (counts * -0.0))
+print(torch.nan == torch.nan, "though NaN is as good as NaN")
+
+# %% [markdown] minutes=10
+# ### Guard a value
+#
+# Return a function that says, with `True` or `False`, whether another value may take this one's
+# place. It must have exactly the same type, and keep what the table says. Go by the value as it is
+# now, since it may change later.
+#
+# Hint: how do I compare two constants?
+# Their `repr` says all about them, and tells the pairs above apart.
+#
+# Hint: my guard raises on `None`
+# Compare the types first, and ask for a shape or a length only if they agree.
+
+# %%
+from solutions.tracer import guard_for
+
+# %% [markdown]
+# ## Values from outside
+#
+# A guard needs a way to find its value again in the next call. That way is a **`Source`**: a
+# function and its arguments, such as "the attribute `weight` of that other source". A `Trace`
+# holds all that we collect. It starts with a symbolic copy of the real frame, in which every value
+# is a source.
+
+# %%
+trace = Trace(first_frame(layer := nn.Linear(3, 2), (x,), {}))
+the_layer, the_input = trace.frame.stack
+the_bias = trace.read(getattr, the_layer, "bias")
+print(trace.frame.stack, the_bias, "is now", trace.values[the_bias].data)
+assert trace.values[the_bias] is layer.bias and not trace.guards
+
+# %% [markdown]
+# So far nothing is assumed. A source can be stored, passed on and returned with no guard at all.
+# Only when an operation needs to know what it is do we **look** at it, and pay with a guard.
+
+# %% [markdown] minutes=15
+# ### Look
+#
+# Anything but a `Source` is returned as it is. For a source, put a guard for its real value in
+# `trace.guards[source]`, and return this:
+#
+# | Kind | Becomes |
+# |---|---|
+# | `TENSOR` | the placeholder from `trace.add_input(source)` |
+# | `CONSTANT`, `FUNCTION` | the real value |
+# | `SEQUENCE` | its items, each looked at in turn: as a tuple, or for a list as `OutsideList(source, items)`, which the tracer will not change |
+# | `OBJECT` | the source itself |
+#
+# Each source gets one guard, and each look at it gives the same object. The dictionary `trace.seen`
+# is there for you to remember them in.
+#
+# Hint: where do an item's source and value come from?
+# `trace.read(operator.getitem, source, index)` makes the source, and `trace.values` has the real
+# value of any source.
+#
+# Hint: there are too many inputs
+# Test with `in` whether a source has been seen, and do that first.
+
+# %%
+from solutions.tracer import look
+
+# %% [markdown]
+# ## Tensor operations go in the graph
+#
+# On the symbolic stack, a tensor is an FX node. The next instruction may ask for its shape, so each
+# operation is also run on **fake tensors**, which have a shape and no data. That is where the
+# example values of lab 01 come from. It is also how we learn that an operation needs data.
+
+# %%
+node = trace.add_input(the_input)
+with trace.faking():
+    print(torch.outer(example_value(node), torch.rand(5)))
+    try:
+        example_value(node).nonzero()
+    except Exception as error:
+        print("nonzero:", type(error).__name__)
+
+# %% [markdown] minutes=20
+# ### Record an operation
+#
+# The tensors in `args` and `kwargs` are nodes, at any depth. Run the function on their fake
+# tensors. Then add a node with `trace.add_call(function, args, kwargs)`, and keep the fake result
+# in its `meta["example_value"]`.
+#
+# Its symbolic result has the form of the real one. For a tensor, return the node. For `None`, as
+# from `x[0] = 1`, return `None`. For a tuple or list of tensors, add an `operator.getitem` node for
+# each, with an example value, and return those in a container of the result's own type.
+#
+# If the fake run raises, or gives anything else, raise `GraphBreak` with a reason, and leave the
+# graph as it was. `name_of(function)` is good for messages. A method arrives as a function:
+# `Method("sin")(x)` is `x.sin()`.
+#
+# Hint: how do I reach the nodes in a list?
+# `map_arg(nest, f)` copies a nest of tuples, lists and dictionaries, with `f(node)` for each node.
+#
+# Hint: how do I make a `torch.return_types.max`?
+# Like a tuple or a list, `type(result)` takes a list of the items.
+
+# %%
+from solutions.tracer import record_op
+
+# %% [markdown]
+# ## Four ways to make a call
+#
+# Now the `call` that turns your interpreter into a tracer. `len(x)` can be answered at once, but
+# `print(x)` and `random.random()` must not be, and no principle tells them apart: someone has to
+# write a list. Ours is `plan_call`. It gets past layers and methods to the function that is really
+# called, uses your `look` on the arguments, and chooses one of four ways.
+
+# %%
+with needs("guard_for", "look"):
+    examples = [(len, x), (getattr, layer, "bias"), (torch.sin, x), (layer, x), (print, x), (bool, x)]
+    rows = []
+    for function, *args in examples:
+        trace = Trace(first_frame(function, args, {}))
+        try:
+            way, callee, *_ = plan_call(trace, look, trace.frame.stack[0], tuple(trace.frame.stack[1:]), {})
+            rows.append((name_of(function), way.name, name_of(callee)))
+        except GraphBreak as reason:
+            rows.append((name_of(function), "GraphBreak", reason))
+    show_table(["a call of", "way", "function, or reason"], rows)
+
+# %% [markdown] minutes=20
+# ### Trace a call
+#
+# Get `way, function, args, kwargs` from `plan_call(trace, look, function, args, kwargs)`, and carry
+# out the plan.
+#
+# | `Way` | Return |
+# |---|---|
+# | `FOLD` | the result of making the call now |
+# | `READ` | the source `trace.read(function, *args)` |
+# | `RECORD` | what `record_op` gives |
+# | `INLINE` | `Frame(function, code_of(function), variables)`, which your `step` will enter |
+#
+# The new frame has a variable for each parameter. A default comes from outside like any other
+# value, so its variable is the source `trace.read(default_of, function, name)`.
+#
+# An error in a fold, arguments that do not fit the parameters, and an `Unsupported` from `code_of`
+# must become a `GraphBreak`. The real call will then raise at the right moment, or simply work.
+#
+# Hint: how do I match arguments to parameters?
+# `inspect.signature(function, follow_wrapped=False)` has the `parameters`. Its
+# `bind(*args, **kwargs).arguments` is a dictionary of those that were given, or a `TypeError`.
+#
+# Hint: a default is not a source
+# `apply_defaults` puts in the real values, which no guard would watch. Fill the gaps yourself.
+
+# %%
+from solutions.tracer import trace_call
+
+# %% [markdown]
+# Here is your tracer at work. The function and `x` come from the first frame, where they are
+# `stack[0]` and `stack[1]`. Watch `x` and `gain` lie there with no guard, until an operation needs
+# them.
+
+# %%
+with needs("step", "guard_for", "look", "record_op", "trace_call"):
+    show_tracing(step, trace_call, amplify, x)
+
+# %% [markdown]
+# ## Stopping in the middle
+#
+# At `if y.sum() > 0`, your `step` asks for `bool` of a node, and gets a `GraphBreak`. We cannot know
+# which way to go, but we can stop here. The work so far becomes a **segment**. It has the guards,
+# the graph, and the symbolic frame, which says where each of the graph's results belongs.
+#
+# `trace.finish(frame, backend, reason)` makes one, and gives the graph to the backend. Running a
+# segment runs the graph, and returns a *real* frame, just as if Python had come this far by itself.
+
+# %% [markdown] minutes=10
+# ### Trace a segment
+#
+# Make a `Trace` of the real frame. Step its symbolic `trace.frame` with your `trace_call`, until the
+# frame that you are in `is_done`, and return what `trace.finish` gives. If a step raises
+# `GraphBreak`, finish with the frame as it was before that instruction, and the break's text as the
+# reason.
+#
+# One assumption is in no variable: grad mode and autocast change what the fake tensors say. So
+# begin by looking at the source `trace.read(torch_modes)`.
+#
+# Hint: what is my `call`?
+# `partial(trace_call, trace)`.
+#
+# Hint: the condition is missing from the stack
+# `step` changes the frame before the break is raised. `frame.copy()` is cheap.
+
+# %%
+from solutions.tracer import trace_segment
+
+
+# %%
+def fold_over(x):
+    y = x - 2
+    if y.sum() < 0:
+        y = -y
+    return y * gain
+
+
+with needs("trace_segment"):
+    start = first_frame(fold_over, (x,), {})
+    segment = trace_segment(start, lambda gm, inputs: gm)
+    show_graph(segment.graph)
+    frame = segment.run(Values(start))
+    print(f"It ends at {segment.reason}. Next is {frame.instruction}.")
+    print("The stack:", frame.stack, "\nThe variables:", frame.variables)
+
+# %% [markdown]
+# The graph returns `y` as well as the condition, since the frame needs both. And now the rest is
+# easy. You have a real frame, and an interpreter. Run that *one* instruction for real, and start a
+# new trace from wherever it takes you.
+
+# %% [markdown] minutes=20
+# ### Compile
+#
+# Return a function that does what `function` does. Each call of it starts from
+# `first_frame(function, args, kwargs)`, and repeats these steps until the frame is done. The result
+# is then alone on its stack.
+#
+# 1. Each `frame.place` has its own list of segments, which lasts from call to call. With
+#    `values = Values(frame)`, take the first that accepts them: `segment.accepts(values)`.
+# 2. If there is none, trace one, keep it, and call `report(segment)`. But if this place already has
+#    `limit` segments, finish this call with `step` alone, on real values.
+# 3. `segment.run(values)` gives the next frame. Unless that is done, `step` it once for real.
+#
+# Calling PyTorch's `compile` earns nothing.
+#
+# Hint: what is a real step?
+# `step(frame, operator.call)`. It returns the frame to go on with.
+#
+# Hint: an effect happens twice
+# Past the limit, do not call `function` again from its start. Earlier segments have already run.
+
+# %%
+from solutions.tracer import tiny_compile
+
+# %% [markdown]
+# That is a whole tracer. Here it is on both sides of the branch, twice over. It traces three
+# segments, and then no more.
+
+# %%
+with needs("tiny_compile"):
+    gain, segments = 2, []
+    tiny = tiny_compile(fold_over, lambda gm, inputs: gm, report=segments.append)
+    for value in (x, 5 * x, x, 5 * x):
+        assert torch.equal(tiny(value), fold_over(value))
+    show_segments(segments)
+
+# %% [markdown]
+# ## Beside Dynamo
+#
+# Give both the same calls, and count the graphs that reach the backend.
+
+
+# %%
+def halve_if_large(x):
+    for _ in range(3):
+        if x.max() > 1:
+            x = x / 2
+    return x + 1
+
+
+def without_gradients(x):
+    with torch.no_grad():
+        return x.sin()
+
+
+trials = {
+    "a loop, unrolled": (power, [(x, 3), (2 * x, 3)]),
+    "a branch on data": (fold_over, [(x,), (5 * x,)]),
+    "a network": (SmallCNN().eval(), [(torch.randn(2, 3, 8, 8),)]),
+    "five sizes": (amplify, [(torch.ones(size),) for size in range(2, 7)]),
+    "a branch in a loop": (halve_if_large, [(100 * x,)]),
+    "a with block": (without_gradients, [(x,)]),
+}
+with needs("tiny_compile"):
+    rows = []
+    for name, (function, calls) in trials.items():
+        torch.compiler.reset()
+        yours, dynamos, segments = Tracker(), Tracker(), []
+        tiny = tiny_compile(function, yours, report=segments.append)
+        for args in calls:
+            torch.testing.assert_close(tiny(*args), torch.compile(function, backend=dynamos)(*args))
+        rows.append((name, len(yours.graphs), len(dynamos.graphs), segments[0].reason))
+    show_table(["program", "your graphs", "Dynamo's", "your first break"], rows)
+    assert [row[1:3] for row in rows] == [(1, 1), (3, 3), (1, 1), (5, 2), (4, 0), (0, 1)]
+
+# %% [markdown]
+# The first three agree. Dynamo needs only two graphs for five sizes, since it makes the size a
+# symbol, as lab 18 shows. It also knows `with`, where yours falls back to eager and says why.
+#
+# But yours gets past a break inside a `for` loop, and Dynamo gives that function up. You resume by handing a frame to
+# your own interpreter. Dynamo hands back to Python's, by writing a new function for the rest of the
+# old one, and it does not write one that starts inside such a loop. What it gains is speed: its guards
+# are C++, and once it has compiled, it interprets nothing.
+
+# %% [markdown] minutes=5
+# ### Why not just run it once?
+#
+# `make_fx` is far simpler than what you have built. Say what it cannot see, and give a change other
+# than a global's that would leave its graph silently stale. Why can it not resume after a branch on
+# data, as yours does? And what does a bytecode tracer pay for these gains? Five sentences are
+# enough.
+
+# %%
+from solutions.tracer import why_not_run_it_once
+
+# %% [markdown]
+# ## In PyTorch itself
+#
+# | Yours | In `torch._dynamo` |
+# |---|---|
+# | `step` | `symbolic_convert.InstructionTranslatorBase`, with a method for each instruction |
+# | `Source`, `look` | `source.py`, and `variables.builder.VariableBuilder` behind a `LazyVariableTracker` |
+# | `guard_for` | `guards.GuardBuilder` |
+# | `plan_call` | `trace_rules.py`, and each variable's `call_function` |
+# | `Trace` | `output_graph.OutputGraph` |
+# | `tiny_compile` | `eval_frame` and `convert_frame`, with `resume_execution` for what follows a break |
+#
+# Yours is called only for the function that you wrap. Dynamo hooks into the interpreter, and so
+# also sees each call that a function makes after a fall back. It keeps a log of changes to lists
+# and attributes, to replay after the graph, where yours breaks. And it knows much more of Python.
+# Yours runs a function eagerly if it has `try`, `with`, `yield`, `*args` or `**kwargs` among its
+# parameters, a comprehension, a dictionary display or an inner function, as the outer layers of
+# Hugging Face's models do.

@@ -1,0 +1,425 @@
+# %% [markdown] track="A compiler of your own" hours=3 after="04, 20" builds="A small Inductor: loop bodies, fusion, C on vectors and threads. Then all your stages as one `compile`"
+# # Lab 21: An Inductor of your own
+#
+# This lab uses the ideas of labs 02 and 04. Its last section collects whatever you have finished in
+# other labs. It needs a C compiler, on Linux or macOS. Allow about 3 hours.
+
+# %%
+import hashlib
+import math
+import subprocess
+import tempfile
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from course_utils import check, find_miscompile, needs, solution
+from course_utils.assembly.compiler import assemble_and_import
+from course_utils.graphs import calls, example_value, op_name, replace_with, shape_of, source_of, tidy
+from course_utils.labs.loop_codegen import inputs_for, show_roofline, show_traffic, softmax, swiglu
+from course_utils.loops.bodies import (
+    Apply, Constant, Index, Kernel, Load, Lowering, Reduce, Value, make_kernels, traffic,
+)
+from course_utils.loops.c_code import HEADER, STARTS, Loop, c_float, c_function, compiler_command
+from course_utils.loops.launching import kernel_folder, launcher
+from course_utils.loops.operators import FORMULAS, can_generate, decomposed, is_reduction, pointwise_form
+from course_utils.models import TinyTransformer
+from course_utils.timing import best_times
+from course_utils.views import show_code, show_listing, show_table
+
+_ = torch.manual_seed(0)
+
+# %% [markdown]
+# Which takes longer on four million numbers: a sigmoid, or four steps as cheap as a negation? The
+# sigmoid has an exponential and a division, and is far more arithmetic.
+
+# %%
+large = torch.rand(2048, 2048)
+jobs = {"-x": large.neg, "x.sigmoid()": large.sigmoid, "four cheap steps": lambda: (-large * 2 + 1).abs()}
+times = best_times(*jobs.values(), rounds=20)
+show_table(["work", "ms"], [(name, f"{1000 * t:.2f}") for name, t in zip(jobs, times, strict=True)])
+
+# %% [markdown]
+# The time follows the number of *passes over memory* much more than the arithmetic. Each PyTorch
+# operation reads whole tensors and writes a whole tensor, and the processor mostly waits for them.
+# None of your passes so far could change that, since they only chose among PyTorch's operations.
+#
+# To **fuse** four steps into one pass, someone has to write a new loop. In this lab that is you.
+# You will lower operations to loop bodies, choose what to fuse, write C, and compile it. At the end,
+# all that you have built in this course becomes one `compile` function.
+#
+# We start from a graph of small ATen operators with no writes, as in lab 04. `decomposed` makes
+# one, with big operators such as softmax taken apart.
+
+# %%
+x = torch.randn(4, 6)
+gm = decomposed(softmax, x)
+show_code(gm)
+print(f"Op by op it moves {traffic(gm)} bytes. Reading x and writing the result is {2 * x.nbytes}.")
+
+# %% [markdown]
+# ## Where is an element?
+#
+# To C, a tensor is a pointer to its first element. The others lie at distances that its **strides**
+# give: a step along dimension $d$ is `stride(d)` elements. A view only changes those numbers.
+
+# %%
+views = {"x": x, "x.T": x.T, "x[1:, ::2]": x[1:, ::2], "x[0].expand(3, 6)": x[0].expand(3, 6)}
+show_table(["view", "shape", "strides"], [(name, tuple(v.shape), v.stride()) for name, v in views.items()])
+
+# %% [markdown]
+# So our kernels can read any view where it lies, and we never need to generate code for one. An
+# **index** names an element: for each dimension it has a loop's variable, such as `"i0"`, or 0.
+
+# %% [markdown] minutes=5
+# ### From an index to an offset
+#
+# Return an expression in C for where the element lies, in elements, counted from its first element.
+# Use the index's variables, whole numbers, `+` and `*`. For `x` and `("i0", "i1")`, one answer is
+# `"6 * i0 + i1"`.
+#
+# Hint: which numbers do I need?
+# Only `tensor.stride()`. The pointer has already taken care of the storage offset.
+#
+# Hint: a tensor with no dimensions fails
+# The sum of no terms is `"0"`.
+
+# %%
+from solutions.loop_codegen import offset_of
+
+# %% [markdown]
+# ## One element at a time
+#
+# Here is the idea that makes fusion easy. Do not ask how to compute a tensor. Ask what its element
+# at an index is. The answer is a **loop body**, an expression with four kinds of part.
+#
+# | `Value` | Is |
+# |---|---|
+# | `Constant(number)` | a number |
+# | `Load(buffer, tensor, index)` | an element of a tensor in memory |
+# | `Apply(op, operands)` | a pointwise operation, on a tuple of values |
+# | `Reduce(op, variable, size, body)` | `body` for each `variable` in `range(size)`, combined by `"add"` or `"maximum"` |
+#
+# The element of `a + b` is the sum of an element of `a` and one of `b`. For each of those, you ask
+# `lowering.value_of(node, index)`. If that node has memory, you get a `Load`. If not, your own
+# function is called again, and you get the node's body in its place. That is all there is to
+# fusion: it is **inlining**.
+#
+# `can_generate` says which nodes we take on: pointwise operations, and reductions of the last
+# dimension, on floats. Products, convolutions, views and other dtypes stay calls of the library.
+
+# %%
+rows = []
+for node in calls(gm):
+    form = f"a reduction of {source_of(node)}" if is_reduction(node) else pointwise_form(node)
+    rows.append((op_name(node), shape_of(node), form))
+show_table(["op_name", "shape_of", "is"], rows)
+
+# %% [markdown] minutes=25
+# ### Lower a node
+#
+# Return the node's element at `index`, which has an entry for each dimension of its result.
+#
+# If `is_reduction(node)`, its `op_name` is `"sum"`, `"mean"` or `"amax"`. It runs over the last
+# dimension of `source_of(node)`, with or without `keepdim`. Give its loop the variable
+# `lowering.new_variable()`.
+#
+# Otherwise `pointwise_form(node)` gives an op and its operands, each a node or a number. They are
+# broadcast as in PyTorch. Ask for each node's element with an index of that node's own rank.
+#
+# Hint: what is a broadcast operand's index?
+# The last entries of yours, as many as it has dimensions. Where its size is 1, put 0.
+#
+# Hint: what is the index inside a reduction?
+# Your entries for the operand's other dimensions, and then the new variable. With `keepdim` your
+# index has one entry more, which you do not need.
+#
+# Hint: how do I make a mean?
+# `Apply("div", ...)` of a sum and a `Constant`.
+
+# %%
+from solutions.loop_codegen import lower_node
+
+# %% [markdown]
+# `make_kernels` gives a **kernel** to each node that you want stored: loops over its result, around
+# a body. Here only the softmax's last node is stored, so all five operations are in one body.
+
+# %%
+with needs("lower_node"):
+    (kernel,) = make_kernels(gm, {calls(gm)[-1]}, lower_node).values()
+    print(kernel.loops, kernel, sep="\n")
+
+# %% [markdown]
+# ## What to store
+#
+# Nothing there needs memory but the input and the result. Look closely, though: `exp` appears
+# twice, once inside the sum and once for the result. Inlining trades bytes for arithmetic. Within
+# one row that is a good trade, since the row is still in the cache.
+#
+# It is not always good. In `x + bias.exp()`, an inlined `exp` would be computed for every row of
+# `x`, where once would do. A value with one number for each row, such as our maximum, does no such
+# harm: we will compute it outside the innermost loop. So what matters is the number of **rows**,
+# the product of all sizes but the last.
+
+# %% [markdown] minutes=20
+# ### Choose what to store
+#
+# Return the set of stored nodes. Each node for which `can_generate` holds is computed in one
+# kernel: its own if it is stored, and else that of its users. It is stored if any of these holds:
+#
+# - A user cannot be generated, and so needs memory. The graph's output is such a user.
+# - Its users are computed in more than one kernel.
+# - A user's result has more rows than its own.
+#
+# Hint: in which order?
+# Backwards through `calls(gm)`, so that all of a node's users have been decided.
+#
+# Hint: how do I know a user's kernel?
+# Keep a dictionary from each node to the stored node in whose kernel it is computed.
+
+# %%
+from solutions.loop_codegen import choose_stored
+
+# %% [markdown]
+# ## Writing C
+#
+# Each value becomes one line, `float name = ...;`. The only question is *where*. Written in the
+# innermost loop, softmax's two reductions would run again for every element. But each value knows
+# the `variables` that it depends on, and the maximum depends only on the row. Moving a line out of
+# the loops that do not change it is called **hoisting**.
+#
+# A `Loop` collects lines. It also gives new names, and `loop.names` is a dictionary in which you
+# can remember the values that it has computed. Here is a row's sum, written by hand.
+
+# %%
+row, inner = Loop("i0", 4), Loop("r0", 6)
+total, item = row.new_name(), inner.new_name()
+a_sum = Reduce("add", "r0", 6, Load("in0", x, ("i0", "r0")))
+inner.lines += [f"float {item} = in0[6 * i0 + r0];", f"{total} = {FORMULAS['add'].format(total, item)};"]
+row.lines += [f"float {total} = {c_float(STARTS['add'])};", *inner.as_c(total=(a_sum, total))]
+print("It depends on", set(a_sum.variables))
+show_listing("\n".join(row.as_c()), "c")
+
+# %% [markdown]
+# `as_c` added the `#pragma`. It lets the C compiler work on **vectors** of up to 16 floats, with a
+# total in each lane. The compiler may not do that unasked, since a sum in another order rounds
+# differently.
+
+# %% [markdown] minutes=25
+# ### Emit a value
+#
+# `loops` are the loops around us, from the outside in. The first has no variable, and is the
+# function's own body. Add lines that compute the value, and return the name of its C variable.
+#
+# Its lines go in the outermost loop that allows it: the last one whose `variable` is among
+# `value.variables`, or else the first. A value that this loop has already computed gets no new line.
+#
+# Spell a constant with `c_float`, a load with your `offset_of`, and an operation with
+# `FORMULAS[op].format(*names)`. A reduction gets a new `Loop`, as above, and starts from
+# `STARTS[op]`. Leave the list `loops` itself unchanged.
+#
+# Hint: how do I begin?
+# Cut `loops` short, so that it ends with the value's own loop. Look in that loop's `names`, and then
+# `match value:` with a case for each kind. Emit the operands first, inside the shortened list.
+#
+# Hint: a variable is undeclared in a reduction
+# Emit the body inside your loops *and* the new one. Do that before you add the new loop's text to
+# its home, since the body may hoist lines there that must come first.
+
+# %%
+from solutions.loop_codegen import emit_value
+
+# %% [markdown] minutes=10
+# ### Emit a kernel
+#
+# Return `c_function(kernel, lines)`, where the lines are those of the function's own body.
+# `kernel.loops` has the variable and size of each loop, from the outside in, and may be empty. The
+# innermost one stores the element `kernel.body` in `out`, a tensor like `kernel.result`, at
+# `kernel.index`.
+#
+# Only the outermost loop is shared among threads, by `as_c(threads=True)`, and only if
+# `kernel.is_worth_threads`.
+#
+# Hint: what do I give to emit_value?
+# `Loop()`, and then a `Loop(variable, size)` for each of the kernel's.
+#
+# Hint: my loops are empty
+# `as_c` copies the lines that a loop has at that moment. So emit first, and then add each loop's
+# text to the one around it, from the inside out.
+
+# %%
+from solutions.loop_codegen import emit_kernel
+
+# %%
+with needs("lower_node", "emit_kernel"):
+    (kernel,) = make_kernels(gm, {calls(gm)[-1]}, lower_node).values()
+    show_listing(emit_kernel(kernel), "c")
+
+# %% [markdown]
+# That is the softmax that you would have written by hand, and nothing in your code knows what a
+# softmax is.
+#
+# ## Compile once
+#
+# The C compiler turns such text into a **shared library**, which Python can load. That takes about
+# a tenth of a second, so the libraries are kept on disk.
+
+# %% [markdown] minutes=10
+# ### Compile and cache
+#
+# Run `[*command, "-o", path]` with the source as its standard input, and return the `Path` of the
+# library, which must lie directly in `folder`. A later call with the same source and command must
+# find it there, and not compile again.
+#
+# If the compiler fails, raise a `RuntimeError` with what it wrote to its standard error. Whatever
+# it has written by then must not pass for a library in a later call.
+#
+# Hint: how do I run it?
+# `subprocess.run(arguments, input=source, capture_output=True, text=True)` has a `returncode` and
+# `stderr`. Name the file after `hashlib.sha256(...)`, since `hash` changes with each process.
+#
+# Hint: a failure is found in the cache
+# Let the compiler write under another name, and move the file into place with `Path.replace`.
+
+# %%
+from solutions.loop_codegen import compile_c
+
+# %% [markdown] minutes=15
+# ### Generate the kernels
+#
+# Now the whole pass. `make_kernels(gm, stored, lower_node)` gives a dictionary from nodes to
+# kernels, in the graph's order. The source is `HEADER` and then their functions. Compile it with
+# `compiler_command()`, in `kernel_folder()`.
+#
+# Replace each stored node with a call of `launcher(library, kernel)` on `kernel.inputs`, leave no
+# dead code, and return the number of kernels. For a whole graph, run the compiler once, or not at
+# all if there is no kernel. Kernels that do the same work have the same `name`.
+#
+# `replace_with(node, function, *args)` puts a new call in a node's place, and `tidy(gm)` removes
+# dead code and recompiles.
+#
+# Hint: the C compiler finds a redefinition
+# Emit one function for each name.
+#
+# Hint: a kernel reads a node that has been erased
+# Replacing a node updates the users that are already in the graph. So begin with the last kernel.
+
+# %%
+from solutions.loop_codegen import generate_kernels
+
+# %% [markdown]
+# ## What it bought
+#
+# First the bytes, for five programs that every transformer has.
+
+# %%
+with needs("generate_kernels"):
+    show_traffic(generate_kernels, 2048, 2048)
+
+# %% [markdown]
+# Now the time. A **roofline** plots speed against **intensity**, the operations done for each byte
+# moved. On the left, memory is the limit, and the roof slopes. On the right, arithmetic is, and the
+# roof is flat. Ours are measured with a plain copy and a large product.
+
+# %%
+with needs("generate_kernels"):
+    show_roofline(generate_kernels, 2048, 2048)
+
+# %% [markdown]
+# Fusion moves each program to the right, and so lets it rise. An `exp` counts as one operation
+# here, though it takes about twenty instructions, which keeps some points under the roof. A point
+# can also lie a little above it, if part of its data stays in the cache.
+#
+# The orange points run the *decomposed* graph. Eager mode has hand-fused kernels for softmax and
+# LayerNorm, and yours will not beat those by much, if at all. Your gain is in the combinations for
+# which nobody has written one.
+#
+# The tuning was given to you, and is worth reading in `course_utils/loops`.
+#
+# | Where | What | Why |
+# |---|---|---|
+# | `Loop.as_c` | `omp simd`, and `omp parallel for` | Vectors, and PyTorch's own threads |
+# | `Kernel.loops` | Loops in the result's memory order | Neighbouring turns touch neighbouring bytes |
+# | `HEADER` | `exp` and `erf` as short series with no branch | They are inlined, and stay in the vectors |
+# | `compiler_command` | `-march=native`, and no `-ffast-math` | That flag would drop NaN, infinity and the sign of zero |
+# | `launcher` | A check of each tensor's shape and strides | C would read past the end without a word |
+#
+# Does your generator keep those odd values? The fuzzer writes programs full of them, with broadcasts
+# and strided views. Save your notebook first: wrong C can end the whole process.
+
+# %%
+with needs("generate_kernels"):
+    print(find_miscompile(generate_kernels, seconds=8))
+
+# %% [markdown] minutes=5
+# ### When does fusion pay?
+#
+# Use the roofline to say why fusing pointwise operations saves time, and why we left matrix products
+# to the library. Predict whether a whole transformer will gain more or less than the five programs,
+# and say why. Then give a case in which inlining makes a program slower. Five sentences are enough.
+
+# %%
+from solutions.loop_codegen import when_fusion_pays
+
+# %% [markdown]
+# ## Your own torch.compile
+#
+# You have now written every stage. `compile-course assemble work` collects them from your saved
+# notebooks into one module, `my_compiler.py`, which is yours to keep and to publish. It checks each
+# stage first. Where one is unfinished, it uses PyTorch's or goes without, and says so.
+#
+# **Save this notebook**, and run the next cell, which does the same for the current folder. With
+# many labs finished, it takes about a minute.
+
+# %%
+my_compiler = None
+with needs("generate_kernels"):
+    generate_kernels(decomposed(swiglu, x, x))  # until this works, there is little to assemble
+    my_compiler = assemble_and_import(Path.cwd())  # from now on: import my_compiler
+
+# %% [markdown]
+# Try it on a small GPT-2. First the results and the gradients, and then the time.
+
+# %%
+model, tokens = TinyTransformer(), torch.randint(256, (4, 256))
+
+
+def training_step(function):
+    return torch.autograd.grad(function(tokens).square().mean(), list(model.parameters()))
+
+
+with needs("generate_kernels"):
+    if my_compiler:
+        fast, rows = my_compiler.compile(model), []
+        for name, run in {"inference": torch.no_grad(lambda f: f(tokens)), "training": training_step}.items():
+            torch.testing.assert_close(run(fast), run(model), rtol=1e-4, atol=1e-5)
+            eager, yours = best_times(partial(run, model), partial(run, fast), rounds=20)
+            rows.append((name, f"{1000 * eager:.1f}", f"{1000 * yours:.1f}", f"{eager / yours:.2f}"))
+        show_table(["work", "eager, ms", "yours, ms", "speed-up"], rows)
+
+# %% [markdown]
+# Expect a modest gain, since the products take most of the time, and you left those alone. On a
+# few tokens expect a loss: there the cost is that of your guards, which are Python.
+#
+# If the table of stages says "yours" for the tracer and the code generator, neither Dynamo nor
+# Inductor took part in that. Your code read the bytecode, and your code wrote the C. What is left of
+# PyTorch is its operators, its fake tensors, and aot_autograd for the gradients.
+#
+# ## In PyTorch itself
+#
+# | Yours | In `torch._inductor` |
+# |---|---|
+# | `lower_node` | `lowering.py`, which makes an `ir.Pointwise` or an `ir.Reduction`. Their bodies are functions of an index too |
+# | `choose_stored` | The `realize` of `ir.StorageBox`, and then `scheduler.py`, which also merges stored nodes |
+# | `emit_value`, `emit_kernel` | `codegen/cpp.py`, and `codegen/triton.py` for GPUs |
+# | `compile_c` | `codecache.py` |
+#
+# Inductor's indices are SymPy expressions with division and remainder. So it can inline through a
+# view, where we store, and it can leave sizes symbolic. Its kernels may have several results. It
+# tiles loops for transposes, reduces over any dimensions, reuses buffers, and knows every dtype.
+# Yours leaves bfloat16, integers and rows of over 16,384 elements to the library, so such a model is
+# right and no faster.

@@ -1,0 +1,178 @@
+"""Wrong and alternative answers of lab 21."""
+
+from tests.answers import right, wrong
+
+STRIDES = "tensor.stride()"
+HOISTING = "len(loops) > 1 and loops[-1].variable not in value.variables"
+
+ANSWERS = [
+    wrong(
+        "offset_of",
+        "by its shape",
+        {STRIDES: "tensor.new_empty(tensor.shape).stride()"},
+        fails="a transposed slice",
+        textbook=True,
+    ),
+    wrong(
+        "offset_of",
+        "the storage offset too",
+        {' or "0"': ' + f" + {tensor.storage_offset()}"'},
+        fails="a transposed slice",
+    ),
+    wrong("offset_of", "no terms", {' or "0"': ""}, fails="no dimensions"),
+    right("offset_of", "every term", {" if entry)": ")"}),
+    wrong(
+        "lower_node",
+        "lined up at the front",
+        {"index[len(index) - len(shape) :]": "index[: len(shape)]"},
+        fails="a bias is broadcast",
+    ),
+    wrong(
+        "lower_node",
+        "minus zero",
+        {"len(index) - len(shape) :": "-len(shape) :"},
+        fails="an operand with no dimensions",
+    ),
+    wrong(
+        "lower_node", "no zeros", {"0 if n == 1 else entry": "entry"}, fails="a column is broadcast"
+    ),
+    wrong(
+        "lower_node",
+        "one variable",
+        {"lowering.new_variable()": '"r"'},
+        fails="one reduction inside another",
+    ),
+    wrong(
+        "lower_node",
+        "a mean is a sum",
+        {'== "mean"': '== "average"'},
+        fails="a mean that keeps its dimension",
+    ),
+    right(
+        "lower_node",
+        "times the reciprocal",
+        {'"div", (total, Constant(size))': '"mul", (total, Constant(1 / size))'},
+    ),
+    wrong(
+        "choose_stored",
+        "counts users",
+        {"len(homes) > 1": "len(node.users) > 1"},
+        fails="many users in one kernel",
+    ),
+    wrong(
+        "choose_stored", "never shares", {"len(homes) > 1 or ": ""}, fails="users in two kernels"
+    ),
+    wrong(
+        "choose_stored",
+        "any broadcast",
+        {"shape_of(node)[:-1]": "shape_of(node)"},
+        fails="many users in one kernel",
+    ),
+    wrong(
+        "choose_stored",
+        "no broadcast",
+        {" or is_repeated": ""},
+        fails="a value that every row reads",
+    ),
+    right("choose_stored", "pops the home", {"home[next(iter(node.users))]": "homes.pop()"}),
+    wrong("emit_value", "no hoisting", {HOISTING: "False"}, fails="a sum for each row"),
+    wrong(
+        "emit_value",
+        "forgets",
+        {"if value in home.names:": "if False:"},
+        fails="a value that is used twice",
+    ),
+    wrong(
+        "emit_value",
+        "Python's numbers",
+        {"c_float(number)": "number"},
+        fails="infinity and a negative zero",
+    ),
+    wrong(
+        "emit_value", "starts from zero", {"STARTS[op]": "0"}, fails="a reduction that uses another"
+    ),
+    right(
+        "emit_value",
+        "constants in place",
+        {
+            "    home = loops[-1]\n": "    home = loops[-1]\n    if isinstance(value, Constant):\n        return f'({c_float(value.number)})'\n"
+        },
+    ),
+    wrong(
+        "emit_kernel",
+        "a packed result",
+        {"offset_of(kernel.result,": "offset_of(kernel.result.contiguous(),"},
+        fails="a transposed result",
+    ),
+    wrong(
+        "emit_kernel",
+        "threads everywhere",
+        {"outer is loops[0] and ": ""},
+        fails="enough work for threads",
+    ),
+    wrong(
+        "emit_kernel", "threads always", {" and kernel.is_worth_threads": ""}, fails="three loops"
+    ),
+    wrong(
+        "emit_kernel",
+        "from the outside in",
+        {"pairwise(reversed(loops))": "list(pairwise(reversed(loops)))[::-1]"},
+        fails="three loops",
+    ),
+    right(
+        "emit_kernel",
+        "by position",
+        {"pairwise(reversed(loops))": "zip(loops[:0:-1], loops[-2::-1])"},
+    ),
+    wrong(
+        "compile_c",
+        "the source alone",
+        {"(source, command)": "source"},
+        fails="other options give other code",
+    ),
+    wrong(
+        "compile_c",
+        "no cache",
+        {"not library.exists()": "True"},
+        fails="each source is compiled once",
+    ),
+    wrong(
+        "compile_c",
+        "in place",
+        {"Path(scratch) / library.name": "library"},
+        fails="a failure is not cached",
+    ),
+    wrong("compile_c", "says nothing", {"{done.stderr}": ""}, fails="a failure is not cached"),
+    right("compile_c", "another hash", {"sha256": "sha1"}),
+    wrong(
+        "generate_kernels",
+        "forwards",
+        {"reversed(kernels.items())": "kernels.items()"},
+        fails="one kernel reads another",
+    ),
+    wrong(
+        "generate_kernels",
+        "every function",
+        {"distinct.values()": "kernels.values()"},
+        fails="two kernels with one name",
+    ),
+    wrong(
+        "generate_kernels",
+        "no fusion",
+        {"choose_stored(gm)": "set(filter(can_generate, calls(gm)))"},
+        fails="bias and gelu",
+    ),
+    wrong(
+        "generate_kernels",
+        "fast math",
+        {"compiler_command()": '[*compiler_command(), "-ffinite-math-only", "-fno-signed-zeros"]'},
+        fails="nan infinity and zeros",
+    ),
+    right(
+        "generate_kernels",
+        "a set of texts",
+        {
+            "map(emit_kernel, distinct.values())": "sorted({emit_kernel(k) for k in kernels.values()})"
+        },
+    ),
+]
