@@ -36,7 +36,7 @@ def mend_warmup(steps: int) -> nn.Module:
     class MendedWarmup(nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.step = nn.Buffer(torch.tensor(0))
+            self.step: Tensor = nn.Buffer(torch.tensor(0))
 
         def forward(self, x: Tensor) -> Tensor:
             self.step = self.step + 1  # not in place: an earlier call's backward may read it

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Node
 
-from course_utils.graphs import calls, example_value
+from course_utils.graphs import Tracker, calls, example_value
 from course_utils.graphs.behaviour import mismatch
 from course_utils.harness.expect import (
     Failure,
@@ -463,12 +463,15 @@ def too_many_arguments():
 
 def traces(ops: int, stops_at: str = "", operand: Callable[..., Any] | None = None) -> Judge:
     def try_on(answer, program: Program) -> None:
-        graphs = []
         frame = first_frame(program.function, program.args, {})
-        segment = answer(frame, lambda gm, _: graphs.append(gm) or gm)
+        segment = answer(frame, _as_it_is)
         require(isinstance(segment, Segment), f"Expected a Segment, got {segment!r}.")
         require(frame.position == 0, "The real frame was changed.")
-        expect_equal(sum(len(calls(gm)) for gm in graphs), ops, "the number of calls in the graph")
+        expect_equal(
+            len(calls(segment.graph)) if segment.graph else 0,
+            ops,
+            "the number of calls in the graph",
+        )
         others = [2 * arg for arg in program.args]
         values = Values(first_frame(program.function, others, {}))
         expect(segment.accepts(values), "It refuses other tensors of the same kind.")
@@ -521,11 +524,7 @@ def a_break_inside_a_call(x):
 
 def compiles(graphs: int, segments: int, runs: int, **options: Any) -> Judge:
     def try_on(answer, program: Program) -> None:
-        made, ran, reported = [], [], []
-
-        def backend(gm, inputs):
-            made.append(gm)
-            return lambda *inputs: ran.append(gm) or gm(*inputs)
+        backend, reported = Tracker(), list[Segment]()
 
         def watch(function, is_compared=True):
             compiled = answer(function, backend, report=reported.append, **options)
@@ -538,9 +537,9 @@ def compiles(graphs: int, segments: int, runs: int, **options: Any) -> Judge:
             return checked if is_compared else compiled
 
         program.function(watch, *program.args)
-        expect_equal(len(made), graphs, "the number of graphs")
+        expect_equal(len(backend.graphs), graphs, "the number of graphs")
         expect_equal(len(reported), segments, "the number of segments reported")
-        expect_equal(len(ran), runs, "the number of times that a graph ran")
+        expect_equal(len(backend.served), runs, "the number of times that a graph ran")
 
     limit = f"; limit={options['limit']}" if options else ""
     caption = f"watch(f) compiles f, and compares each call with eager{limit}"

@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.patches import Patch
 from torch.fx import Node
 
-from course_utils.graphs import spelling
+from course_utils.graphs import calls, spelling
 from course_utils.tracing.frames import Frame, first_frame
 from course_utils.tracing.traces import Segment, Trace
 from course_utils.tracing.values import Bound, Source, name_of
@@ -56,8 +56,8 @@ def show_segments(segments: Sequence[Segment]) -> None:
     """A row for each: the calls in its graph, its number of guards, and why it ends."""
     rows = []
     for segment in segments:
-        nodes = segment.graph.graph.nodes if segment.graph else []
-        ops = [spelling(node).rpartition(".")[2] for node in nodes if node.op.startswith("call_")]
+        nodes = calls(segment.graph) if segment.graph else []
+        ops = [spelling(node).rpartition(".")[2] for node in nodes]
         graph = " ".join(ops) if len(ops) <= 8 else f"{len(ops)} calls"
         rows.append((graph or "none", len(segment.guards), segment.reason or "the return"))
     show_table(["graph", "guards", "ends at"], rows)

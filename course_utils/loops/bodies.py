@@ -86,7 +86,7 @@ class Kernel:
         dims = [dim for dim, entry in enumerate(self.index) if entry]
         # Walk memory in order, unless rows are reduced: that must happen outside the last loop.
         if not any(isinstance(value, Reduce) for value in self.values):
-            dims.sort(key=lambda dim: -self.result.stride(dim))
+            dims.sort(key=lambda dim: -self.result.stride()[dim])
         return [(str(self.index[dim]), self.result.shape[dim]) for dim in dims]
 
     @cached_property

@@ -20,7 +20,6 @@ from torch import _check as check_symbolic
 from torch import _is_functional_tensor as is_functional_tensor
 from torch._C import DispatchKey
 from torch._C import _AutoDispatchBelowAutograd as below_autograd
-from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu
 from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher, suspend_functionalization
 from torch._dynamo.backends.common import aot_autograd
@@ -43,6 +42,7 @@ from torch.utils.checkpoint import _CachedTorchDispatchMode as ReplayingMode
 from torch.utils.checkpoint import _CachingTorchDispatchMode as RecordingMode
 
 COLLECTIVE_OPS = torch.ops._c10d_functional
+empty_strided_cpu = vars(torch._C._dynamo.guards)["_empty_strided_cpu"]  # skips the dispatcher
 
 _TENSOR_GUARD = r"check_tensor\(.*\), (torch\.\w+, )device=\w+, (.*), stride|(\d+ <= L\S+)"
 _DYNAMO_DEFAULTS = torch._dynamo.config.get_config_copy()

@@ -189,8 +189,7 @@ def _translate(
         case "BINARY_OP":
             return [("OPERATOR", (BINARY[real.argrepr], 2))]
         case "COMPARE_OP":
-            as_bool = [("OPERATOR", (bool, 1))] if real.argrepr.startswith("bool") else []
-            return [("OPERATOR", (BINARY[value], 2)), *as_bool]
+            return [("OPERATOR", (BINARY[value], 2))]
         case "IS_OP":
             return [("OPERATOR", (operator.is_not if number else operator.is_, 2))]
         case "CONTAINS_OP":

@@ -36,7 +36,15 @@ class Frame:
     @property
     def place(self) -> Hashable:
         """Equal for frames that have the same work left, whatever their values."""
-        return tuple((f.function, f.code, f.position, *f.variables) for f in self.and_callers())
+        return tuple((f.function, f.code, f._next_work(), *f.variables) for f in self.and_callers())
+
+    def _next_work(self) -> int:
+        """Some versions of Python get back to a loop's start by way of one more jump."""
+        return (
+            self.instruction.arg
+            if not self.is_done and self.instruction.name == "JUMP"
+            else self.position
+        )
 
     def and_callers(self) -> Iterator["Frame"]:
         frame: Frame | None = self

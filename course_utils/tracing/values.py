@@ -21,7 +21,8 @@ _CONSTANTS = (
     *(type(None), type(...), bool, int, float, complex, str, range),
     *(torch.dtype, torch.device, torch.Size, torch.memory_format, torch.layout),
 )
-ITERATORS = enumerate, zip, reversed, *(type(iter(x)) for x in ([], (), range(0), reversed([])))
+_EMPTY: tuple[Any, ...] = [], (), range(0), reversed([])
+ITERATORS: tuple[type, ...] = enumerate, zip, reversed, *(type(iter(each)) for each in _EMPTY)
 
 
 class Kind(Enum):
