@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.fx import GraphModule
 
-from course_utils.graphs import NamedPass, Pass, Stage, calls, until_quiet
+from course_utils.graphs import NamedPass, Pass, Stage, calls, propagate, until_quiet
 from course_utils.labs.freezing import fuse_int8_products
 from course_utils.serving.lanes import Execution, assign_lanes, lane_of
 from course_utils.serving.layouts import note_layouts, reads_raw_memory, restore_layouts
@@ -17,7 +17,8 @@ from course_utils.serving.lowering import inference_backend
 from course_utils.serving.tasks import Machine, tasks_of
 from course_utils.torch_private.inductor import write_in_place
 from solutions import backend_pipeline as cleaning
-from solutions import collectives, freezing, moe_fusions, multistream
+from solutions import collectives, freezing, last_stages, moe_fusions, multistream, spellings
+from solutions.replay import replayer
 
 Steps = list[tuple[str | None, Pass]]  # each with its switch, if it has one
 
@@ -34,7 +35,9 @@ DEFAULTS = {
     "matmul_all_reduce": True,
     "grouped_swiglu": True,
     "fused_experts": True,
+    "packed_weights": True,
     "multistream": True,
+    "generate_kernels": False,  # it needs a C compiler
     "writes_in_place": True,
 }
 
@@ -82,12 +85,14 @@ class CompilerBackend:
         kept = freeze_weights()
         stages += self._run(gm, _after_freezing() if is_safe else [])
         self.stages.append(stages + self._run(gm, _at_the_end(replace(self.machine, ranks=ranks))))
-        run = partial(_run_on_lanes, gm) if any(map(lane_of, calls(gm))) else gm.forward
-        return freezing.box_frozen(run, kept)
+        if any(map(lane_of, calls(gm))):
+            return freezing.box_frozen(partial(_run_on_lanes, gm), kept)
+        is_replayed = is_safe and self.settings["generate_kernels"]
+        return freezing.box_frozen(replayer(gm) if is_replayed else gm.forward, kept)
 
     def _run(self, gm: GraphModule, steps: Steps) -> list[Stage]:
         chosen = [run for setting, run in steps if setting is None or self.settings[setting]]
-        passes = [NamedPass(getattr(r, "func", r).__name__, r, changes_shapes=True) for r in chosen]
+        passes = [NamedPass(_name_of(run), partial(_run_and_propagate, run)) for run in chosen]
         return cleaning.run_pipeline(gm, passes, {})
 
 
@@ -114,6 +119,8 @@ def _before_freezing(ranks: int) -> Steps:
         collectives.keep_residual_sharded,
     )
     return [
+        ("patterns", spellings.fuse_half_norms),
+        ("patterns", spellings.fuse_half_swiglu),
         ("peephole", cleaning.remove_noops),
         ("peephole", cleaning.sink_views),
         ("peephole", cleaning.remove_noops),
@@ -121,7 +128,7 @@ def _before_freezing(ranks: int) -> Steps:
         ("quantization", freezing.lift_quantize),
         ("quantization", freezing.combine_quantize),
         ("quantization", fuse_int8_products),
-        ("patterns", cleaning.fuse_norms),
+        ("patterns", spellings.fuse_norms),
         ("patterns", cleaning.fuse_swiglu),
         *(("sequence_parallelism", partial(run, ranks=ranks)) for run in sharding if ranks > 1),
     ]
@@ -135,7 +142,9 @@ def _after_freezing() -> Steps:
         ("sink_split", group_experts),
         ("matmul_all_reduce", collectives.fuse_matmul_all_reduce),
         ("grouped_swiglu", moe_fusions.fuse_grouped_swiglu),
-        ("fused_experts", moe_fusions.fuse_experts),
+        ("fused_experts", spellings.fuse_experts),
+        ("packed_weights", last_stages.pack_weights),
+        ("generate_kernels", last_stages.open_fusions),
     ]
 
 
@@ -143,8 +152,21 @@ def _at_the_end(machine: Machine) -> Steps:
     return [
         (None, restore_layouts),
         ("multistream", partial(schedule_lanes, machine=machine)),
+        ("generate_kernels", last_stages.generate_kernels),
         ("writes_in_place", write_in_place),
     ]
+
+
+def _name_of(a_pass: Pass) -> str:
+    """The two runs of a pattern, for half precision and for the rest, are counted together."""
+    return getattr(a_pass, "func", a_pass).__name__.replace("_half_", "_")
+
+
+def _run_and_propagate(a_pass: Pass, gm: GraphModule) -> int:
+    """Working out the example values again is most of the time that compiling takes."""
+    if rewrites := a_pass(gm):
+        propagate(gm)
+    return rewrites
 
 
 def _run_on_lanes(gm: GraphModule, *inputs: Any) -> Any:

@@ -15,6 +15,7 @@ from course_utils.capstone.passes import (
     STARTER,
     match_unit,
     open_kernels,
+    pack_convolutions,
     pack_linears,
     put_channels_last,
 )
@@ -60,7 +61,7 @@ def fuse_cast_norms(gm: GraphModule) -> int:
         return next(iter(node.users)) if len(node.users) == 1 else None
 
     count = 0
-    for up, eps, unit in [match for node in calls(gm) if (match := match_unit(node))]:
+    for up, eps, unit in filter(None, list(map(match_unit, calls(gm)))):
         down = only_user(unit)
         if down is None or op_name(up) not in CASTS or op_name(down) not in CASTS:
             continue
@@ -69,9 +70,12 @@ def fuse_cast_norms(gm: GraphModule) -> int:
         if product is None or source_of(down) is not unit or dtype_of(up) != torch.float32:
             continue
         weight, dtype = other_factor(product, down), dtype_of(x)
+        # The kernel computes in float32 and rounds to the dtype of x. The casts must do the same.
         if dtype not in (torch.float32, torch.bfloat16, torch.float16) or dtype_of(down) != dtype:
             continue
+        # Another weight would broadcast, or promote the product.
         fits = dtype_of(weight) == dtype and shape_of(weight) == shape_of(x)[-1:]
+        # A later view may need the old strides, and the kernel reads x later than `up` did.
         if fits and example_value(product).is_contiguous() and is_undisturbed(up, product):
             replace_with(product, rms_norm, x, weight, eps)
             count += 1
@@ -86,9 +90,12 @@ def undo_inplace_adds(gm: GraphModule) -> int:
         if op_name(node) != "add_":
             continue
         a, b, alpha = arguments(node).values()
-        if not same_kind(a, b) or (memory := memory_of(a)) == "inputs":
+        memory = memory_of(a)
+        # `a + b` may promote where `a += b` does not. And the caller sees a write to an input.
+        if not same_kind(a, b) or memory == "inputs":
             continue
         read_later = [n for n in gm.graph.nodes if n < node and any(u > node for u in n.users)]
+        # An older name for this memory would go on showing the values from before the sum.
         is_unseen = all(memory_of(earlier) != memory for earlier in read_later)
         # Other strides could turn a later copy, such as `contiguous` makes, into an alias.
         if is_unseen and example_value(a).is_contiguous():
@@ -101,7 +108,8 @@ def undo_inplace_adds(gm: GraphModule) -> int:
 def choose_passes(for_inductor: bool) -> list[Pass]:
     """The passes of your backend, in the order in which they run."""
     fusing: list[Pass] = [undo_inplace_adds, fuse_cast_norms, *STARTER]
-    return [*fusing, put_channels_last, pack_linears, open_kernels] if for_inductor else fusing
+    packing = [put_channels_last, pack_linears, pack_convolutions, open_kernels]
+    return [*fusing, *packing] if for_inductor else fusing
 
 
 def find_culprit(passes: Sequence[Pass], is_right: Callable[[Sequence[Pass]], bool]) -> int | None:

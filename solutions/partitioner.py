@@ -14,9 +14,11 @@ from course_utils.graphs import calls, example_value, storage_id
 from course_utils.labs.partitioner import (
     bytes_kept,
     gradient_nodes,
+    is_size,
     is_tangent,
     multiply_adds,
     split_joint,
+    storage_bytes,
 )
 
 Halves = tuple[GraphModule, GraphModule]
@@ -36,6 +38,7 @@ def may_recompute(node: Node, products: Collection[Node] = ()) -> bool:
     """Whether the backward pass may run this node of the forward pass again."""
     if node.op == "placeholder":
         return False
+    # A second draw would give backward another mask than forward used.
     if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
         return False
     return multiply_adds(node) == 0 or node in products
@@ -43,12 +46,15 @@ def may_recompute(node: Node, products: Collection[Node] = ()) -> bool:
 
 def saving_cost(node: Node, parameters: Collection[Node]) -> float:
     """The bytes that stay in use if the node's value is saved."""
+    if is_size(node):
+        return 0
     value = example_value(node)
     if not isinstance(value, Tensor):
         return math.inf
+    # By storage and not by node, since a transposed weight is as free as the weight.
     if any(storage_id(value) == storage_id(example_value(other)) for other in parameters):
         return 0
-    return value.untyped_storage().nbytes()
+    return storage_bytes(value)
 
 
 def flow_network(
@@ -70,7 +76,8 @@ def flow_network(
             network.add_edge("source", (node, "in"))
         for operand in node.all_input_nodes:
             network.add_edge((operand, "out"), (node, "in"))
-        if node in gradients or not backward.isdisjoint(node.users):
+        is_read_by_backward = not backward.isdisjoint(node.users)
+        if is_read_by_backward or node in gradients:
             network.add_edge((node, "out"), "sink")
     return network
 

@@ -4,19 +4,24 @@ import copy
 import runpy
 import subprocess
 import sys
+from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
 from nbformat.v4 import new_code_cell
+from torch import nn
 
 from course_utils.assembly import compiler
 from course_utils.assembly.excerpts import excerpt_of, kept_apart
 from course_utils.graphs import compare
 from course_utils.harness.catalogue import lab_named
+from course_utils.loops.backend import through_autograd
 from course_utils.loops.launching import empty_kernel_folder
 from course_utils.models import GatedBlock, SmallCNN, TinyTransformer
 from course_utils.notebook.reading import read_notebook
+from solutions.loop_codegen import generate_kernels
+from solutions.tracer import tiny_compile
 from tests.answers import answers_of
 from tests.commands import run
 from tests.notebooks import answers_only, handed_in, save
@@ -171,3 +176,30 @@ def test_unfinished_stages_are_pytorchs_and_an_edited_module_is_kept(tmp_path, w
 def test_a_folder_without_notebooks_is_refused(tmp_path):
     for folder in (tmp_path, tmp_path / "missing"):
         assert "not a folder with" in run("compile-course", "assemble", folder, status=2).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_training", [False, True])
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.LeakyReLU()),
+        lambda: nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.GELU(), nn.LogSoftmax(-1)),
+        lambda: Recurrent(),
+    ],
+)
+def test_the_code_generator_by_itself_in_each_mode(make, autocast, is_training):
+    call = lambda model, x: model(x)  # noqa: E731
+    fast = tiny_compile(call, partial(through_autograd, code_generator=generate_kernels))
+    with torch.autocast("cpu", enabled=autocast), empty_kernel_folder():
+        assert compare(call, fast, [make().train(is_training), torch.randn(3, 4, 4)]) is None
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(4, 4)
+
+    def forward(self, x):
+        return self.lstm(x)[0].tanh()

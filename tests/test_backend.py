@@ -1,6 +1,7 @@
 """`CompilerBackend`: the passes of labs 10 to 14 together, under the real `torch.compile`."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -253,6 +254,15 @@ def gated(x):
     return nn.functional.silu(x) * x
 
 
+@torch.library.custom_op("tests::by_pointer", mutates_args=())
+def by_pointer(x: torch.Tensor) -> torch.Tensor:
+    """As a kernel in C would, it takes its operand for contiguous."""
+    return x.as_strided(x.shape, (x.shape[1], 1)) * 2
+
+
+by_pointer.register_fake(lambda x: x.new_empty(x.shape))
+
+
 class Awkward(nn.Module):
     def __init__(self):
         super().__init__()
@@ -295,6 +305,28 @@ class Awkward(nn.Module):
         x = x.sum()
         return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.5) * x.cos()
 
+    def a_kernel_that_reads_the_pointer(self, x):
+        return by_pointer(self.a(x).contiguous()) + by_pointer(self.b(x).contiguous())
+
+    def a_kernel_that_reads_a_fused_result(self, x):
+        return by_pointer(gated(x.t()).t().contiguous()).t()
+
+    def products_that_ignore_an_operand(self, x):
+        nan, row = torch.full_like(x, torch.nan), x[:1]
+        plain = torch.addmm(nan[:1], row, x, beta=0), torch.addmv(nan[0], x, x[0], beta=0)
+        batched = torch.baddbmm(nan[None], x[None], x[None], beta=0)
+        return (
+            *plain,
+            batched,
+            torch.addr(nan, x[0], x[1], beta=0),
+            torch.addmm(row, row, x, beta=2),
+        )
+
+    def results_that_outlive_their_neighbours(self, x):
+        first = (x @ x).sin()
+        second = torch.cat([first.t() @ x, first]).exp()[2:6] @ first.t().reshape(4, 4)
+        return (second.cos() @ second.t().reshape(16).view(4, 4) + first)[1:]
+
     def both_zeros(self, x):
         return 1 / (x * 0.0), 1 / (x * -0.0)
 
@@ -302,11 +334,12 @@ class Awkward(nn.Module):
         return x + torch.rand_like(self.a.weight) - torch.rand_like(self.a.weight)
 
 
-@either_way
+@pytest.mark.parametrize("on", ["", "freezing", "freezing generate_kernels"])
 @pytest.mark.parametrize("name", [name for name in vars(Awkward) if not name.startswith("_")])
-def test_awkward_programs(name, freezing):
+def test_awkward_programs(name, on):
     program, x = getattr(Awkward(), name), torch.randn(4, 4)
-    compiled = torch.compile(program, backend=CompilerBackend(freezing=freezing), fullgraph=True)
+    backend = CompilerBackend(**dict.fromkeys(on.split(), True))
+    compiled = torch.compile(program, backend=backend, fullgraph=True)
     for _ in range(2):
         assert compare(program, compiled, [x]) is None
         for ours, theirs in zip(_tensors(compiled(x)), _tensors(program(x)), strict=True):
@@ -316,3 +349,32 @@ def test_awkward_programs(name, freezing):
 
 def _tensors(result):
     return result if isinstance(result, tuple) else (result,)
+
+
+@pytest.mark.parametrize("design", [Design(), Design(experts=3, batch=2)], ids=["dense", "mixture"])
+def test_generated_kernels_serve_a_sequence(design):
+    model = Decoder(design)
+    prompts = [model.prompt(3), *(model.prompt(1, start=at) for at in (3, 4, 5))]
+    counts = fired(model, copy.deepcopy(model), prompts, freezing=True, generate_kernels=True)
+    assert counts[0]["open_fusions"] >= 5 and counts[0]["generate_kernels"] > 10
+    assert counts[1] and counts[2:] == [{}, {}]
+
+
+def test_replayed_results_are_the_callers_own_in_every_thread_and_mode():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh())
+    compiled = torch.compile(model, backend=CompilerBackend(freezing=True, generate_kernels=True))
+    inputs = torch.randn(400, 2, 8).unbind()
+    with torch.inference_mode():
+        compiled(inputs[0])
+    compiled(inputs[0])
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(torch.no_grad(compiled), inputs))
+    torch.testing.assert_close(results, list(map(model, inputs)))
+
+
+@pytest.mark.parametrize("generate_kernels", [False, True])
+def test_large_frozen_weights_are_packed(generate_kernels):
+    model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 300, bias=False), nn.Linear(300, 2))
+    prompts = [[torch.randn(256, 3).T], [torch.randn(2, 1, 256)]]
+    counts = fired(model, model, prompts, freezing=True, generate_kernels=generate_kernels)
+    assert [each["pack_weights"] for each in counts] == [2, 2]

@@ -10,7 +10,13 @@ from torch import nn
 from course_utils import find_miscompile, try_pass
 from course_utils.capstone import models
 from course_utils.capstone.backend import Backend, Lowered
-from course_utils.capstone.passes import STARTER, open_kernels, pack_linears, put_channels_last
+from course_utils.capstone.passes import (
+    STARTER,
+    open_kernels,
+    pack_convolutions,
+    pack_linears,
+    put_channels_last,
+)
 from course_utils.errors import CourseError
 from course_utils.harness.catalogue import lab_named
 from course_utils.saved_passes import passes_from
@@ -24,7 +30,9 @@ pytest.importorskip("transformers")
 
 
 def all_passes(gm):
-    return sum(p(gm) for p in (*STARTER, put_channels_last, pack_linears, open_kernels))
+    return sum(
+        p(gm) for p in (*STARTER, put_channels_last, pack_linears, pack_convolutions, open_kernels)
+    )
 
 
 def layers():
@@ -58,6 +66,9 @@ def writes_inside_a_gate(x, m):
         writes_inside_a_gate,
         lambda x, m: m.norm(m.conv(x)).view(-1),
         lambda x, m: m.norm(m.conv(x)) + m.conv(x),
+        lambda x, m: (m.conv(x) + m.conv(x.sin())).relu() + m.conv(x[0]).relu(),
+        lambda x, m: F.conv2d(x, m.conv.weight, None, (2, 1), [1], 2).relu(),
+        lambda x, m: F.conv2d(x, m.conv.weight, padding="same") * m.conv(x[:0]).sum(),
         lambda x, m: F.silu(x) * F.silu(x.sin()),
         lambda x, m: (F.silu(x.mT) * x.mT).mT.view(-1),
         lambda x, m: F.silu(x.clone(), inplace=True) * x[0],

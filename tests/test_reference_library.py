@@ -9,9 +9,11 @@ from torch import nn
 from torch.fx import symbolic_trace
 
 from course_utils.graphs import capture, compare
+from course_utils.graphs.capture import partitioning_backend
 from course_utils.labs.pre_grad_passes import philox_bits, seeded_dropout, seeded_rand_like
 from course_utils.models import as_if_trained
 from solutions.custom_ops import fused_bias_gelu
+from solutions.partitioner import min_cut_partition, within_budget
 from solutions.pre_grad_passes import PIPELINE, run_steps
 from solutions.tiled_attention import tiled_attention, tuned_attention
 
@@ -70,3 +72,48 @@ def test_the_pipeline_of_07_pre_grad_passes():
     report = run_steps(gm, inputs, PIPELINE, settings | {"seeded_random": True})
     assert report == {"sink cat": 1, "permutes": 1, "seeded random": 1}
     assert gm(*inputs)[0].shape == (4, 3, 6, 6)
+
+
+@pytest.mark.parametrize("odd", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("where", ["k", "v"])
+def test_tuned_attention_of_06_tiled_attention_hides_what_the_mask_hides(where, odd):
+    torch.manual_seed(0)
+    given = dict(zip("qkv", torch.randn(3, 1, 2, 12, 4), strict=True))
+    given[where][0, 0, 6, 1] = odd
+    q, k, v = given.values()
+    by_row = [
+        (q[..., [i], :] @ k[..., : i + 1, :].mT / 2).softmax(-1) @ v[..., : i + 1, :]
+        for i in range(12)
+    ]
+    found = tuned_attention(q, k, v, True, 4, 8)
+    torch.testing.assert_close(found, torch.cat(by_row, dim=-2), equal_nan=True)
+    assert found[..., :6, :].isfinite().all()
+
+
+@pytest.mark.parametrize("shift", [-300, -60, 60, 300])
+def test_tuned_attention_of_06_tiled_attention_takes_scores_far_from_zero(shift):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, 2, 12, 4)
+    q[..., 5:, 0], k[..., 0] = 2 * shift, 1
+    expected = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    torch.testing.assert_close(tuned_attention(q, k, v, True, 4, 8), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("partitioner", [min_cut_partition, within_budget(10**6)])
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda norm, x: norm(x).sin(),
+        lambda norm, x: x.sin().sum(0),
+        lambda norm, x: (x @ norm.weight.diag()).sin().flatten() / len(x),
+        lambda norm, x: (x * norm.running_var[None].exp()).sin() + norm.running_var.add_(1),
+    ],
+)
+def test_the_partitioners_of_08_partitioner_take_writes_and_new_sizes(program, partitioner):
+    torch.compiler.reset()
+    compiled = torch.compile(program, backend=partitioning_backend(partitioner, found := []))
+    for rows in (3, 5, 7):
+        inputs = [torch.nn.BatchNorm1d(4), torch.randn(rows, 4, requires_grad=True)]
+        assert compare(program, compiled, inputs) is None
+    assert len(found) == 2

@@ -33,6 +33,7 @@ from course_utils.graphs import (
 )
 from course_utils.requirements import Requirement
 from course_utils.serving.kernels import custom_op, rms_norm, swiglu
+from course_utils.torch_private.inductor import with_real_tensors
 
 _PACKED = WeakIdKeyDictionary()
 
@@ -78,6 +79,9 @@ def bake_batch_norms(gm: GraphModule) -> int:
         if norm["training"] or not known or len(shape_of(chain[0])) != 4:
             continue
         assert weight is not None and mean is not None and var is not None
+        # In half precision the new weights are rounded again, and every pixel gets the same error.
+        if weight.element_size() < 4:
+            continue
         baked = fuse_conv_bn_weights(weight, bias, mean, var, norm["eps"], gamma, beta)
         conv["weight"], conv["bias"] = (add_constant(chain[1], t) for t in baked)
         replace_with(chain[1], torch.conv2d, *conv.values())
@@ -155,8 +159,7 @@ def open_kernels(gm: GraphModule) -> int:
 
 def put_channels_last(gm: GraphModule) -> int:
     """Store the weights of 2-d convolutions in the order in which Inductor wants to read them."""
-    # Their results get other strides too. A view could fail, and a write could reach further.
-    if any(written_by(node) or op_name(node) in ("view", "as_strided") for node in calls(gm)):
+    if not _may_change_strides(gm):  # as it does those of their results
         return 0
     count = 0
     for conv in calls(gm):
@@ -185,6 +188,62 @@ def pack_linears(gm: GraphModule) -> int:
             count += 1
     tidy(gm)
     return count
+
+
+@custom_op(fake=lambda x, other, *_: torch.empty_like(other, memory_format=torch.channels_last))
+def packed_conv_add_relu(
+    x: Tensor, other: Tensor, weight: Tensor, bias: Tensor | None, geometry: list[int]
+) -> Tensor:
+    """`relu(conv2d(x) + other)` from oneDNN, whose own op has no fake kernel."""
+    settings = geometry[0:2], geometry[2:4], geometry[4:6], geometry[6]
+    convolve = torch.ops.mkldnn._convolution_pointwise.binary
+    result = convolve(x, other, weight, bias, *settings, "add", None, "relu", [], None)
+    return result.contiguous(memory_format=torch.channels_last)
+
+
+def pack_convolutions(gm: GraphModule) -> int:
+    """Give each float32 convolution to oneDNN, with its weight in blocks, and its sum and ReLU."""
+    if not Requirement.ONEDNN.is_met or not _may_change_strides(gm):
+        return 0
+    convs = [node for node in calls(gm) if op_name(node) == "conv2d" and _can_pack(node)]
+    for conv in reversed(convs):
+        _pack_convolution(conv)
+    tidy(gm)
+    return len(convs)
+
+
+def _can_pack(conv: Node) -> bool:
+    given = arguments(conv)
+    weight, shape = constant_of(given["weight"]), shape_of(given["input"])
+    if weight is None or not weight.is_cpu or isinstance(given["padding"], str):
+        return False
+    is_a_batch = len(shape) == 4 and 0 not in shape
+    return is_a_batch and weight.dtype == dtype_of(conv) == torch.float32 and bool(conv.users)
+
+
+def _pack_convolution(conv: Node) -> None:
+    x, weight, bias, *pairs, groups = arguments(conv).values()
+    stride, padding, dilation = ([n, n] if isinstance(n, int) else [*n, *n][:2] for n in pairs)
+    settings, onednn = (padding, stride, dilation, groups), torch.ops.mkldnn
+    with with_real_tensors():
+        blocks = onednn._reorder_convolution_weight(constant_of(weight), *settings, shape_of(x))
+        packed = add_constant(conv, blocks)
+    user, *others = conv.users
+    if user.target is add_relu and not others and len(user.all_input_nodes) == 2:
+        other = next(term for term in user.all_input_nodes if term is not conv)
+        geometry = [*padding, *stride, *dilation, groups]
+        replace_with(user, packed_conv_add_relu, x, other, packed, bias, geometry)
+        return
+    last, activation = (user, "relu") if op_name(user) == "relu" and not others else (conv, "none")
+    convolve = onednn._convolution_pointwise.default
+    replace_with(last, convolve, x, packed, bias, *settings, activation, [], "")
+
+
+def _may_change_strides(gm: GraphModule) -> bool:
+    """With other strides a view could fail, and a write could reach further."""
+    return not any(
+        written_by(node) or op_name(node) in ("view", "as_strided") for node in calls(gm)
+    )
 
 
 def _chains(gm: GraphModule, *names: str) -> list[list[Node]]:

@@ -1,6 +1,7 @@
 """Visible cases of lab 20."""
 
 import copy
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -438,6 +439,12 @@ def a_call_is_inlined():
 def defaults_come_from_outside():
     """A default may be a tensor, or a list that changes."""
     return affine, (4,), {}
+
+
+@trace_call.case(enters(tensor=4))
+def a_decorated_function():
+    """It is the wrapper's code that runs, so it is the wrapper's parameters that count."""
+    return functools.wraps(affine)(lambda tensor: affine(tensor)), (4,), {}
 
 
 @trace_call.case(BREAKS)

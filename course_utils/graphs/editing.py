@@ -44,7 +44,8 @@ def replace_with(node: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
     """
     with node.graph.inserting_before(node):
         new = node.graph.call_function(op, args, kwargs)
-    node.replace_all_uses_with(new, propagate_meta=True)
+    new.meta.update(node.meta)
+    node.replace_all_uses_with(new)
     node.graph.erase_node(node)
     return new
 

@@ -62,10 +62,14 @@ def show_traffic(generate: Callable[[GraphModule], int], rows: int, columns: int
                 for node in calls(gm):
                     width, name = bytes_moved(node) / 1e6, label if not row and not left else None
                     axes.barh(row + shift, width, 0.38, left, color=colour, ec="white", label=name)
-                    if colour == ORANGE and width > rows * columns * 6e-6:
-                        axes.text(
-                            left + width / 2, row + shift, op_name(node), ha="center", va="center"
-                        )
+                    if colour == ORANGE and width > rows * columns * 2e-6:
+                        is_narrow = width < rows * columns * 6e-6
+                        place: dict[str, Any] = {
+                            "ha": "center",
+                            "va": "center",
+                            "size": 7.5 if is_narrow else 9,
+                        }
+                        axes.text(left + width / 2, row + shift, op_name(node), **place)
                     left += width
         axes.set_yticks(range(len(WORKLOADS)), [program.__name__ for program in WORKLOADS])
         axes.invert_yaxis()
@@ -82,6 +86,10 @@ def show_roofline(generate: Callable[[GraphModule], int], rows: int, columns: in
     ) as axes:
         corners = [0.03, peak / bandwidth, 4 * peak / bandwidth]
         axes.loglog(corners, [min(peak, bandwidth * at) for at in corners], color="#666666")
+        axes.annotate(
+            "a large product", (corners[2], peak), (0, -14), textcoords="offset points", ha="right"
+        )
+        axes.annotate("the speed of a copy", (2 * corners[0], bandwidth * corners[0]))
         for program, marker in zip(WORKLOADS, "os^Dv", strict=True):
             args = inputs_for(program, rows, columns)
             before, after = decomposed(program, *args), decomposed(program, *args)
@@ -92,8 +100,9 @@ def show_roofline(generate: Callable[[GraphModule], int], rows: int, columns: in
                 [work / traffic(before), work / traffic(after)],
                 [work / t / 1e9 for t in times],
             )
-            axes.plot(*points, color="#BBBBBB", zorder=1)
-            axes.scatter(*points, c=[ORANGE, BLUE], marker=marker, zorder=2)
-            axes.scatter([], [], c="#666666", marker=marker, label=program.__name__)
+            axes.scatter(
+                *points, s=70, fc="none", ec=[ORANGE, BLUE], lw=1.8, marker=marker, zorder=2
+            )
+            axes.scatter([], [], fc="none", ec="#666666", marker=marker, label=program.__name__)
         axes.plot([], [], color=ORANGE, linewidth=6, label="op by op")
         axes.plot([], [], color=BLUE, linewidth=6, label="your kernels")

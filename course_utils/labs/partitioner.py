@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from course_utils.graphs import Partition, calls, example_value, op_name, storage_id
-from course_utils.torch_private import extract_halves
+from course_utils.graphs import Partition, add_call, aten, calls, example_value, op_name, storage_id
+from course_utils.torch_private import extract_halves, inputs_written
 
 
 def is_tangent(node: Node) -> bool:
@@ -24,29 +25,53 @@ def gradient_nodes(joint: GraphModule, results: int) -> list[Node]:
 def multiply_adds(node: Node) -> int:
     """The work of a matrix product or a convolution, and 0 for any other node."""
     if op_name(node) in ("mm", "bmm", "addmm", "baddbmm"):
-        return example_value(node).numel() * _shape(node.args[-1])[-2]
+        return optimization_hint(example_value(node).numel() * _shape(node.args[-1])[-2])
     if op_name(node) == "convolution":
-        return example_value(node).numel() * math.prod(_shape(node.args[1])[1:])
+        return optimization_hint(example_value(node).numel() * math.prod(_shape(node.args[1])[1:]))
     return 0
 
 
 def split_joint(
     joint: GraphModule, saved: Iterable[Node], results: int
 ) -> tuple[GraphModule, GraphModule]:
-    """A forward graph that also returns `saved`, and a backward graph that starts from them."""
+    """A forward graph that also returns `saved`, and a backward graph that starts from them.
+
+    If the step overwrites an input, as batch norm does its statistics, a copy of it is saved.
+    """
     chosen = set(saved)
     in_order = [node for node in joint.graph.nodes if node in chosen]
-    return extract_halves(joint, in_order, saved_sym_nodes=[], num_fwd_outputs=results)
+    sizes = [node for node in in_order if is_size(node)]
+    tensors = [node for node in in_order if not is_size(node)]
+    forward, backward = extract_halves(joint, tensors, sizes, num_fwd_outputs=results)
+    overwritten = {storage_id(example_value(node)) for node in inputs_written(joint)}
+    outputs = _outputs(forward)
+    for index, node in enumerate(outputs[results:], start=results):
+        if isinstance(value := example_value(node), Tensor) and storage_id(value) in overwritten:
+            first_call = next(each for each in forward.graph.nodes if each.op != "placeholder")
+            outputs[index] = add_call(max(node.next, first_call), aten.clone.default, node)
+    forward.graph.output_node().args = (tuple(outputs),)
+    forward.recompile()
+    return forward, backward
+
+
+def is_size(node: Node) -> bool:
+    """Whether the node's value is a symbolic number. With static shapes there are none."""
+    return isinstance(example_value(node), SymInt | SymFloat | SymBool)
+
+
+def storage_bytes(tensor: Tensor) -> int:
+    """For symbolic sizes, at those of the call that was traced."""
+    return optimization_hint(tensor.untyped_storage().nbytes())
 
 
 def bytes_kept(forward: GraphModule, results: int, state: Iterable[int]) -> int:
     """The memory that a forward graph keeps for backward, apart from the inputs in `state`."""
     inputs = forward.graph.find_nodes(op="placeholder")
     values = map(example_value, _outputs(forward)[results:])
-    storages = {storage_id(v): v.untyped_storage() for v in values if isinstance(v, Tensor)}
+    storages = {storage_id(v): storage_bytes(v) for v in values if isinstance(v, Tensor)}
     for index in state:
         storages.pop(storage_id(example_value(inputs[index])), None)
-    return sum(storage.nbytes() for storage in storages.values())
+    return sum(storages.values())
 
 
 def costs(part: Partition) -> tuple[int, int]:

@@ -26,8 +26,8 @@ def show_tracing(
     while not frame.is_done:
         instruction, nodes, guards = frame.instruction, len(_calls(trace)), len(trace.guards)
         frame = step(frame, partial(trace_call, trace))
-        added = [f"{node.name} = {spelling(node)}" for node in _calls(trace)[nodes:]]
-        added += [f"guard {_label(source)}" for source in list(trace.guards)[guards:]]
+        added = [f"guard {_label(source)}" for source in list(trace.guards)[guards:]]
+        added += [f"{node.name} = {spelling(node)}" for node in _calls(trace)[nodes:]]
         rows.append((instruction, list(frame.stack), added))
     height = 0.9 + 0.25 * sum(max(len(added), 1) for _, _, added in rows)
     with chart(f"Tracing {name_of(function)}", x="", height=height) as axes:

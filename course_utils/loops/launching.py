@@ -5,6 +5,7 @@ import platform
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -55,20 +56,30 @@ def launcher(library: Path, kernel: Kernel) -> Callable[..., Tensor]:
     shape, strides, dtype = _layout_of(kernel.result)
     quick_tests: dict[bool, Callable[..., bool]] = {}  # by grad mode, for tensors that have fitted
 
-    def launch(*tensors: Tensor) -> Tensor:
+    def launch(*tensors: Tensor, out: Tensor | None = None) -> Tensor:
         fits = quick_tests.get(torch.is_grad_enabled())
         if fits is None or not fits(*tensors):
             if any(isinstance(tensor, FakeTensor) for tensor in tensors):
                 return torch.empty_strided(shape, strides, dtype=dtype)
             tensors = tuple(_laid_out(t, *each) for t, each in zip(tensors, layouts, strict=True))
             quick_tests[torch.is_grad_enabled()] = guard_on(*tensors)
-        result = empty_strided_cpu(shape, strides, dtype)
+        result = empty_strided_cpu(shape, strides, dtype) if out is None else out
         function(*map(Tensor.data_ptr, tensors), result.data_ptr())
         return result
 
     launch.__name__ = launch.__qualname__ = kernel.name
-    launch.kernel = kernel  # type: ignore[attr-defined]
+    vars(launch).update(kernel=kernel, function=function)
     return launch
+
+
+def bound_to(launch: Any, tensors: list[Tensor], out: Tensor) -> Callable[[], None] | None:
+    """A launcher's bare C function on these very tensors, unless one would have to be copied."""
+    for tensor, fake in zip(tensors, launch.kernel.buffers.values(), strict=True):
+        if _laid_out(tensor, *_layout_of(fake)) is not tensor:
+            return None
+    bound = partial(launch.function, *(tensor.data_ptr() for tensor in (*tensors, out)))
+    vars(bound).update(keeps_alive=(tensors, out))
+    return bound
 
 
 def kernel_of(node: Any) -> Kernel | None:

@@ -1,6 +1,7 @@
 """Which ATen calls can become loops, and how bigger ones are taken apart into those."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from course_utils.graphs import CAST, arguments, aten, example_value, op_name, source_of
-from course_utils.torch_private import OpOverload, get_decompositions
+from course_utils.torch_private import OpOverload, get_decompositions, tree_leaves
 
 # Each pointwise operation in C. Every value is a float, and a truth value is 0 or 1.
 FORMULAS = {
@@ -54,7 +55,11 @@ MAX_ROW = 16_384
 _TAKEN_APART = (
     *(aten.gelu, aten.gelu_backward, aten.silu, aten.silu_backward, aten.leaky_relu, aten.rsub),
     *(aten._softmax, aten._softmax_backward_data, aten._log_softmax, aten.masked_fill),
-    *(aten.native_layer_norm, aten._native_batch_norm_legit_no_training),
+    *(
+        aten.native_layer_norm,
+        aten._native_batch_norm_legit_no_training,
+        aten._native_batch_norm_legit,
+    ),
     *(aten.threshold_backward, aten.tanh_backward, aten.sigmoid_backward),
 )
 
@@ -88,8 +93,14 @@ def pointwise_form(node: Node) -> tuple[str, list[Any]]:
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """PyTorch's own formulas for activations, softmax and norms."""
-    return {**get_decompositions(_TAKEN_APART), aten.var_mean.correction: _var_mean}
+    """PyTorch's own formulas for activations, softmax and norms, where we can fuse the parts."""
+
+    def if_plain(formula: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
+        return formula(*args, **kwargs) if all(map(_is_plain, tensors)) else NotImplemented
+
+    formulas = {**get_decompositions(_TAKEN_APART), aten.var_mean.correction: _var_mean}
+    return {op: partial(if_plain, formula) for op, formula in formulas.items()}
 
 
 def decomposed(program: Callable[..., Any], *args: Any) -> GraphModule:
@@ -105,7 +116,7 @@ def decomposed(program: Callable[..., Any], *args: Any) -> GraphModule:
 
 def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     """In two passes. The mean of the squares less the square of the mean would lose its digits."""
-    if correction != 0 or not keepdim or x.dtype != torch.float32:
+    if correction != 0 or not keepdim:
         return NotImplemented
     mean = x.mean(dim, keepdim=True)
     return (x - mean).square().mean(dim, keepdim=True), mean

@@ -55,12 +55,14 @@ def fused_experts(
     x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Sequence[Tensor], down: Sequence[Tensor]
 ) -> Tensor:
     """`dispatch`, `grouped_swiglu`, `grouped_mm` and `combine`, holding one expert's rows only."""
-    result = x.new_zeros(len(x), down[0].shape[1])
-    for expert, (first, second) in enumerate(zip(gate_up, down, strict=True)):
+    result = x.new_zeros(
+        len(x), down[0].shape[1], dtype=torch.promote_types(x.dtype, torch.float32)
+    )
+    for expert in sorted(set(chosen.flatten().tolist()).intersection(range(len(down)))):
         tokens, slots = (chosen == expert).nonzero(as_tuple=True)
-        rows = _gated(x[tokens], first) @ second
+        rows = (_gated(x[tokens], gate_up[expert]) @ down[expert]).to(result.dtype)
         result.index_add_(0, tokens, rows.mul_(shares[tokens, slots, None]))
-    return result
+    return result.to(x.dtype)
 
 
 def _gated(rows: Tensor, weight: Tensor) -> Tensor:

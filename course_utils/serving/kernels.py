@@ -36,6 +36,11 @@ def kernel_of(op: Any) -> Kernel:
     return _KERNELS[op]
 
 
+def without_dispatch(op: Any) -> Kernel:
+    """For one of our ops its kernel, which saves the dispatcher's time. Any other is itself."""
+    return _KERNELS.get(op, op)
+
+
 def _expect_alike(a: Tensor, b: Tensor, what: str) -> None:
     check_symbolic(a.dtype == b.dtype, lambda: f"{what} must have one dtype: {a.dtype}, {b.dtype}.")
     for same in (a.dim() == b.dim(), *(m == n for m, n in zip(a.shape, b.shape, strict=False))):

@@ -53,15 +53,14 @@ def restore_layouts(gm: GraphModule) -> int:
         bases = tree_leaves(node.kwargs.get("_all_bases"))
         for index, old in enumerate(node.meta.get("layouts", ())):
             operand = _operands(node)[index]
-            if _will_do(old, _layout(operand), exactly=operand in bases):
+            if _will_do(
+                old,
+                _layout(operand),
+                exactly=operand in bases,
+                same_strides=_is_foreign(_op_of(node)),
+            ):
                 continue
-            order = _order(old[0])
-            packed = add_call(node, aten.permute.default, operand, order)
-            packed = add_call(
-                node, aten.clone.default, packed, memory_format=torch.contiguous_format
-            )
-            back = [order.index(dim) for dim in range(len(order))]
-            node.replace_input_with(operand, add_call(node, aten.permute.default, packed, back))
+            node.replace_input_with(operand, _packed(node, operand, old[0]))
             propagate(gm)
             count += 1
     tidy(gm)
@@ -111,18 +110,38 @@ def restoring_outputs(layouts: list[OutputLayout], compiled: Boxed, gm: GraphMod
     return run
 
 
+def _packed(before: Node, operand: Node, strides: tuple[int, ...]) -> Node:
+    """A copy with no gaps, whose dimensions lie in the same order as these strides have them."""
+    order = _order(strides)
+    packed = add_call(before, aten.permute.default, operand, order)
+    packed = add_call(before, aten.clone.default, packed, memory_format=torch.contiguous_format)
+    return add_call(
+        before, aten.permute.default, packed, [order.index(d) for d in range(len(order))]
+    )
+
+
 def _minds(node: Node) -> bool:
     """Attention needs whole rows, a draw fills memory in order, and others' kernels are unknown."""
-    is_foreign = getattr(node.target, "namespace", "aten") not in _INDIFFERENT
-    return is_foreign or draws_random(node) or op_name(node).startswith("_scaled_dot_product")
+    is_attention = op_name(node).startswith("_scaled_dot_product")
+    return _is_foreign(node.target) or draws_random(node) or is_attention
 
 
-def _will_do(old: Any, new: Any, exactly: bool) -> bool:
+def _is_foreign(op: Any) -> bool:
+    return getattr(op, "namespace", "aten") not in _INDIFFERENT
+
+
+def _op_of(node: Node) -> Any:
+    return node.args[0] if op_name(node).startswith("auto_functionalized") else node.target
+
+
+def _will_do(old: Any, new: Any, exactly: bool, same_strides: bool) -> bool:
     """A functionalised write finds its view in the base by strides and an offset: `exactly`."""
     if old is None or new is None or old == new:
         return True
+    if exactly or same_strides:
+        return not exactly and old[0] == new[0]
     same_rows = (old[0][-1:] == (1,)) == (new[0][-1:] == (1,))
-    return not exactly and same_rows and _order(old[0]) == _order(new[0])
+    return same_rows and _order(old[0]) == _order(new[0])
 
 
 def _operands(node: Node) -> list[Node]:

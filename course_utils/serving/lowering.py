@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import has_guarding_hint
 
-from course_utils.graphs import aten, find_calls, propagate, source_of, tidy
+from course_utils.graphs import aten, example_value, find_calls, propagate, source_of, tidy
 from course_utils.graphs.capture import first_graph, stop_at
 from course_utils.serving.layouts import output_layouts, restoring_outputs
 from course_utils.torch_private import aot_autograd, make_boxed_func
@@ -39,6 +40,7 @@ def inference_backend(
 
     def backend(captured: GraphModule, inputs: list[Any]) -> Any:
         fix_sizes(inputs)
+        fix_floats(captured)
         can_freeze = freezing and not torch.is_grad_enabled()
         if can_freeze:
             inputs = hold_weights(captured, inputs, buffers)
@@ -74,6 +76,14 @@ def fix_sizes(inputs: list[Any]) -> None:
     for size in inputs:
         if isinstance(size, torch.SymInt):
             int(size)
+
+
+def fix_floats(captured: GraphModule) -> None:
+    """After a model with another `eps`, Dynamo makes that an input, which no pattern matches."""
+    for node in captured.graph.find_nodes(op="call_method", target="item"):
+        value = example_value(node)
+        if isinstance(value, torch.SymFloat) and has_guarding_hint(value):
+            float(value)
 
 
 def lower(

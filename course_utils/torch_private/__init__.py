@@ -132,6 +132,18 @@ def has_global_hooks() -> bool:
     return bool(torch.nn.modules.module._has_any_global_hook())
 
 
+def inputs_written(joint: torch.fx.GraphModule) -> list[torch.fx.Node]:
+    """The inputs of a joint graph that get a new value once its forward half has run."""
+    results = joint.graph.output_node().meta.get("desc") or ()
+    written = [getattr(result, "mutated_input", None) for result in results]
+    copies = joint.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    return [
+        node
+        for node in joint.graph.find_nodes(op="placeholder")
+        if node.meta.get("desc", node) in written or any(copy.args[0] is node for copy in copies)
+    ]
+
+
 def keep_compiler_files_in(folder: str) -> None:
     """Have Inductor write nowhere else. Where it puts precompiled headers is fixed on import."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder

@@ -5,6 +5,7 @@ Inductor takes seconds to import, so each function imports what it needs.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -27,13 +28,27 @@ __all__ = [
     "write_in_place",
 ]
 
+_SCALED_PRODUCTS = {
+    getattr(torch.ops.aten, name).default
+    for name in ("addbmm", "addmm", "addmv", "addr", "baddbmm")
+}
+
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """Inductor's table, without the entries that draw other random numbers than eager does."""
+    """Inductor's table, without the entries that give other results than eager does."""
     from torch._inductor.decomposition import select_decomp_table
 
-    with config.patch(fallback_random=True):
-        return select_decomp_table()
+    with config.patch(fallback_random=True):  # or they would draw other numbers
+        table = dict(select_decomp_table())
+    for op in table.keys() & _SCALED_PRODUCTS:
+        table[op] = partial(_unless_scaled_by_zero, table[op])
+    return table
+
+
+def _unless_scaled_by_zero(formula: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """With `beta=0`, eager never reads that operand. A formula would turn its NaN into more."""
+    is_ignored = 0 in (kwargs.get("beta"), kwargs.get("alpha"))
+    return NotImplemented if is_ignored else formula(*args, **kwargs)
 
 
 @contextmanager

@@ -73,6 +73,8 @@ _TABLES = dict, nn.ModuleDict, *_LISTS_OF_LAYERS
 _FACTS = {"device", "dtype", "ndim", "requires_grad", "shape", "is_cuda"}
 _QUESTIONS = {"dim", "is_contiguous", "is_floating_point", "numel", "size", "stride"}
 _VIEWS = {"T", "mT"}
+# The first is autograd's. The recurrent layers do other work with grad mode off, as graphs run.
+_NEVER_RECORDED = {"requires_grad_", "gru", "lstm", "rnn_relu", "rnn_tanh"}
 # Methods with no ATen op of their name.
 _CASTS = {"bfloat16", "bool", "double", "float", "half", "int", "long"}
 
@@ -148,7 +150,7 @@ def _is_tensor_op(function: Any) -> bool:
     name = name_of(function)
     overloads = schemas(function) or schemas(getattr(aten, name, None))
     # `transpose_` changes the shape of a tensor that we may also know by another name.
-    if name == "requires_grad_" or any(torch.Tag.inplace_view in tags for _, tags in overloads):
+    if name in _NEVER_RECORDED or any(torch.Tag.inplace_view in tags for _, tags in overloads):
         return False
     results = [str(result.type) for schema, _ in overloads for result in schema.returns]
     gives_tensors = any("Tensor" in result for result in results)

@@ -20,6 +20,7 @@ from course_utils.tracing.values import (
     OutsideList,
     Source,
     Values,
+    argument,
     slot,
 )
 
@@ -101,7 +102,8 @@ class Trace:
     def _symbolic(self, real: Frame, depth: int) -> Frame:
         """A copy in which every value is a source, of which nothing is known yet."""
         variables = {name: self.read(slot, FRAME, depth, name) for name in real.variables}
-        stack = [self.read(slot, FRAME, depth, index) for index in range(len(real.stack))]
+        reader = argument if real.caller is None else slot
+        stack = [self.read(reader, FRAME, depth, index) for index in range(len(real.stack))]
         caller = real.caller and self._symbolic(real.caller, depth + 1)
         return Frame(real.function, real.code, variables, stack, real.position, caller)
 

@@ -59,6 +59,8 @@ class Source:
         if self.reader is slot:
             key = self.args[-1]
             return key if isinstance(key, str) else f"stack[{key}]"
+        if self.reader is argument:
+            return f"argument {self.args[-1]}" if self.args[-1] else "callee"
         if self.reader is load_global:
             return self.args[1]
         if self.reader is getattr:
@@ -72,6 +74,11 @@ def slot(frame: Frame, depth: int, key: str | int) -> Any:
     """A variable, or a place on the stack, of the frame or of one of its callers."""
     owner = list(frame.and_callers())[depth]
     return owner.variables[key] if isinstance(key, str) else owner.stack[key]
+
+
+def argument(frame: Frame, depth: int, index: int) -> Any:
+    """A slot of a `first_frame`: the function that is called, and then each argument."""
+    return slot(frame, depth, index)
 
 
 FRAME = Source(lambda: None, ())  # stands for the real frame, from which all the others start

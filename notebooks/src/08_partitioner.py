@@ -22,7 +22,7 @@ from course_utils import check, needs, solution
 from course_utils.checks.partitioner import difference_under, save_inputs_and_draws
 from course_utils.graphs import calls, compare, example_value, partitions, storage_id
 from course_utils.labs.partitioner import (
-    bytes_kept, costs, gradient_nodes, is_tangent, multiply_adds, split_joint,
+    bytes_kept, costs, gradient_nodes, is_size, is_tangent, multiply_adds, split_joint, storage_bytes,
 )
 from course_utils.models import GatedBlock
 from course_utils.views import chart, show_code, show_cut, show_source, show_table
@@ -37,7 +37,9 @@ _ = torch.manual_seed(0)
 #
 # Here is a small function, and three lists of tensors to save for it. All three give the right
 # gradients, because the backward half computes again whatever it was not given. `split_joint` makes
-# the halves from such a list, and `costs` gives the bytes kept and the multiply-adds repeated.
+# the halves from such a list, with PyTorch's `_extract_fwd_bwd_modules`. `partitions` compiles a
+# function with a partitioner, and hands us the graphs. `costs` gives the bytes kept and the
+# multiply-adds repeated.
 
 
 # %%
@@ -91,7 +93,7 @@ show_code(part.joint)
 # ### Find the backward nodes
 #
 # Return the set of the tangents and of all the calls that depend on one, directly or through other
-# nodes. The output node is not in it. `is_tangent(node)` recognises a tangent.
+# nodes. The output node is not in it. `is_tangent(node)` recognises a tangent, by its name.
 #
 # Calling PyTorch's `classify_nodes` earns nothing.
 #
@@ -159,7 +161,12 @@ from solutions.partitioner import may_recompute
 # As you saw in lab 04, saving a tensor keeps its whole **storage** alive: one row of a matrix costs
 # as much as the matrix, and an expanded vector no more than the vector. A parameter is in memory in
 # any case, so saving it costs nothing. And only tensors can be saved, not the tuples that hold
-# them. Shapes are static throughout this lab.
+# them.
+#
+# The cases all have static shapes. But once your model meets a second batch size, the graph also
+# has nodes whose values are symbolic sizes, as in lab 18. Such a node must cost 0, or no cut exists.
+# For no marks, you can allow for that: `is_size(node)` finds them, and `storage_bytes(value)` gives
+# the bytes at the sizes that were traced.
 
 # %% [markdown] minutes=10
 # ### Price a node
@@ -289,6 +296,9 @@ with needs("min_cut_partition"):
 # %% [markdown]
 # It saves the sum, and the mask at one byte an element. The first sine now runs in both halves.
 #
+# **A good place to stop.** You have a working partitioner. What is left is to meet a budget, and to
+# break a careless partitioner.
+#
 # ## A budget
 #
 # When a model still does not fit, products have to be repeated too. Each one that we allow frees
@@ -412,8 +422,8 @@ from solutions.partitioner import what_the_cut_ignores
 # about what may be recomputed. Under a budget, `choose_saved_values_set` solves the knapsack
 # problem approximately, since a whole model has too many products to try every set.
 #
-# We left out dynamic shapes, where sizes have to be saved too, and graphs that write to their
-# inputs.
+# A step may also overwrite an input, as batch norm does its statistics. To recompute from such an
+# input would be wrong, so `split_joint` saves a copy of it, which your cut does not count.
 #
 # The partitioner sees only single ops. In lab 09 you will make an operator that carries a whole
 # subgraph through it in one piece.

@@ -23,7 +23,7 @@ from course_utils.capstone.models import (
     disagreement, greedy_tokens, load_llama, load_resnet, small_llama, top_classes,
 )
 from course_utils.capstone.passes import (
-    STARTER, fuse_gates, match_unit, open_kernels, pack_linears, put_channels_last,
+    STARTER, fuse_gates, match_unit, open_kernels, pack_convolutions, pack_linears, put_channels_last,
 )
 from course_utils.checks.capstone import SUSPECTS
 from course_utils.graphs import (
@@ -70,8 +70,9 @@ with needs(Requirement.TRANSFORMERS):
 # ## The starter backend
 #
 # `Backend(passes)` takes Dynamo's graph and makes the model's weights its constants, since at
-# inference they no longer change. We call that the **held** graph. Otherwise it is the graph of lab
-# 02, with every spelling and every write. The passes run on it in order. Here is one of them:
+# inference they no longer change. We call that the **held** graph. (Dynamo makes the same one when
+# Inductor's `freezing` is on.) Otherwise it is the graph of lab 02,
+# with every spelling and every write. The passes run on it in order. Here is one of them:
 
 # %%
 show_source(fuse_gates)
@@ -147,8 +148,8 @@ assert torch.equal(rms_norm(big, ones, 1e-6)[0], ones)
 # | `op_name(node) in CASTS` | whether it is `to`, `float`, `type_as` or another cast. What it converts is `source_of(node)` |
 # | `other_factor(product, factor)` | what a plain product multiplies `factor` by, which may be a number. `None` for any other node |
 # | `is_undisturbed(first, last)` | whether nothing between two nodes writes to a tensor or switches a mode |
-# | `replace_with(node, op, *args, **kwargs)` | a new call in the node's place. The node is erased |
-# | `tidy(gm)` | nothing. As in lab 10, it erases the calls that have no user and no effect, and recompiles |
+# | `replace_with(node, op, *args, **kwargs)` | a new call in the node's place, by `Graph.call_function` and `Node.replace_all_uses_with`. The node is erased |
+# | `tidy(gm)` | nothing. As in lab 10, it erases the calls that have no user and no effect, and recompiles: a careful `Graph.eliminate_dead_code` |
 #
 # `shape_of`, `dtype_of` and `same_kind` work as in lab 10, and `example_value`, `memory_of` and
 # `arguments` as in lab 02. **A pass ends with `tidy(gm)`, and returns its number of rewrites.**
@@ -246,27 +247,31 @@ with needs("fuse_cast_norms", "undo_inplace_adds"):
 # `Backend(passes, inductor=True)` hands the rewritten graph to Inductor in place of running it. That
 # changes what is worth doing. To Inductor a custom op is a library call, which ends a kernel, as you
 # saw in lab 15. It would do better with the formula. What it cannot do by default is change the
-# *weights*, since it must allow for their being updated between calls. We can. Three more passes:
+# *weights*, since it must allow for their being updated between calls. We can. Four more passes:
 
 # %%
-show_table(["pass", "what it does"], [(p.__name__, p.__doc__) for p in (put_channels_last, pack_linears, open_kernels)])
+extra = put_channels_last, pack_convolutions, pack_linears, open_kernels
+show_table(["pass", "what it does"], [(p.__name__, p.__doc__) for p in extra])
 if not Requirement.ONEDNN.is_met:
-    print("This torch has no oneDNN, so here pack_linears rewrites nothing.")
+    print("This torch has no oneDNN, so here nothing is packed.")
 
 # %% [markdown]
-# They are careful. `pack_linears`, like `bake_batch_norms`, does nothing in a graph that might write
-# to its constants, and `put_channels_last` does nothing in one that might write to anything.
+# oneDNN is the library of CPU kernels that PyTorch carries, and it reads weights fastest in blocks of
+# its own. The passes are careful. `pack_linears`, like `bake_batch_norms`, does nothing in a graph that might write
+# to its constants, and the two for convolutions do nothing in one that might write to anything.
 # `open_kernels` leaves calls of plain Python functions, and no pass can see what those write to.
 
 # %% [markdown] minutes=5
 # ### Choose the passes
 #
-# Return a list of passes. Take them from `STARTER`, the three above, and your own two.
+# Return a list of passes. Take them from `STARTER`, the four above, and your own two.
 #
 # - Not for Inductor: every batch norm is baked, and every residual sum with its ReLU, every norm and
 #   every gate of our two models becomes its custom op.
 # - For Inductor: every batch norm is baked, every convolution's weight has its channels last, and the
 #   linear layers are packed. None of `add_relu`, `rms_norm` and `swiglu` is left.
+#
+# `pack_convolutions` is optional. It gains most while the sums are still `add_relu`.
 #
 # Hint: the sums are not fused
 # A pass that normalises a spelling has to come before the pass that needs it.
@@ -300,6 +305,9 @@ with needs(*MINE):
         axes.set(xlim=(0, 1.5 * max(backend.rewrites.values())), ylim=(len(backend.rewrites) - 0.5, -0.5))
 
 # %% [markdown]
+# **A good place to stop.** Your backend now fuses all that it should in both models. What is left is
+# to hunt a miscompile, and to time the backend.
+#
 # ## A miscompile
 #
 # A colleague sends you eight more passes, `SUSPECTS`. Each has tests, and the tests pass.
@@ -430,6 +438,9 @@ with needs(*MINE, "time_fairly", Requirement.COMPILER):
     print("Rewrites:", dict(+alone.rewrites))
 
 # %% [markdown]
+# Inductor does not know here that the weights are fixed, and your backend does. The peer that shares
+# your assumption is `torch.compile(model, options={"freezing": True})`: add it, and see.
+#
 # Do not be surprised if your passes alone gain little. Nearly all of the time goes on convolutions
 # and products, which they leave as they were. Run the cell again, and see how far the bars move by
 # chance. The first calls will be much shorter, because Inductor's cache is now warm. Even the first
@@ -450,9 +461,11 @@ from solutions.capstone import what_to_report
 #
 # With `torch._inductor.config.freezing`, Inductor holds the weights too, and then folds batch norms
 # and packs weights much as you did. `torch._inductor.compiler_bisector` bisects a miscompile, first
-# to a backend and then to a single rewrite, and `TORCHDYNAMO_REPRO_AFTER=aot` shrinks the graph. To
+# to a backend and then to a single rewrite, and `TORCHDYNAMO_REPRO_AFTER=aot` writes a script that you
+# can then run to shrink the graph. For a wrong result, it also needs `TORCHDYNAMO_REPRO_LEVEL=4`. To
 # see why one of Inductor's patterns misses, set `TORCHINDUCTOR_PATTERN_MATCH_DEBUG` to the name of
-# the node. Writes in place are no trouble to those patterns, since `aot_autograd` has removed them all.
+# the node. Writes in place seldom trouble those patterns: `aot_autograd` has removed them, except
+# for a `copy_` at the end for each input that changed.
 #
 # We left out the KV cache, so our language model reads its whole text again for each token. We also
 # left out dynamic shapes, training, and the GPU. Each of them is a project that you now know how to

@@ -39,7 +39,7 @@ gain = 2
 
 
 def amplify(x):
-    return x.sin() * gain
+    return x.sin() * gain + 1
 
 
 x = torch.ones(3)
@@ -48,11 +48,11 @@ recorded, compiled = make_fx(amplify)(x), torch.compile(amplify, backend="eager"
 compiled(x)
 gain = 0
 print("eager:", amplify(x), "\nrecorded:", recorded(x), "\nDynamo:", compiled(x))
-assert recorded(x).any() and not compiled(x).any()
+assert torch.equal(compiled(x), amplify(x)) and not torch.equal(recorded(x), amplify(x))
 
 # %% [markdown]
 # The recording is stale, and cannot know it. No tensor ever saw `gain` being read: all that reached
-# one was a 2. Dynamo knows, because it never lets Python run your function. It runs the function
+# one was the number 2. Dynamo knows, because it never lets Python run your function. It runs the function
 # *itself*, one instruction at a time.
 #
 # In this lab you write such a tracer, in about 130 lines. It will unroll loops, inline calls and
@@ -69,7 +69,7 @@ dis.dis(amplify)
 
 # %% [markdown]
 # Read it aloud: push `x`, replace it with its attribute `sin`, call that, push `gain`, multiply,
-# return. The details change with every version of Python, and keeping up with them is a large part
+# push 1, add, return. The details change with every version of Python, and keeping up with them is a large part
 # of Dynamo's upkeep. So `code_of` translates them into fifteen instructions that stay the same.
 
 
@@ -83,6 +83,8 @@ def power(x, n):
 show_table(["position", "instruction"], enumerate(code_of(power).instructions))
 
 # %% [markdown]
+# (The listing leaves out the empty tuple of keywords in `CALL`'s argument.)
+#
 # A running call is a **`Frame`**: its `variables`, its `stack`, the `position` of its next
 # instruction, and the frame of its `caller`. That is *all* the state there is, which will matter
 # when we want to stop in the middle of a function and go on later.
@@ -214,15 +216,14 @@ assert trace.values[the_bias] is layer.bias and not trace.guards
 # |---|---|
 # | `TENSOR` | the placeholder from `trace.add_input(source)` |
 # | `CONSTANT`, `FUNCTION` | the real value |
-# | `SEQUENCE` | its items, each looked at in turn: as a tuple, or for a list as `OutsideList(source, items)`, which the tracer will not change |
+# | `SEQUENCE` | its items, which are the sources `trace.read(operator.getitem, source, index)`, each looked at in turn: as a tuple, or for a list as `OutsideList(source, items)`, which the tracer will not change |
 # | `OBJECT` | the source itself |
 #
 # Each source gets one guard, and each look at it gives the same object. The dictionary `trace.seen`
 # is there for you to remember them in.
 #
-# Hint: where do an item's source and value come from?
-# `trace.read(operator.getitem, source, index)` makes the source, and `trace.values` has the real
-# value of any source.
+# Hint: where is the real value?
+# `trace.values[source]`. For a sequence you need only its length and its type.
 #
 # Hint: there are too many inputs
 # Test with `in` whether a source has been seen, and do that first.
@@ -249,8 +250,9 @@ with trace.faking():
 # %% [markdown] minutes=20
 # ### Record an operation
 #
-# The tensors in `args` and `kwargs` are nodes, at any depth. Run the function on their fake
-# tensors. Then add a node with `trace.add_call(function, args, kwargs)`, and keep the fake result
+# The tensors in `args` and `kwargs` are nodes, at any depth. `map_arg(nest, f)` copies such a nest,
+# with `f(node)` for each node. Run the function on their fake tensors. Then
+# add a node with `trace.add_call(function, args, kwargs)`, and keep the fake result
 # in its `meta["example_value"]`.
 #
 # Its symbolic result has the form of the real one. For a tensor, return the node. For `None`, as
@@ -261,8 +263,8 @@ with trace.faking():
 # graph as it was. `name_of(function)` is good for messages. A method arrives as a function:
 # `Method("sin")(x)` is `x.sin()`.
 #
-# Hint: how do I reach the nodes in a list?
-# `map_arg(nest, f)` copies a nest of tuples, lists and dictionaries, with `f(node)` for each node.
+# Hint: where are the fake tensors?
+# `example_value(node)` gives a node's. Make the call inside `with trace.faking():`.
 #
 # Hint: how do I make a `torch.return_types.max`?
 # Like a tuple or a list, `type(result)` takes a list of the items.
@@ -273,8 +275,8 @@ from solutions.tracer import record_op
 # %% [markdown]
 # ## Four ways to make a call
 #
-# Now the `call` that turns your interpreter into a tracer. `len(x)` can be answered at once, but
-# `print(x)` and `random.random()` must not be, and no principle tells them apart: someone has to
+# Now the `call` that turns your interpreter into a tracer. `len(x)` can be **folded**, which is to
+# say answered at once. But `print(x)` and `random.random()` must not be, and no principle tells them apart: someone has to
 # write a list. Ours is `plan_call`. It gets past layers and methods to the function that is really
 # called, uses your `look` on the arguments, and chooses one of four ways.
 
@@ -304,15 +306,16 @@ with needs("guard_for", "look"):
 # | `RECORD` | what `record_op` gives |
 # | `INLINE` | `Frame(function, code_of(function), variables)`, which your `step` will enter |
 #
-# The new frame has a variable for each parameter. A default comes from outside like any other
-# value, so its variable is the source `trace.read(default_of, function, name)`.
+# The new frame has a variable for each parameter, as `inspect.signature(function,
+# follow_wrapped=False)` lists them. A default comes from outside like any other value, so its
+# variable is the source `trace.read(default_of, function, name)`.
 #
 # An error in a fold, arguments that do not fit the parameters, and an `Unsupported` from `code_of`
 # must become a `GraphBreak`. The real call will then raise at the right moment, or simply work.
 #
 # Hint: how do I match arguments to parameters?
-# `inspect.signature(function, follow_wrapped=False)` has the `parameters`. Its
-# `bind(*args, **kwargs).arguments` is a dictionary of those that were given, or a `TypeError`.
+# The signature has the `parameters`. Its `bind(*args, **kwargs).arguments` is a dictionary of those
+# that were given, or raises a `TypeError`.
 #
 # Hint: a default is not a source
 # `apply_defaults` puts in the real values, which no guard would watch. Fill the gaps yourself.
@@ -321,9 +324,8 @@ with needs("guard_for", "look"):
 from solutions.tracer import trace_call
 
 # %% [markdown]
-# Here is your tracer at work. The function and `x` come from the first frame, where they are
-# `stack[0]` and `stack[1]`. Watch `x` and `gain` lie there with no guard, until an operation needs
-# them.
+# Here is your tracer at work. The caller's `x` is `argument 1`. Watch it and `gain` lie on the
+# stack with no guard, until an operation needs them.
 
 # %%
 with needs("step", "guard_for", "look", "record_op", "trace_call"):
@@ -336,14 +338,15 @@ with needs("step", "guard_for", "look", "record_op", "trace_call"):
 # which way to go, but we can stop here. The work so far becomes a **segment**. It has the guards,
 # the graph, and the symbolic frame, which says where each of the graph's results belongs.
 #
-# `trace.finish(frame, backend, reason)` makes one, and gives the graph to the backend. Running a
-# segment runs the graph, and returns a *real* frame, just as if Python had come this far by itself.
+# `trace.finish(frame, backend, reason)` makes one. As in lab 01, the **backend** gets the graph, and
+# returns a function that runs it. Running a segment
+# runs the graph, and returns a *real* frame, just as if Python had come this far by itself.
 
 # %% [markdown] minutes=10
 # ### Trace a segment
 #
 # Make a `Trace` of the real frame. Step its symbolic `trace.frame` with your `trace_call`, until the
-# frame that you are in `is_done`, and return what `trace.finish` gives. If a step raises
+# frame that you are in `is_done`, and return `trace.finish(frame, backend)`. If a step raises
 # `GraphBreak`, finish with the frame as it was before that instruction, and the break's text as the
 # reason.
 #
@@ -374,6 +377,7 @@ with needs("trace_segment"):
     show_graph(segment.graph)
     frame = segment.run(Values(start))
     print(f"It ends at {segment.reason}. Next is {frame.instruction}.")
+    print("It guards:", *segment.guards)
     print("The stack:", frame.stack, "\nThe variables:", frame.variables)
 
 # %% [markdown]
@@ -462,8 +466,8 @@ with needs("tiny_compile"):
 #
 # But yours gets past a break inside a `for` loop, and Dynamo gives that function up. You resume by handing a frame to
 # your own interpreter. Dynamo hands back to Python's, by writing a new function for the rest of the
-# old one, and it does not write one that starts inside such a loop. What it gains is speed: its guards
-# are C++, and once it has compiled, it interprets nothing.
+# old one, and it does not write one that starts inside such a loop. In return Dynamo is quicker to
+# call: its guards are C++, and once it has compiled, it interprets nothing.
 
 # %% [markdown] minutes=5
 # ### Why not just run it once?

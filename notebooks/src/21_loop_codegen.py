@@ -20,7 +20,7 @@ from torch.fx import GraphModule, Node
 from course_utils import check, find_miscompile, needs, solution
 from course_utils.assembly.compiler import assemble_and_import
 from course_utils.graphs import calls, example_value, op_name, replace_with, shape_of, source_of, tidy
-from course_utils.labs.loop_codegen import inputs_for, show_roofline, show_traffic, softmax, swiglu
+from course_utils.labs.loop_codegen import add_rms_norm, show_roofline, show_traffic, softmax
 from course_utils.loops.bodies import (
     Apply, Constant, Index, Kernel, Load, Lowering, Reduce, Value, make_kernels, traffic,
 )
@@ -110,7 +110,7 @@ from solutions.loop_codegen import offset_of
 # fusion: it is **inlining**.
 #
 # `can_generate` says which nodes we take on: pointwise operations, and reductions of the last
-# dimension, on floats. Products, convolutions, views and other dtypes stay calls of the library.
+# dimension, in float32. Products, convolutions, views and other dtypes stay calls of the library.
 
 # %%
 rows = []
@@ -237,7 +237,8 @@ from solutions.loop_codegen import emit_value
 # ### Emit a kernel
 #
 # Return `c_function(kernel, lines)`, where the lines are those of the function's own body.
-# `kernel.loops` has the variable and size of each loop, from the outside in, and may be empty. The
+# That body is a bare `Loop()`. Inside it go the loops of `kernel.loops`, which has the variable and
+# size of each, from the outside in, and may be empty. The
 # innermost one stores the element `kernel.body` in `out`, a tensor like `kernel.result`, at
 # `kernel.index`.
 #
@@ -314,7 +315,8 @@ from solutions.loop_codegen import generate_kernels
 # %% [markdown]
 # ## What it bought
 #
-# First the bytes, for five programs that every transformer has.
+# First the bytes, for five programs that every transformer has. `add_rms_norm` adds a residual, and
+# returns that sum as well as its norm. Each of our kernels has one result, so that takes two.
 
 # %%
 with needs("generate_kernels"):
@@ -323,7 +325,7 @@ with needs("generate_kernels"):
 # %% [markdown]
 # Now the time. A **roofline** plots speed against **intensity**, the operations done for each byte
 # moved. On the left, memory is the limit, and the roof slopes. On the right, arithmetic is, and the
-# roof is flat. Ours are measured with a plain copy and a large product.
+# roof is flat. We measure the two with a plain copy and a large matrix product.
 
 # %%
 with needs("generate_kernels"):
@@ -368,9 +370,11 @@ from solutions.loop_codegen import when_fusion_pays
 # %% [markdown]
 # ## Your own torch.compile
 #
-# You have now written every stage. `compile-course assemble work` collects them from your saved
-# notebooks into one module, `my_compiler.py`, which is yours to keep and to publish. It checks each
-# stage first. Where one is unfinished, it uses PyTorch's or goes without, and says so.
+# The course has a lab for every stage: the tracer (lab 20), passes (02, 03, 07 and 10), the
+# partitioner that cuts a training step in two (08), and now the code generator. The command
+# `compile-course assemble FOLDER` collects them from the notebooks in a folder, into one module. That
+# is `my_compiler.py`, and is yours to keep and to publish. It checks each stage first. Where one is
+# unfinished, it uses PyTorch's or goes without, and says so.
 #
 # **Save this notebook**, and run the next cell, which does the same for the current folder. With
 # many labs finished, it takes about a minute.
@@ -378,7 +382,7 @@ from solutions.loop_codegen import when_fusion_pays
 # %%
 my_compiler = None
 with needs("generate_kernels"):
-    generate_kernels(decomposed(swiglu, x, x))  # until this works, there is little to assemble
+    generate_kernels(decomposed(add_rms_norm, x, x, x[0]))  # there is no point until this works
     my_compiler = assemble_and_import(Path.cwd())  # from now on: import my_compiler
 
 # %% [markdown]
@@ -404,6 +408,9 @@ with needs("generate_kernels"):
 # %% [markdown]
 # Expect a modest gain, since the products take most of the time, and you left those alone. On a
 # few tokens expect a loss: there the cost is that of your guards, which are Python.
+#
+# Unlike `torch.compile`, your `compile` returns a plain function, so keep `model` for its parameters.
+# To see where your tracer breaks, and why, pass `report=lambda segment: print(segment.reason)`.
 #
 # If the table of stages says "yours" for the tracer and the code generator, neither Dynamo nor
 # Inductor took part in that. Your code read the bytecode, and your code wrote the C. What is left of

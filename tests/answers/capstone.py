@@ -4,7 +4,7 @@ DTYPES = "dtype not in (torch.float32, torch.bfloat16, torch.float16) or "
 FITS = "dtype_of(weight) == dtype and shape_of(weight) == shape_of(x)[-1:]"
 GUARDS = "fits and example_value(product).is_contiguous() and is_undisturbed(up, product)"
 UNSEEN = "all(memory_of(earlier) != memory for earlier in read_later)"
-TUNING = "put_channels_last, pack_linears, open_kernels"
+TUNING = "put_channels_last, pack_linears, pack_convolutions, open_kernels"
 SEARCH = "bisect.bisect_left(range(len(passes)), True, key=goes_wrong)"
 TURNS = "[{name: timed(name)[0] for name in candidates} for _ in range(rounds)]"
 OTHER_OPS = "other ops where the casts would be"
@@ -183,15 +183,13 @@ ANSWERS = [
     wrong(
         "undo_inplace_adds",
         "inputs too",
-        {'(memory := memory_of(a)) == "inputs"': "not (memory := memory_of(a))"},
+        {'memory == "inputs"': "not memory"},
         fails="a write to an input",
     ),
     wrong(
         "undo_inplace_adds",
         "only the input itself",
-        {
-            '(memory := memory_of(a)) == "inputs"': 'not (memory := memory_of(a)) or a.op == "placeholder"'
-        },
+        {'memory == "inputs"': 'a.op == "placeholder"'},
         fails="a write to an input",
     ),
     wrong(
@@ -233,7 +231,7 @@ ANSWERS = [
     wrong(
         "undo_inplace_adds",
         "every one",
-        {'not same_kind(a, b) or (memory := memory_of(a)) == "inputs"': "False", UNSEEN: "True"},
+        {'not same_kind(a, b) or memory == "inputs"': "False", UNSEEN: "True"},
         fails="the old node is read later",
         textbook=True,
     ),
@@ -281,7 +279,7 @@ ANSWERS = [
     wrong(
         "choose_passes",
         "channels as they were",
-        {"*fusing, put_channels_last,": "*fusing,"},
+        {TUNING: "pack_linears, open_kernels"},
         fails="a resnet for inductor",
     ),
     wrong(
@@ -293,11 +291,7 @@ ANSWERS = [
     right(
         "choose_passes",
         "nothing to open",
-        {
-            "[*fusing, "
-            + TUNING
-            + "]": "(pack_linears, STARTER[0], undo_inplace_adds, put_channels_last)"
-        },
+        {"[*fusing, *packing]": "(pack_linears, STARTER[0], undo_inplace_adds, put_channels_last)"},
     ),
     wrong(
         "find_culprit",

@@ -175,4 +175,127 @@ ANSWERS = [
             "map(emit_kernel, distinct.values())": "sorted({emit_kernel(k) for k in kernels.values()})"
         },
     ),
+    right(
+        "offset_of",
+        "from the lesson alone",
+        """
+        def offset_of(tensor, index):
+            return " + ".join(f"{s} * {i}" for s, i in zip(tensor.stride(), index)) or "0"
+        """,
+    ),
+    right(
+        "lower_node",
+        "from the lesson alone",
+        """
+        def lower_node(node, index, lowering):
+            if is_reduction(node):
+                src = source_of(node)
+                shape = shape_of(src)
+                r = lowering.new_variable()
+                body = lowering.value_of(src, (*index[:len(shape) - 1], r))
+                name = op_name(node)
+                total = Reduce("maximum" if name == "amax" else "add", r, shape[-1], body)
+                return Apply("div", (total, Constant(shape[-1]))) if name == "mean" else total
+            op, operands = pointwise_form(node)
+            vals = []
+            for o in operands:
+                if isinstance(o, Node):
+                    shape = shape_of(o)
+                    tail = index[len(index) - len(shape):]
+                    vals.append(lowering.value_of(o, tuple(0 if n == 1 else i for n, i in zip(shape, tail))))
+                else:
+                    vals.append(Constant(o))
+            return Apply(op, tuple(vals))
+        """,
+    ),
+    right(
+        "choose_stored",
+        "from the lesson alone",
+        """
+        def choose_stored(gm):
+            rows = lambda n: math.prod(shape_of(n)[:-1])
+            home = {}
+            for n in reversed(gm.graph.nodes):
+                if not can_generate(n):
+                    continue
+                if any(not can_generate(u) or rows(u) > rows(n) for u in n.users):
+                    home[n] = n
+                else:
+                    homes = {home[u] for u in n.users}
+                    home[n] = homes.pop() if len(homes) == 1 else n
+            return {n for n, h in home.items() if n is h}
+        """,
+    ),
+    right(
+        "emit_value",
+        "from the lesson alone",
+        """
+        def emit_value(value, loops):
+            depth = max((d for d, l in enumerate(loops) if l.variable in value.variables), default=0)
+            loop, outer = loops[depth], loops[:depth + 1]
+            if value in loop.names:
+                return loop.names[value]
+            name = loop.new_name()
+            if isinstance(value, Reduce):
+                inner = Loop(value.variable, value.size)
+                item = emit_value(value.body, outer + [inner])
+                inner.lines.append(f"{name} = {FORMULAS[value.op].format(name, item)};")
+                loop.lines += [f"float {name} = {c_float(STARTS[value.op])};", *inner.as_c(total=(value, name))]
+            else:
+                if isinstance(value, Constant):
+                    text = c_float(value.number)
+                elif isinstance(value, Load):
+                    text = f"{value.buffer}[{offset_of(value.tensor, value.index)}]"
+                else:
+                    text = FORMULAS[value.op].format(*[emit_value(o, outer) for o in value.operands])
+                loop.lines.append(f"float {name} = {text};")
+            loop.names[value] = name
+            return name
+        """,
+    ),
+    right(
+        "emit_kernel",
+        "from the lesson alone",
+        """
+        def emit_kernel(kernel):
+            loops = [Loop(None, 1)] + [Loop(v, n) for v, n in kernel.loops]
+            name = emit_value(kernel.body, loops)
+            loops[-1].lines.append(f"out[{offset_of(kernel.result, kernel.index)}] = {name};")
+            for d in range(len(loops) - 1, 0, -1):
+                loops[d - 1].lines += loops[d].as_c(threads=d == 1 and kernel.is_worth_threads)
+            return c_function(kernel, loops[0].lines)
+        """,
+    ),
+    right(
+        "compile_c",
+        "from the lesson alone",
+        """
+        def compile_c(source, command, folder):
+            path = folder / (hashlib.sha256(repr((source, command)).encode()).hexdigest() + ".so")
+            if not path.exists():
+                with tempfile.TemporaryDirectory(dir=folder) as tmp:
+                    out = Path(tmp) / "lib.so"
+                    done = subprocess.run([*command, "-o", out], input=source, text=True, capture_output=True)
+                    if done.returncode:
+                        raise RuntimeError(done.stderr)
+                    out.rename(path)
+            return path
+        """,
+    ),
+    right(
+        "generate_kernels",
+        "from the lesson alone",
+        r"""
+        def generate_kernels(gm):
+            kernels = make_kernels(gm, choose_stored(gm), lower_node)
+            if not kernels:
+                return 0
+            texts = {k.name: emit_kernel(k) for k in kernels.values()}
+            lib = compile_c("\n".join([HEADER, *texts.values()]), compiler_command(), kernel_folder())
+            for node, k in reversed(kernels.items()):
+                replace_with(node, launcher(lib, k), *k.inputs)
+            tidy(gm)
+            return len(kernels)
+        """,
+    ),
 ]

@@ -141,6 +141,12 @@ ANSWERS = [
         {"(Unsupported, TypeError)": "Unsupported"},
         fails="too many arguments",
     ),
+    wrong(
+        "trace_call",
+        "the wrapped function",
+        {", follow_wrapped=False": ""},
+        fails="a decorated function",
+    ),
     right("trace_call", "any error", {"(Unsupported, TypeError)": "Exception"}),
     wrong("trace_segment", "no copy", {"symbolic.copy()": "symbolic"}, fails="a branch on data"),
     wrong(
@@ -196,5 +202,188 @@ ANSWERS = [
     ),
     right(
         "tiny_compile", "at least the limit", {"len(segments) == limit": "len(segments) >= limit"}
+    ),
+    right(
+        "step",
+        "from the lesson alone",
+        """
+        def step(frame: Frame, call: Call) -> Frame:
+            ins = frame.instruction
+            frame.position += 1
+            name, arg = ins
+            if name == "OPERATOR":
+                fn, n = arg
+                frame.stack.append(call(fn, *frame.pop(n)))
+            elif name == "CALL":
+                n, keywords = arg
+                fn, *args = frame.pop(n + 1)
+                k = n - len(keywords)
+                out = call(fn, *args[:k], **dict(zip(keywords, args[k:])))
+                if isinstance(out, Frame):
+                    out.caller = frame
+                    return out
+                frame.stack.append(out)
+            elif name == "RETURN_VALUE":
+                frame.caller.stack.append(frame.stack.pop())
+                return frame.caller
+            elif name == "UNPACK_SEQUENCE":
+                frame.stack.extend(reversed(call(unpack, frame.stack.pop(), arg)))
+            elif name == "POP_JUMP_IF":
+                truth, target = arg
+                if call(bool, frame.stack.pop()) == truth:
+                    frame.position = target
+            elif name == "FOR_ITER":
+                item = call(next, frame.stack[-1], EXHAUSTED)
+                if item is EXHAUSTED:
+                    frame.stack.pop()
+                    frame.position = arg
+                else:
+                    frame.stack.append(item)
+            else:
+                simple_step(frame, ins, call)
+            return frame
+        """,
+    ),
+    right(
+        "guard_for",
+        "from the lesson alone",
+        """
+        def guard_for(value: Any) -> Guard:
+            kind, cls = kind_of(value), type(value)
+            def key(v):
+                if kind is Kind.TENSOR:
+                    return (tuple(v.shape), v.stride(), v.dtype, v.device, v.requires_grad)
+                if kind is Kind.CONSTANT:
+                    return repr(v)
+                if kind is Kind.FUNCTION:
+                    return (v is value, getattr(v, "__code__", None))
+                if kind is Kind.SEQUENCE:
+                    return len(v)
+            want = key(value)
+            return lambda other: type(other) is cls and key(other) == want
+        """,
+    ),
+    right(
+        "look",
+        "from the lesson alone",
+        """
+        def look(trace: Trace, value: Any) -> Any:
+            if not isinstance(value, Source):
+                return value
+            if value in trace.seen:
+                return trace.seen[value]
+            real = trace.values[value]
+            trace.guards[value] = guard_for(real)
+            kind = kind_of(real)
+            if kind is Kind.TENSOR:
+                out = trace.add_input(value)
+            elif kind is Kind.SEQUENCE:
+                items = [look(trace, trace.read(operator.getitem, value, i)) for i in range(len(real))]
+                out = OutsideList(value, items) if isinstance(real, list) else tuple(items)
+            elif kind is Kind.OBJECT:
+                out = value
+            else:
+                out = real
+            trace.seen[value] = out
+            return out
+        """,
+    ),
+    right(
+        "record_op",
+        "from the lesson alone",
+        """
+        def record_op(trace, function, args, kwargs):
+            fa, fk = map_arg((args, kwargs), example_value)
+            try:
+                with trace.faking():
+                    out = function(*fa, **fk)
+            except Exception as e:
+                raise GraphBreak(f"{name_of(function)} failed on fake tensors: {e}")
+            many = isinstance(out, (tuple, list)) and all(isinstance(t, Tensor) for t in out)
+            if not (many or out is None or isinstance(out, Tensor)):
+                raise GraphBreak(f"{name_of(function)} gives a {type(out).__name__}")
+            node = trace.add_call(function, args, kwargs)
+            node.meta["example_value"] = out
+            if out is None:
+                return None
+            if not many:
+                return node
+            parts = []
+            for i, t in enumerate(out):
+                parts.append(trace.add_call(operator.getitem, (node, i), {}))
+                parts[-1].meta["example_value"] = t
+            return type(out)(parts)
+        """,
+    ),
+    right(
+        "trace_call",
+        "from the lesson alone",
+        """
+        def trace_call(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            way, function, args, kwargs = plan_call(trace, look, function, args, kwargs)
+            if way is Way.READ:
+                return trace.read(function, *args)
+            if way is Way.RECORD:
+                return record_op(trace, function, args, kwargs)
+            if way is Way.FOLD:
+                try:
+                    return function(*args, **kwargs)
+                except Exception as e:
+                    raise GraphBreak(f"{name_of(function)} raised {e!r}")
+            try:
+                code = code_of(function)
+                sig = inspect.signature(function, follow_wrapped=False)
+                variables = dict(sig.bind(*args, **kwargs).arguments)
+            except (TypeError, Unsupported) as e:
+                raise GraphBreak(str(e))
+            for name in sig.parameters:
+                if name not in variables:
+                    variables[name] = trace.read(default_of, function, name)
+            return Frame(function, code, variables)
+        """,
+    ),
+    right(
+        "trace_segment",
+        "from the lesson alone",
+        """
+        def trace_segment(frame: Frame, backend: Backend) -> Segment:
+            trace = Trace(frame)
+            look(trace, trace.read(torch_modes))
+            cur = trace.frame
+            while not cur.is_done:
+                stack, position = list(cur.stack), cur.position
+                try:
+                    cur = step(cur, partial(trace_call, trace))
+                except GraphBreak as e:
+                    cur.stack, cur.position = stack, position
+                    return trace.finish(cur, backend, str(e))
+            return trace.finish(cur, backend, None)
+        """,
+    ),
+    right(
+        "tiny_compile",
+        "from the lesson alone",
+        """
+        def tiny_compile(function, backend, limit=8, report=id):
+            cache = defaultdict(list)
+            def compiled(*args, **kwargs):
+                frame = first_frame(function, args, kwargs)
+                while not frame.is_done:
+                    values, known = Values(frame), cache[frame.place]
+                    segment = next((s for s in known if s.accepts(values)), None)
+                    if segment is None:
+                        if len(known) >= limit:
+                            while not frame.is_done:
+                                frame = step(frame, operator.call)
+                            break
+                        segment = trace_segment(frame, backend)
+                        known.append(segment)
+                        report(segment)
+                    frame = segment.run(values)
+                    if not frame.is_done:
+                        frame = step(frame, operator.call)
+                return frame.stack[0]
+            return compiled
+        """,
     ),
 ]

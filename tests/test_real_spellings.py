@@ -1,0 +1,89 @@
+"""`CompilerBackend` on tiny random models of Hugging Face's families: counts, and results."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from course_utils.capstone.backend import Backend
+from course_utils.capstone.models import Logits, small_resnet
+from course_utils.torch_private import fresh_compiler
+from solutions import CompilerBackend
+from solutions.capstone import choose_passes
+
+pytestmark = pytest.mark.slow
+
+SIZES = {
+    **{"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1},
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "use_cache": False},
+    **{"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2},
+    **{"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+    **{"pad_token_id": 0, "eos_token_id": 1, "initializer_range": 0.1},
+}
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    torch.manual_seed(0)
+    with fresh_compiler(), torch.no_grad():
+        yield
+
+
+def tiny(family, dtype, **settings):
+    config = AutoConfig.for_model(family, **SIZES, **settings)
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    for weight in (weight for weight in model.parameters() if weight.dim() == 1):
+        weight.uniform_(0.5, 1.5)
+    return Logits(model)
+
+
+def errors(model, compiled, x):
+    """How far the compiled model is from eager, and how far eager is from the exact result."""
+    exact = copy.deepcopy(model).float()(x.float() if x.is_floating_point() else x)
+    return (compiled(x).float() - model(x).float()).norm(), (model(x) - exact).norm()
+
+
+def fusions(backend):
+    return [backend.rewrites[f"fuse_{name}"] for name in ("norms", "swiglu", "experts")]
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "expected"),
+    [
+        ("llama", torch.bfloat16, [3, 1, 0]),
+        ("qwen2", torch.bfloat16, [3, 1, 0]),
+        ("phi3", torch.float16, [3, 1, 0]),
+        ("gemma2", torch.bfloat16, [5, 0, 0]),  # its gate is a GELU
+        ("olmo2", torch.bfloat16, [5, 1, 0]),
+        ("mixtral", torch.bfloat16, [3, 1, 1]),
+        ("mixtral", torch.float32, [3, 1, 1]),
+        ("qwen2_moe", torch.bfloat16, [3, 2, 1]),
+        ("qwen3_moe", torch.bfloat16, [5, 1, 1]),
+    ],
+    ids=str,
+)
+def test_every_norm_gate_and_mixture_is_fused(family, dtype, expected):
+    model = tiny(family, dtype)
+    backend = CompilerBackend(freezing=True, generate_kernels=dtype == torch.float32)
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    ours, eagers = errors(model, compiled, torch.randint(64, (2, 5)))
+    assert fusions(backend) == expected
+    assert ours <= 2 * eagers + 1e-5
+
+
+def test_a_second_model_with_another_eps_is_fused_too():
+    for eps in (1e-5, 1e-6):
+        model, backend = tiny("llama", torch.float32, rms_norm_eps=eps), CompilerBackend()
+        ours, _ = errors(model, torch.compile(model, backend=backend), torch.randint(64, (1, 3)))
+        assert fusions(backend) == [3, 1, 0] and ours < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_passes_of_16_capstone_round_no_worse_than_eager(dtype):
+    for _ in range(4):
+        torch.compiler.reset()
+        model = small_resnet().to(dtype)
+        compiled = torch.compile(model, backend=Backend(choose_passes(False)))
+        ours, eagers = errors(model, compiled, torch.randn(2, 3, 32, 32, dtype=dtype))
+        assert ours <= 2 * eagers
