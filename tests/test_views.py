@@ -1,12 +1,19 @@
 import copy
+import re
 from xml.etree import ElementTree
 
 import pytest
 import torch
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
 
-from course_utils.graphs import Stage, capture
+from course_utils.graphs import Stage, calls, capture, propagate_shapes
 from course_utils.models import SmallCNN
-from course_utils.views import show_graph, show_histogram, show_rewrite, show_steps
+from course_utils.serving.lowering import lower
+from course_utils.serving.tasks import Slot, transfer
+from course_utils.views import show_graph, show_histogram, show_rewrite, show_steps, show_timeline
+from course_utils.views.charts import ORANGE, SKY
+from solutions.conv_bn import rewrite_conv_bn
 from solutions.silu_pass import rewrite_silu
 
 
@@ -57,6 +64,42 @@ def test_a_large_graph_is_cut_around_a_named_node(shown):
     assert any("torch.sigmoid" in text for text, _ in boxes(shown[0]))
     with pytest.raises(ValueError, match="no node named 'tanh'"):
         show_graph(gm, around="tanh")
+
+
+def test_the_folded_network_is_legible_and_fits_a_laptop(shown):
+    gm, _ = capture(SmallCNN().eval(), torch.zeros(4, 3, 8, 8))
+    before = copy.deepcopy(gm)
+    rewrite_conv_bn(gm)
+    propagate_shapes(gm)
+    show_rewrite(before, gm, limit=11)
+    picture = ElementTree.fromstring(shown[0].data)
+    pixels_high = float(picture.get("height").removesuffix("pt")) * 96 / 72
+    pixels_per_unit = pixels_high / float(picture.get("viewBox").split()[3])
+    smallest = min(map(float, re.findall(r'font-size="([\d.]+)"', shown[0].data)))
+    # Graphviz measures text with the machine's fonts, so 650 and 11 pixels get some slack.
+    assert pixels_high < 680
+    assert smallest * pixels_per_unit > 10.5
+
+
+def test_a_size_that_is_a_sum_has_brackets(shown):
+    def join(x, y):
+        return torch.cat([x.nonzero(), y.nonzero()])
+
+    show_graph(lower(join, torch.ones(2, 3), torch.ones(2, 3))[0])
+    assert any("(u0 + u1)×2" in text for text, _ in boxes(shown[0]))
+
+
+def test_a_timeline_names_its_bars_and_colours_them_by_task(shown, monkeypatch):
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    gm, _ = lower(lambda x: transfer(x @ x).sin(), torch.ones(2, 2))
+    product, send, sine = calls(gm)
+    slots = [Slot(product, 0, 0, 0.05), Slot(send, 0, 0.05, 1), Slot(sine, 0, 1, 1.001)]
+    show_timeline("On one lane", ["compute", "link"], serial=slots)
+    [axes], [legend] = figures[0].axes, figures[0].legends
+    assert [to_hex(bar.get_facecolor()).upper() for bar in axes.patches] == [SKY, ORANGE, SKY]
+    assert [text.get_text() for text in axes.texts] == ["mm", "transfer"]  # the sine has no room
+    assert [text.get_text() for text in legend.texts] == ["computation", "communication"]
 
 
 def test_a_histogram_is_a_png(shown):

@@ -13,12 +13,15 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
+from torch.fx import Node
 
+from course_utils.graphs import communicates, op_name
 from course_utils.headless import is_headless
 from course_utils.pictures import show_picture
 
 WIDTH_INCHES = 6.8
 PIXELS_PER_INCH = 90
+SMALL_TEXT_POINTS = 9  # 11 pixels on the page
 
 ORANGE = "#E69F00"
 BLUE = "#0072B2"
@@ -55,12 +58,12 @@ def show_histogram(title: str = "Calls in the graph", **histograms: Mapping[str,
     """Draw op counts as bars, one series for each keyword: `before=..., after=...`."""
     names = list(dict.fromkeys(name for counts in histograms.values() for name in counts))
     thickness = 0.8 / max(len(histograms), 1)
-    height = 1.1 + len(names) * (0.16 + 0.12 * len(histograms))
+    height = 1.1 + len(names) * (0.12 + 0.15 * len(histograms))
     with chart(title, x="calls (nodes)", height=height) as axes:
         for index, (label, counts) in enumerate(histograms.items()):
             rows = [row - 0.4 + (index + 0.5) * thickness for row in range(len(names))]
             bars = axes.barh(rows, [counts.get(name, 0) for name in names], thickness, label=label)
-            axes.bar_label(bars, padding=3, fontsize=8)
+            axes.bar_label(bars, padding=3, fontsize=SMALL_TEXT_POINTS)
         axes.set_yticks(range(len(names)), names)
         axes.invert_yaxis()
         axes.margins(x=0.25)
@@ -89,21 +92,48 @@ def show_tiles(allowed: Tensor, block: int, title: str) -> None:
 
 
 def show_timeline(title: str, lanes: Sequence[str], **schedules: Sequence[Any]) -> None:
-    """Draw the slots of schedules as bars on their lanes. Wide bars carry their task's name."""
+    """Draw the slots of schedules as bars on their lanes, named where there is room.
+
+    A bar's colour says whether its task computes or communicates, whichever lane it is on.
+    """
     rows = list(product(schedules, range(len(lanes))))
     longest = max((slot.end for slots in schedules.values() for slot in slots), default=0)
-    with chart(title, x="time (ms)", height=1.1 + 0.36 * len(rows)) as axes:
+    with chart(title, x="time (ms)", height=1.3 + 0.5 * len(rows)) as axes:
+        named_bars = []
         for row, (label, lane) in enumerate(rows):
             for slot in (slot for slot in schedules[label] if slot.lane == lane):
                 start, width = 1e3 * slot.start, 1e3 * (slot.end - slot.start)
-                colour = (SKY, SERIES[0])[lane % 2]
-                axes.barh(row, width, 0.7, start, color=colour, ec="white", linewidth=0.6)
-                if slot.end - slot.start > longest * 0.013 * (len(str(slot.task)) + 1):
-                    axes.text(
-                        start + width / 2, row, str(slot.task), ha="center", va="center", size=7
-                    )
-        names = [f"{label.replace('_', ' ')}: {lanes[lane]}" for label, lane in rows]
+                colour = ORANGE if _is_communication(slot.task, lanes[lane]) else SKY
+                [bar] = axes.barh(row, width, 0.86, start, color=colour, ec="white", linewidth=0.4)
+                named_bars.append((bar, slot.task))
+        names = [f"{label.replace('_', ' ')}:\n{lanes[lane]} lane" for label, lane in rows]
         axes.set_yticks(range(len(rows)), names)
         axes.set(ylim=(len(rows) - 0.5, -0.5), xlim=(0, 1e3 * longest or 1))
         for boundary in range(len(lanes), len(rows), len(lanes)):
             axes.axhline(boundary - 0.5, color="#BBBBBB", linewidth=0.6)
+        legend = [Patch(color=SKY, label="computation"), Patch(color=ORANGE, label="communication")]
+        axes.figure.legend(handles=legend, frameon=False, loc="outside lower right", ncols=2)
+        if not is_headless():
+            axes.figure.draw_without_rendering()  # the bars have no size in pixels until then
+            for bar, task in named_bars:
+                _name_bar(axes, bar, task)
+
+
+def _is_communication(task: object, lane: str) -> bool:
+    """A node says what it does. For any other task there is only the name of its lane to go by."""
+    return communicates(task) if isinstance(task, Node) else lane == "link"
+
+
+def _name_bar(axes: Axes, bar: Rectangle, task: object) -> None:
+    """Write the task's name in its bar, across or upright. Failing that, try its op's name."""
+    names = [str(task)]
+    if isinstance(task, Node):
+        names += [op_name(task), op_name(task).replace("_", "\n")]
+    room = bar.get_window_extent()
+    for name, angle in product(names, (0, 90)):
+        text = axes.text(*bar.get_center(), name, rotation=angle, size=SMALL_TEXT_POINTS)
+        text.set(ha="center", va="center", linespacing=1, in_layout=False)
+        extent = text.get_window_extent()
+        if extent.width < room.width and extent.height < room.height:
+            return
+        text.remove()

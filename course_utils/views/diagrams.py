@@ -24,6 +24,7 @@ from course_utils.views.charts import BLUE, ORANGE
 MAX_NODES = 24
 MAX_POINTS_WIDE = 620
 
+_SMALL_TEXT = 17  # points, which come to 11 pixels on the page
 _GREY = "#666666"
 _FONT = "Courier"  # every monospaced font has its widths, so labels fit in any browser
 _PLAIN = {"color": _GREY, "fillcolor": "white"}
@@ -112,10 +113,10 @@ def _panel(
     if len(shown) < len(nodes):
         title = f"{title}\n{len(shown)} of {len(nodes)} nodes shown".strip()
     drawing = AGraph(directed=True, label=title, labelloc="t", fontname=_FONT)
-    drawing.graph_attr.update(fontsize=22, ranksep=0.44, nodesep=0.4, pad=0.3)
-    drawing.node_attr.update(shape="box", style="rounded,filled", fontname=_FONT, fontsize=20)
-    drawing.node_attr.update(height=0.6, margin="0.18,0.08", penwidth=2)
-    drawing.edge_attr.update(color=_GREY, arrowsize=1.2, penwidth=2)
+    drawing.graph_attr.update(fontsize=20, ranksep=0.26, nodesep=0.16, pad=0.1)
+    drawing.node_attr.update(shape="box", style="rounded,filled", fontname=_FONT, fontsize=18)
+    drawing.node_attr.update(height=0.5, margin="0.14,0.05", penwidth=2)
+    drawing.edge_attr.update(color=_GREY, arrowsize=1, penwidth=2)
     for node in shown:
         style = styles.get(node, _PLAIN if node.op.startswith("call_") else _EDGE_OF_GRAPH)
         drawing.add_node(node.name, label=_label(node), **(mark if node in focus else style))
@@ -131,7 +132,7 @@ def _draw_state(drawing: Any, node: Node) -> None:
     state = [source for source in node.all_input_nodes if _is_tucked_away(source)]
     if state:
         label = "".join(f"{_short_name(source)} {_shape(source)}\\l" for source in state)
-        drawing.add_node(f"{node.name} state", label=label, fontsize=15, **_EDGE_OF_GRAPH)
+        drawing.add_node(f"{node.name} state", label=label, fontsize=_SMALL_TEXT, **_EDGE_OF_GRAPH)
         drawing.add_edge(f"{node.name} state", node.name)
 
 
@@ -160,7 +161,7 @@ def _label(node: Node) -> str:
     is_call = node.op.startswith("call_")
     title = spelling(node).removesuffix(".default") if is_call else _short_name(node)
     details = html.escape(": ".join(filter(None, [node.name if is_call else "", _shape(node)])))
-    below = f'<font point-size="15" color="#444444">{details}</font>' if details else ""
+    below = f'<font point-size="{_SMALL_TEXT}" color="#444444">{details}</font>' if details else ""
     rows = "".join(f"<tr><td>{text}</td></tr>" for text in (html.escape(title), below) if text)
     return f'<<table border="0" cellspacing="0" cellpadding="1">{rows}</table>>'
 
@@ -178,7 +179,11 @@ def _shape(node: Node) -> str:
     if not hasattr(value, "shape"):
         return ""
     dtype = "" if value.dtype == torch.float32 else str(value.dtype).replace("torch.", " ")
-    return ("×".join(map(str, value.shape)) or "scalar") + dtype
+    sizes = [str(size) for size in value.shape]
+    if len(sizes) > 1:
+        # Without brackets, u0 + u1×32 would read as a sum.
+        sizes = [size if size.isalnum() else f"({size})" for size in sizes]
+    return ("×".join(sizes) or "scalar") + dtype
 
 
 def _side_by_side(panels: list[str]) -> str:
