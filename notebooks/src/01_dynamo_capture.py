@@ -332,7 +332,7 @@ with needs("annotate_shapes"):
 #
 # ## Graph breaks
 #
-# Dynamo knows the shape of each tensor and none of its values. So it cannot go on when Python
+# Dynamo knows the shape of each tensor and none of its values. So by default it stops when Python
 # needs a value: to choose a branch, to make a number with `.item()`, or to find the length of
 # `x[mask]`. It then ends the graph, lets Python run the awkward step, and begins a new graph after
 # it. This is a **graph break**. Where do you expect them in this function?
@@ -511,7 +511,7 @@ with needs("predict_compiles"):
     with chart("Graphs compiled so far", x="shape of each call, in order", y="graphs") as axes:
         axes.step(range(len(stream)), actual, where="post", label="Dynamo")
         axes.plot(range(len(stream)), predicted, "o", label="your prediction")
-        axes.set_xticks(range(len(stream)), [f"{b}×{t}" for b, t in stream], fontsize=8)
+        axes.set_xticks(range(len(stream)), [f"{b}×{t}" for b, t in stream], fontsize=9)
         axes.set_yticks(range(7))
     assert torch.equal(predicted, actual)
 

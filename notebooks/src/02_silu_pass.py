@@ -227,7 +227,7 @@ show_table(["node", *(helper.__name__ for helper in helpers)], rows[:-1])
 #
 # A node with no example value, such as a mode switch, is counted with the inputs, to be safe. And
 # notice that the two inputs share that one name. They were separate tensors when Dynamo captured
-# the graph, but no guard says that they must stay so:
+# the graph. A guard says that they must stay two objects, but none says that they may not overlap:
 
 # %%
 graphs = []

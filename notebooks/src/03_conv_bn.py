@@ -233,8 +233,8 @@ assert by_hand(5, 3) == 2 and written_by(both)
 # same function as the old convolution.
 #
 # Hint: how do I keep the convolution's other settings?
-# `arguments(conv)` is a dictionary of all its arguments, in order. Change two entries, and pass it
-# as the `kwargs` of the new node.
+# `arguments(conv)` is a dictionary of all its arguments, in order. Change two entries, and pass a
+# tuple of its values as the `args` of the new node.
 #
 # Hint: only one of two interleaved pairs is folded
 # Your first rewrite put a call of your own function between the halves of the second pair. Find
@@ -251,12 +251,13 @@ with needs("rewrite_conv_bn"):
     verdict = compare(before, gm, inputs) or "behaves as before"
     print(f"{rewrites} conv-BN rewrites, and the graph {verdict}")
     propagate_shapes(gm)  # gives the new nodes example values, for the picture
-    show_rewrite(before, gm)
+    show_rewrite(before, gm, limit=11)
     assert rewrites == 2
 
 # %% [markdown]
-# The graph has more nodes than before. But follow the path of the images: it is two steps shorter.
-# The new nodes are off that path, and work on tensors the size of the weights.
+# The graph has more nodes than before. But follow the path of the images through the two pairs: it
+# is two steps shorter. The new nodes are off that path, and work on tensors the size of the
+# weights.
 #
 # ## Folding once
 #
@@ -528,12 +529,23 @@ from solutions.conv_bn import when_folding_pays
 # %% [markdown]
 # ## In PyTorch itself
 #
-# Both folds are there, and both are off by default.
+# Both folds are there, and `torch.compile` does neither by default.
 # `torch._inductor.fx_passes.efficient_conv_bn_eval` puts the fold in the graph as a call of a
 # Python function, much as you did. `fuse_conv_bn` in `torch._inductor.fx_passes.pre_grad` bakes
-# modules, with the arithmetic of `torch.nn.utils.fusion`. With `torch._inductor.config.freezing`
-# set, the user's promise, Inductor turns parameters into constants and folds them at compile time.
-# That is the subject of lab 11.
+# modules, with the arithmetic of `torch.nn.utils.fusion`. But it looks for calls of modules, so it
+# finds nothing in a graph from Dynamo, even when it is switched on.
+
+# %%
+from torch._inductor.fx_passes.pre_grad import fuse_conv_bn
+
+graphs = {"symbolic trace": symbolic_trace(model), "Dynamo's graph": capture(model, images)[0]}
+folds = {name: len(calls(gm)) - len(calls(fuse_conv_bn(gm))) for name, gm in graphs.items()}
+show_table(["graph", "batch norms folded"], folds.items())
+assert list(folds.values()) == [2, 0]
+
+# %% [markdown]
+# Inductor bakes by another route. With `torch._inductor.config.freezing` set, the user's promise,
+# it turns parameters into constants and folds them at compile time. That is the subject of lab 11.
 #
 # We left out transposed convolutions, which fold along dimension 1 of the weight, group by group,
 # and linear layers, which fold just as convolutions do.

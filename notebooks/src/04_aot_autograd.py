@@ -118,11 +118,15 @@ assert "select_scatter" in functional.forward.code and "add_" not in functional.
 
 # %% [markdown]
 # `select_scatter` makes a copy of `y` with the row replaced, and later readers use the copy. Every
-# dependency is now an edge. A write to an *input* becomes an extra result, which a wrapper copies
-# back after the graph has run.
+# dependency is now an edge.
 #
-# The other change is optional. A **decomposition** rewrites an operator in terms of simpler ones,
-# so that a backend has fewer to implement. We will see one in a moment.
+# A write to an *input* cannot simply go, since the caller must see it. By default the new value
+# becomes an extra result, which a wrapper copies back after the graph has run. Inductor sets an
+# option that keeps the copy in the graph where autograd allows it, as a `copy_` at the end. It can
+# then compute the value straight into the input.
+#
+# The second of the two changes is optional. A **decomposition** rewrites an operator in terms of
+# simpler ones, so that a backend has fewer to implement. We will see one in a moment.
 #
 # ## Your own two compilers
 #
@@ -158,6 +162,29 @@ y.sum().backward()
 # %% [markdown]
 # The second time, SiLU was decomposed, which undoes the pass of lab 02. And the backward graph was
 # not compiled until a gradient was first asked for.
+#
+# A compiler also shows us the two ways to treat a write to an input. Look at what each graph
+# returns. The rest of this lab uses the first, which is the default.
+
+
+# %%
+def count_calls(counter, x):
+    counter.add_(1)
+    return x.sin()
+
+
+def show_and_note(gm, fake_inputs):
+    show_code(gm)
+    has_copy.append("aten.copy_.default" in count_ops(gm))
+    return make_boxed_func(gm)
+
+
+has_copy = []
+for keep in (False, True):
+    torch.compiler.reset()
+    backend = aot_autograd(fw_compiler=show_and_note, keep_inference_input_mutations=keep)
+    torch.compile(count_calls, backend=backend)(torch.zeros(1), small)
+assert has_copy == [False, True]
 
 # %% [markdown] minutes=10
 # ### Record both graphs
@@ -257,7 +284,8 @@ with needs("step_statistics"):
     assert step["outputs_match"] and step["gradients_match"]
 
 # %% [markdown]
-# No call is in place, although this model updates six buffers on every step.
+# No call is in place, although this model updates six buffers on every step. Their new values leave
+# as results. With Inductor's option, the forward graph would have six calls of `copy_`.
 #
 # ## Counting the bytes
 #
@@ -330,12 +358,12 @@ with needs("list_saved"):
     listed = sorted(list_saved([part]), key=lambda entry: entry[1])
     count = len(part.forward.graph.output_node().args[0]) - part.results
     title = f"SmallCNN saves {count} values in {len(listed)} storages"
-    with chart(title, x="bytes", height=4.8) as axes:
+    with chart(title, x="bytes", height=5.2) as axes:
         for kind in ("activation", "parameter"):
             rows = [row for row, entry in enumerate(listed) if entry[2] == kind]
             bars = axes.barh(rows, [listed[row][1] for row in rows], label=kind)
-            axes.bar_label(bars, padding=3, fontsize=7)
-        axes.set_yticks(range(len(listed)), [name for name, _, _ in listed], fontsize=8)
+            axes.bar_label(bars, padding=3, fontsize=9)
+        axes.set_yticks(range(len(listed)), [name for name, _, _ in listed], fontsize=9)
         axes.margins(x=0.08, y=0.01)
     assert (part.results, count, len(listed)) == (7, 24, 22)
 
@@ -345,10 +373,11 @@ with needs("list_saved"):
 #
 # ## Why these tensors?
 #
-# The default partitioner saves what eager autograd would, and that follows from calculus. For an
-# element-wise $y = f(x)$, the backward pass multiplies by $f'(x)$. If that is a constant, nothing
-# is saved. If it can be written with $y$ alone, PyTorch saves $y$, because the next operation often
-# needs $y$ as well and one storage then serves both. Only otherwise does it save $x$.
+# The default partitioner saves the forward values that the backward nodes read. Those nodes come
+# from a formula that somebody wrote for each operator. For an element-wise $y = f(x)$, the formula
+# multiplies by $f'(x)$, and calculus gives a rule of thumb. If $f'(x)$ is a constant, nothing is
+# saved. If it can be written with $y$ alone, the formula usually saves $y$: the next operation
+# often needs $y$ as well, and one storage then serves both. Otherwise it saves $x$.
 #
 # For example, $y = 1/x$ has the derivative $-1/x^2 = -y^2$, so it saves its result:
 
@@ -356,6 +385,29 @@ with needs("list_saved"):
 [part] = partitions(lambda x: (x + 1).reciprocal() + 1, small)
 show_code(part.forward)
 show_code(part.backward)
+
+# %% [markdown]
+# PyTorch does not enforce that rule. `x**-1` is the same function, but it uses the formula for any
+# power, which reads $x$. `leaky_relu` saves $x$ too, although for a positive slope $y$ has the same
+# sign. Eager autograd shows what it saved as attributes of `grad_fn`, where `self` is the input.
+
+# %%
+results = small.reciprocal(), small**-1, F.leaky_relu(small)
+saves_input = [hasattr(y.grad_fn, "_saved_self") for y in results]
+show_table(["", "saves x"], zip(["reciprocal", "x**-1", "leaky_relu"], saves_input, strict=True))
+assert saves_input == [False, True, True]
+
+# %% [markdown]
+# Eager and compiled steps share these formulas, so they mostly save the same values. They differ
+# where tracing picks another operator. On a CPU, eager dropout saves a mask of floats. The traced
+# one, `native_dropout`, saves booleans, in a quarter of the bytes.
+
+# %%
+[part] = partitions(lambda x: F.dropout(x), small)
+[mask] = part.forward.graph.output_node().args[0][part.results :]
+dtypes = F.dropout(small).grad_fn._saved_other.dtype, example_value(mask).dtype
+print(f"eager saves {dtypes[0]}, and the compiled graph {dtypes[1]}")
+assert dtypes == (torch.float32, torch.bool)
 
 # %% [markdown] minutes=15
 # ### Predict what is saved
@@ -365,8 +417,8 @@ show_code(part.backward)
 # the set of the values that are saved.
 #
 # The names are `neg`, `abs`, `relu`, `square`, `sqrt`, `exp`, `log`, `sin`, `cos`, `sigmoid` and
-# `tanh`. Use the rule above, where "with $y$ alone" means by arithmetic and comparisons, without
-# undoing $f$ through its inverse. Your function may not make a tensor.
+# `tanh`. All follow the rule of thumb, where "with $y$ alone" means by arithmetic and comparisons,
+# without undoing $f$ through its inverse. Your function may not make a tensor.
 #
 # Hint: is it the input or the result?
 # Write the derivative, and try to remove $x$ from it. For $\sigma$ there is a well-known form. For
@@ -383,8 +435,13 @@ from solutions.aot_autograd import predict_saved
 #
 # A saved value could be **recomputed** in the backward graph instead, from other values that are
 # saved. Eager autograd cannot weigh that choice, since it sees one operation at a time. A
-# partitioner sees the whole joint graph. PyTorch's **min-cut** partitioner looks for the cut that
-# saves the fewest bytes, recomputing only operations that are cheap.
+# partitioner sees the whole joint graph. PyTorch's **min-cut** partitioner recomputes only
+# operations that are cheap, and looks for the cut with the least traffic to and from memory.
+#
+# That is not always the cut with the fewest bytes. A value that is in memory anyway, such as an
+# input, has only to be read back. One that a fused kernel would never have stored must be written
+# first, so its bytes count twice. Parameters are free, and values nearer the backward pass get a
+# small discount.
 
 
 # %%
@@ -456,9 +513,10 @@ from solutions.aot_autograd import what_recomputing_costs
 #
 # The entry point is `aot_module_simplified` in `torch._functorch.aot_autograd`, and both
 # partitioners are in `torch._functorch.partitioners`. Inductor's `compile_fx` calls it much as you
-# did, with its own two compilers, a large table of decompositions and min-cut. At run time the two
-# graphs become the two halves of one `torch.autograd.Function`. `TORCH_LOGS=aot_graphs` prints them
-# for any model.
+# did, with its own two compilers, a large table of decompositions and min-cut. It also sets
+# `keep_inference_input_mutations`, in training too, so its graphs can have a `copy_` into an input.
+# At run time the two graphs become the two halves of one `torch.autograd.Function`.
+# `TORCH_LOGS=aot_graphs` prints them for any model.
 #
 # We left out how outputs that are views of inputs are rebuilt, tensor subclasses, and second
 # derivatives, which a compiled backward graph does not support. In lab 05 you decide for yourself

@@ -141,9 +141,11 @@ for attempt in attempts.values():
 assert torch.allclose(small.grad, 3 * small**2)
 
 # %% [markdown]
-# Nothing checks that the three parts agree. That is your job, and you will write and test them one
-# at a time. Running a `custom_op` cell again makes a new op, so the other two parts have to be
-# registered again after it.
+# Registering does not check that the three parts agree. Inductor checks a little, and late: the
+# code that it generates compares the real result's sizes and strides with the fake one's, at run
+# time. The rest is your job, and you will write and test the parts one at a time. Running a
+# `custom_op` cell again makes a new op, so the other two parts have to be registered again after
+# it.
 #
 # ## The kernel
 #
@@ -187,10 +189,35 @@ from solutions.custom_ops import fused_bias_gelu
 # %% [markdown]
 # ## The fake kernel
 #
-# The compiler never runs your kernel while it traces. It believes the fake one, and builds
-# everything after the op on what that says: which conversions can be dropped, how large buffers
-# are, how to index them. The usual one-line fake kernel is `torch.empty_like(x)`. Look at what that
-# claims.
+# While it traces, the compiler calls the fake kernel in place of yours. There is one exception. A
+# fake tensor made from a constant of one element remembers its value. If all of an op's tensors are
+# like that, the real kernel runs. This op notes which of its kernels is called.
+
+
+# %%
+@torch.library.custom_op(f"{NAMESPACE}::noted_copy", mutates_args=())
+def noted_copy(x: Tensor) -> Tensor:
+    kernels_run.append("real")
+    return x.clone()
+
+
+@noted_copy.register_fake
+def noted_copy_fake(x):
+    kernels_run.append("fake")
+    return torch.empty_like(x)
+
+
+kernels_run = []
+with FakeTensorMode():
+    for constant in ([1.0, 2.0], [1.0]):
+        noted_copy(torch.tensor(constant))
+        print(f"for {constant}, the {kernels_run[-1]} kernel ran")
+assert kernels_run == ["fake", "real"]
+
+# %% [markdown]
+# Otherwise the compiler believes the fake kernel, and builds everything after the op on what that
+# says: which conversions can be dropped, how large buffers are, how to index them. The usual
+# one-line fake kernel is `torch.empty_like(x)`. Look at what that claims.
 
 # %%
 with FakeTensorMode():
@@ -430,9 +457,10 @@ with needs("expose_fake"):
     )
 
 # %% [markdown]
-# With Inductor the same lie needs no help. It generates code that reads the result's memory as the
-# dtype that it was told, and the numbers are simply wrong. `opcheck` finds such a lie, but only if
-# you give it the inputs that bring it out.
+# With Inductor the same lie needs no help. On torch 2.13 its check of sizes and strides passes, its
+# code reads the result's memory as the dtype that it was told, and the numbers are simply wrong.
+# Torch 2.14 checks the dtype too, and raises an error. `opcheck` finds such a lie earlier, but only
+# if you give it the inputs that bring it out.
 
 # %% [markdown] minutes=5
 # ### Why does the built-in win?

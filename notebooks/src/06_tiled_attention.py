@@ -390,7 +390,8 @@ from solutions.tiled_attention import masked_attention
 #
 # `flex_attention` takes a mask as a function too. Its **`mask_mod`** is asked about one batch, head,
 # query and key at a time, so yours needs a small adapter. `create_block_mask` asks it about every
-# position once, and keeps one bit for each tile. Here is that **block mask**, below your own tiles.
+# position once, and keeps a list of the tiles to compute for each block of queries. Here is that
+# **block mask**, below your own tiles.
 
 # %%
 import warnings
@@ -417,12 +418,12 @@ with needs("decoding_mask", "masked_attention"):
     assert your_tiles == computed.sum() and torch.allclose(yours, theirs, atol=1e-5)
 
 # %% [markdown]
-# The same tiles, and the same result. There are two differences. The block mask is made once and then
-# serves every layer, where you ask about each tile in each call. And it also knows which tiles are allowed
-# throughout, so that the kernel need not mask those.
+# The same tiles, and the same result. There are two differences. The block mask is made once and
+# then serves every layer, where you ask about each tile in each call. And it also knows which tiles
+# are allowed throughout, so that the kernel need not mask those.
 #
-# Called as here, `flex_attention` builds the whole matrix of scores. Only under `torch.compile` does it
-# become a tiled kernel, with your `mask_mod` compiled into the loop.
+# Called as here, `flex_attention` builds the whole matrix of scores. Only when Inductor compiles it
+# does it become a tiled kernel, with your `mask_mod` compiled into the loop.
 #
 # ## Backwards
 #
@@ -532,9 +533,29 @@ from solutions.tiled_attention import what_tiling_buys
 # %% [markdown]
 # ## In PyTorch itself
 #
-# `sdpa` chooses among several kernels. On a CPU it is
+# `sdpa` chooses among several kernels. On a CPU the tiled one is
 # `aten._scaled_dot_product_flash_attention_for_cpu`, which returns the result and the log-sum-exp,
-# as yours does. Inductor does not derive this algorithm: the patterns in
-# `torch._inductor.fx_passes.fuse_attention` recognise dense attention and put `sdpa` in its place.
+# as yours does. It takes only some calls. With dropout, or with values of another width than the
+# keys, `sdpa` builds the whole matrix and gives no warning. Before torch 2.14, it also does so for
+# inputs of three dimensions.
+
+# %%
+one_head = torch.randn(1, 1, 512, 16)
+variants = {
+    "four dimensions": partial(sdpa, one_head, one_head, one_head),
+    "three dimensions": partial(sdpa, one_head[0], one_head[0], one_head[0]),
+    "dropout": partial(sdpa, one_head, one_head, one_head, dropout_p=0.1),
+    "narrower values": partial(sdpa, one_head, one_head, torch.randn(1, 1, 512, 8)),
+}
+largest = {name: measure(call)[1].largest for name, call in variants.items()}
+show_table(["sdpa, T = 512", "elements in the largest tensor"], largest.items())
+assert largest["four dimensions"] == one_head.numel()
+assert largest["dropout"] == largest["narrower values"] == 512 * 512
+assert (largest["three dimensions"] == 512 * 512) == (torch.__version__ < "2.14")
+
+# %% [markdown]
+# Inductor does not derive the tiled algorithm. The patterns in
+# `torch._inductor.fx_passes.fuse_attention` recognise some spellings of dense attention, and put
+# `sdpa` in their place.
 #
 # We left out dropout, heads that share keys, and how such a kernel is written for a GPU.
