@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
 from IPython.display import Image
 from matplotlib.axes import Axes
@@ -112,9 +112,10 @@ def show_timeline(title: str, lanes: Sequence[str], **schedules: Sequence[Any]) 
         for boundary in range(len(lanes), len(rows), len(lanes)):
             axes.axhline(boundary - 0.5, color="#BBBBBB", linewidth=0.6)
         legend = [Patch(color=SKY, label="computation"), Patch(color=ORANGE, label="communication")]
-        axes.figure.legend(handles=legend, frameon=False, loc="outside lower right", ncols=2)
+        figure = cast(Figure, axes.figure)
+        figure.legend(handles=legend, frameon=False, loc="outside lower right", ncols=2)
         if not is_headless():
-            axes.figure.draw_without_rendering()  # the bars have no size in pixels until then
+            figure.draw_without_rendering()  # the bars have no size in pixels until then
             for bar, task in named_bars:
                 _name_bar(axes, bar, task)
 
@@ -129,9 +130,10 @@ def _name_bar(axes: Axes, bar: Rectangle, task: object) -> None:
     names = [str(task)]
     if isinstance(task, Node):
         names += [op_name(task), op_name(task).replace("_", "\n")]
+    x, y = bar.get_center()
     room = bar.get_window_extent()
     for name, angle in product(names, (0, 90)):
-        text = axes.text(*bar.get_center(), name, rotation=angle, size=SMALL_TEXT_POINTS)
+        text = axes.text(x, y, name, rotation=angle, size=SMALL_TEXT_POINTS)
         text.set(ha="center", va="center", linespacing=1, in_layout=False)
         extent = text.get_window_extent()
         if extent.width < room.width and extent.height < room.height:
