@@ -67,7 +67,8 @@ def remove_noops(gm: GraphModule) -> int:
 
     def widens(cast: Node) -> bool:
         old, new = dtype_of(source_of(cast)), dtype_of(cast)
-        return old.is_floating_point and new.is_floating_point and old.itemsize < new.itemsize
+        both_float = old.is_floating_point and new.is_floating_point
+        return both_float and old.itemsize < new.itemsize
 
     def layout(node: Node) -> tuple[Any, ...]:
         return dtype_of(node), str(example_value(node).stride())
@@ -82,10 +83,13 @@ def remove_noops(gm: GraphModule) -> int:
             if shape_of(node) == shape_of(source):
                 node.replace_all_uses_with(source)
             continue
+        if escapes(node):  # the caller may write to it, so it needs memory of its own
+            continue
         converts = dtype_of(node) != dtype_of(source)
+        # Look past the first cast only if it widens. Any other may have rounded.
         if converts and is_call(source, CAST) and widens(source):
             source = source_of(source)
-        if layout(node) == layout(source) and not escapes(node):
+        if layout(node) == layout(source):  # a copy may be there to change the strides
             node.replace_all_uses_with(source)
     tidy(gm)
     return before - len(calls(gm))
@@ -96,11 +100,16 @@ def sink_views(gm: GraphModule) -> int:
     count = 0
     for node in filter(is_pointwise, calls(gm)):
         views = [source for source in node.all_input_nodes if len(shape_of(source)) > 1]
-        if not views or not all(is_call(view, RESHAPE) and len(view.users) == 1 for view in views):
+        if not views or not all(is_call(view, RESHAPE) for view in views):
+            continue
+        if any(len(view.users) > 1 for view in views):  # it would stay, and we would add another
             continue
         old, new = shape_of(source_of(views[0])), shape_of(node)
-        alike = all((shape_of(source_of(view)), shape_of(view)) == (old, new) for view in views)
-        if not alike or old[-1:] != new[-1:]:
+        if any(shape_of(view) != new for view in views):  # its source would broadcast differently
+            continue
+        if any(shape_of(source_of(view)) != old for view in views):  # they would not line up
+            continue
+        if old[-1:] != new[-1:]:  # a vector operand would meet other elements
             continue
         args = [source_of(arg) if arg in views else arg for arg in node.args]
         moved = add_call(node, node.target, *args, **node.kwargs)
@@ -115,11 +124,12 @@ def remove_redundant(gm: GraphModule) -> int:
     first: dict[tuple[Any, str], Node] = {}
     count = 0
     for node in calls(gm):
-        if has_effect(node):
+        if has_effect(node):  # two random draws differ, even with the same arguments
             continue
         # As text, 1 differs from 1.0 and True, and 0.0 from -0.0. Nodes have unique names.
         key = node.target, repr((node.args, sorted(node.kwargs.items())))
         earlier = first.setdefault(key, node)
+        # An escaping repeat stays, or the caller could get two results that share memory.
         if earlier is not node and not escapes(node):
             node.replace_all_uses_with(earlier)
             count += 1
@@ -132,6 +142,7 @@ def fuse_swiglu(gm: GraphModule) -> int:
 
     def fits(match: Match) -> bool:
         has_keywords = any(node.kwargs for node in match.nodes)  # the matcher overlooks `alpha`
+        # The kernel neither broadcasts nor promotes, as `*` does.
         return same_kind(match.kwargs["gate"], match.kwargs["up"]) and not has_keywords
 
     def fused(gate: Tensor, up: Tensor) -> Tensor:
@@ -156,9 +167,11 @@ def fuse_norms(gm: GraphModule) -> int:
 
     def fits(match: Match) -> bool:
         x, weight, eps = (match.kwargs[name] for name in ("x", "weight", "eps"))
-        alike = len(shape_of(weight)) == 1 and shape_of(x)[-1:] == shape_of(weight)
-        alike = alike and dtype_of(x) == dtype_of(weight)
-        return alike and isinstance(eps, float) and not any(node.kwargs for node in match.nodes)
+        if any(node.kwargs for node in match.nodes):  # the matcher overlooks `alpha`
+            return False
+        # A parameter matches anything, but the kernel takes a weight for each column, and a float.
+        one_per_column = len(shape_of(weight)) == 1 and shape_of(x)[-1:] == shape_of(weight)
+        return one_per_column and dtype_of(x) == dtype_of(weight) and isinstance(eps, float)
 
     def fused(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rms_norm(x, weight, eps)
@@ -172,8 +185,11 @@ def fuse_norms(gm: GraphModule) -> int:
     count = patterns.apply(gm)
     for norm in find_calls(gm, rms_norm):
         total, weight, eps = arguments(norm).values()
-        if not is_call(total, aten.add.Tensor) or total.kwargs or not weight < total:
+        if not is_call(total, aten.add.Tensor) or total.kwargs:  # the kernel has no `alpha`
             continue
+        if not weight < total:  # the new call stands at the sum, so the weight must exist there
+            continue
+        # The kernel neither broadcasts nor promotes, as `+` does.
         if all(same_kind(term, total) for term in total.args):
             both = add_call(total, add_rms_norm, *total.args, weight, eps)
             norm.replace_all_uses_with(add_call(total, operator.getitem, both, 0))

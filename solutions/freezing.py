@@ -36,11 +36,12 @@ def predict_kept(gm: GraphModule, weights: int) -> list[int]:
     written = {source_of(node) for node in find_calls(gm, aten.copy_.default)}
     results = map(example_value, gm.graph.output_node().all_input_nodes)
     returned = {storage_id(value) for value in results if isinstance(value, torch.Tensor)}
-    return [
-        index
-        for index, node in enumerate(gm.graph.find_nodes(op="placeholder"))
-        if index >= weights or node in written or storage_id(example_value(node)) in returned
-    ]
+    kept = []
+    for index, node in enumerate(gm.graph.find_nodes(op="placeholder")):
+        is_weight = index < weights
+        if not is_weight or node in written or storage_id(example_value(node)) in returned:
+            kept.append(index)
+    return kept
 
 
 def box_frozen(run: Callable[..., Any], kept: Sequence[int]) -> Callable[[list[Any]], Any]:
@@ -60,10 +61,12 @@ def find_constants(gm: GraphModule, allowance: int = 65_536) -> set[Node]:
     found: set[Node] = set()
     for node in calls(gm):
         inputs = node.all_input_nodes
+        # A random draw must be made again on each call, and a returned tensor must be a new one.
         if has_effect(node) or escapes(node):
             continue
         if not all(source in found or constant_of(source) is not None for source in inputs):
             continue
+        # The limit is on growth, so that the transpose of a large weight still counts.
         if elements(node) <= allowance + sum(map(elements, inputs)):
             found.add(node)
     return found
@@ -80,6 +83,7 @@ def fold_constants(gm: GraphModule) -> int:
     for node in sorted(constants):
         args, kwargs = map_arg((node.args, node.kwargs), value)
         values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+    # A value that only other constants read need not be stored.
     edge = [node for node in values if not constants.issuperset(node.users)]
     for node in edge:
         node.replace_all_uses_with(add_constant(node, values[node]))
@@ -92,17 +96,27 @@ def merge_linears(gm: GraphModule) -> int:
     groups = defaultdict(list)
     for node in find_calls(gm, aten.mm.default, aten.addmm.default):
         *bias, x, weight = node.args
-        is_fixed = all(constant_of(operand) is not None for operand in (*bias, weight))
-        is_linear = not node.kwargs and all(shape_of(b) == shape_of(node)[1:] for b in bias)
-        if is_fixed and is_linear and not escapes(node):
-            groups[node.target, x].append(node)
+        # Only constants can be joined once. Anything else would be copied on every call.
+        if any(constant_of(operand) is None for operand in (*bias, weight)):
+            continue
+        if node.kwargs:  # the merged product would lose `alpha` and `beta`
+            continue
+        if any(shape_of(b) != shape_of(node)[1:] for b in bias):  # joined, it would not line up
+            continue
+        if escapes(node):  # the caller would get a view of the shared result
+            continue
+        groups[node.target, x].append(node)
+
     merged = [nodes for nodes in groups.values() if len(nodes) > 1]
     for nodes in merged:
         first = nodes[0]
-        *biases, inputs, weights = map(list, zip(*(node.args for node in nodes), strict=True))
-        bias = [add_call(first, aten.cat.default, column) for column in biases]
-        weight = add_call(first, aten.cat.default, weights, 1)
-        whole, start = add_call(first, first.target, *bias, inputs[0], weight), 0
+        x = first.args[-2]  # read it again, since an earlier merge may have replaced it
+        bias = []
+        if is_call(first, aten.addmm.default):
+            bias = [add_call(first, aten.cat.default, [node.args[0] for node in nodes])]
+        weight = add_call(first, aten.cat.default, [node.args[-1] for node in nodes], 1)
+        whole = add_call(first, first.target, *bias, x, weight)
+        start = 0
         for node in nodes:
             stop = start + shape_of(node)[1]
             node.replace_all_uses_with(add_call(node, aten.slice.Tensor, whole, 1, start, stop))
@@ -120,6 +134,7 @@ def lift_quantize(gm: GraphModule) -> int:
         while is_call(x, *WHOLE_VIEWS):
             views.append(x)
             x = source_of(x)
+        # If it escapes, the caller would get a view in place of a tensor of its own.
         if not views or escapes(node):
             continue
         lifted = add_call(node, quantize, x, scale, zero)
@@ -143,6 +158,7 @@ def combine_quantize(gm: GraphModule) -> int:
                 known[node, scale, zero] = x
             continue
         earlier = known.setdefault((x, scale, zero), node)
+        # An escaping call stays, since the caller may write to its result.
         if earlier is not node and not escapes(node):
             node.replace_all_uses_with(earlier)
             count += 1

@@ -33,6 +33,7 @@ def run_eagerly(op: Operator, subgraph: GraphModule, *operands: Any) -> Tensors:
     taken = {storage_id(value) for value in operands if isinstance(value, Tensor)}
     results = []
     for result in subgraph(*operands):
+        # The layers above take each result for a new tensor, and would miss a write through it.
         results.append(result.clone() if storage_id(result) in taken else result)
         taken.add(storage_id(result))
     return tuple(results)
@@ -40,7 +41,7 @@ def run_eagerly(op: Operator, subgraph: GraphModule, *operands: Any) -> Tensors:
 
 def run_fake(op: Operator, mode: Any, subgraph: GraphModule, *operands: Any) -> Tensors:
     """Fake tensors that describe what `run_eagerly` would return."""
-    with mode:
+    with mode:  # or an op with no tensor argument, such as `arange`, would make a real tensor
         return run_eagerly(op, subgraph, *operands)
 
 
@@ -72,7 +73,8 @@ class Deferred(torch.autograd.Function):
         results, activations = values[: halves.results], values[halves.results :]
         save_values_for_backward(ctx, [*operands, *activations])
         ctx.op, ctx.halves, ctx.operand_count = op, halves, len(operands)
-        ctx.mark_non_differentiable(*(t for i, t in enumerate(results) if i not in halves.tracked))
+        untracked = [result for i, result in enumerate(results) if i not in halves.tracked]
+        ctx.mark_non_differentiable(*untracked)  # in one call, since a second would undo the first
         return results
 
     @staticmethod
@@ -84,7 +86,8 @@ class Deferred(torch.autograd.Function):
         with below_autograd():
             gradients = ctx.op(ctx.halves.backward, *saved, *tangents)
         by_position = dict(zip(ctx.halves.learnable, gradients, strict=True))
-        return None, None, *map(by_position.get, range(ctx.operand_count))
+        for_operands = [by_position.get(index) for index in range(ctx.operand_count)]
+        return None, None, *for_operands
 
 
 def run_autograd(op: Operator, subgraph: GraphModule, *operands: Any) -> Tensors:
@@ -97,20 +100,23 @@ def run_autograd(op: Operator, subgraph: GraphModule, *operands: Any) -> Tensors
 
     def joint(primals: list[Any], tangents: list[Tensor]) -> tuple[Tensors, Tensors]:
         results = subgraph(*primals)
-        ends, starts = [results[i] for i in tracked], [primals[i] for i in learnable]
+        ends = [results[i] for i in tracked]
+        starts = [primals[i] for i in learnable]
         return results, torch.autograd.grad(ends, starts, tangents, materialize_grads=True)
 
     with stand_ins(operands) as twins:
         examples = run_eagerly(op, subgraph, *twins)
         tracked, learnable = needing_gradients(examples), needing_gradients(twins)
+        # Contiguous, whatever the results' strides, because `Deferred` will pass them so.
         tangents = [examples[i].new_empty(examples[i].shape) for i in tracked]
         graphs = trace_halves(joint, twins, tangents) if tracked else None
-    if graphs is None:
+    if graphs is None:  # there is no backward half, but to inline would lose the placements
         with below_autograd():
             return op(subgraph, *operands)
 
     forward, backward = graphs
-    given = forward.meta["placements"] = subgraph.meta["placements"]
+    given = subgraph.meta["placements"]
+    forward.meta["placements"] = given
     backward.meta["placements"] = Placements(
         inputs=tuple(given.outputs[i] for i in tracked),
         outputs=tuple(given.inputs[i] for i in learnable),

@@ -39,11 +39,12 @@ def replace_functions(gm: GraphModule, table: Table, fallback_random: bool = Fal
     for node in calls(gm):
         if node.target not in table:
             continue
+        # A replacement would draw other numbers than eager does.
         if fallback_random and draws_random(node):
             continue
         try:
             inspect.signature(table[node.target]).bind(*node.args, **node.kwargs)
-        except TypeError:
+        except TypeError:  # the new call would fail, and only when the graph ran
             continue
         node.target = table[node.target]
         count += 1
@@ -58,6 +59,7 @@ def remove_identity(gm: GraphModule) -> int:
     class WithoutIdentity(Transformer):
         def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
             layer = self.fetch_attr(target)
+            # A subclass or a hook may do more than return the input.
             if type(layer) is not nn.Identity or has_hooks(layer):
                 return super().call_module(target, args, kwargs)
             removed.append(target)
@@ -71,18 +73,25 @@ def sink_cat_after_pointwise(gm: GraphModule) -> int:
     """Move a relu, tanh or sigmoid above the cat that feeds it. Return how many were moved."""
     count = 0
     for cat in calls(gm):
-        if op_name(cat) not in ("cat", "concat", "concatenate") or written_by(cat):
+        if op_name(cat) not in ("cat", "concat", "concatenate"):
             continue
+        # The cat and the views will carry the op's results, so each must have no other user.
         chain = [cat]
         while len(chain[-1].users) == 1:
             chain += chain[-1].users
             if op_name(chain[-1]) not in ("view", "reshape", "flatten", "squeeze", "unsqueeze"):
                 break
-        op, pieces, dim = chain[-1], arguments(cat)["tensors"], arguments(cat)["dim"]
-        if op_name(op) not in ("relu", "tanh", "sigmoid") or written_by(op):
+        op = chain[-1]
+        if op_name(op) not in ("relu", "tanh", "sigmoid"):
             continue
-        if isinstance(pieces, Node) or any(map(switches_mode, nodes_between(cat, op))):
+        if written_by(cat) or written_by(op):  # what they write would change, or be lost
             continue
+        if any(map(switches_mode, nodes_between(cat, op))):  # the op would run in another mode
+            continue
+        pieces, dim = arguments(cat)["tensors"], arguments(cat)["dim"]
+        if isinstance(pieces, Node):  # the list is made at run time, so its pieces have no nodes
+            continue
+        # A cat may promote its pieces, and a view may read their bits as another dtype.
         dtypes = {getattr(example_value(node), "dtype", None) for node in (*pieces, *chain)}
         if len(dtypes) > 1 or None in dtypes:
             continue
@@ -100,14 +109,17 @@ def sink_cat_after_pointwise(gm: GraphModule) -> int:
 def swapped_source(node: Node) -> Node | None:
     """If the node only swaps the last two dimensions of a tensor, return that tensor's node."""
     name, value = op_name(node), example_value(node)
-    if not isinstance(value, Tensor) or (rank := value.dim()) < 2:
+    if not isinstance(value, Tensor) or value.dim() < 2:
         return None
+    rank = value.dim()
     if name == "permute":
         order = [dim % rank for dim in arguments(node)["dims"]]
         swaps = order == [*range(rank - 2), rank - 1, rank - 2]
     elif name == "transpose":
-        swaps = {arguments(node)[key] % rank for key in ("dim0", "dim1")} == {rank - 2, rank - 1}
+        exchanged = {arguments(node)[key] % rank for key in ("dim0", "dim1")}
+        swaps = exchanged == {rank - 2, rank - 1}
     else:
+        # `T` reverses all the dimensions, which is a swap only for a matrix.
         swaps = name in ("t", "mT") or (name == "T" and rank == 2)
     return node.all_input_nodes[0] if swaps else None
 
@@ -116,26 +128,35 @@ def fuse_permutes(gm: GraphModule) -> int:
     """Fuse matrix products with the swaps beside them. Return how many products were rewritten."""
 
     def joins(swap: Node, first: Node, last: Node) -> bool:
+        # Fusing moves the swap to the product, which it must not do past a write or a mode switch.
         disturbed = any(written_by(n) or switches_mode(n) for n in nodes_between(first, last))
         return swapped_source(swap) is not None and not disturbed
 
-    def copied(swap: Node) -> bool:
-        return [op_name(user) for user in swap.users] == ["contiguous"]
+    def is_swapped_and_copied(linear: Node, weight: Node) -> bool:
+        if len(linear.users) != 1:  # another user would need the result as it was
+            return False
+        (swap,) = linear.users
+        # The fused result has other strides, and only `contiguous` hides that from a later view.
+        if [op_name(user) for user in swap.users] != ["contiguous"]:
+            return False
+        (copied,) = swap.users
+        # With a vector for a weight, the swap exchanges two dimensions of the batch.
+        return joins(swap, linear, copied) and example_value(weight).dim() == 2
 
     # Decide first: the fused functions are not torch's, so `written_by` takes them for writes.
     plans: list[tuple[Node, Any, tuple[Any, ...], set[Node]]] = []
     for node in calls(gm):
+        # The fused functions have no `out=`, so a product's own write would be lost.
         if op_name(node) not in ("linear", "matmul", "bmm") or written_by(node):
             continue
         a, b, *bias = arguments(node).values()
         if op_name(node) != "linear":
-            if swaps := {operand for operand in (a, b) if joins(operand, operand, node)}:
-                sources = [swapped_source(n) if n in swaps else n for n in (a, b)]
+            swaps = {operand for operand in (a, b) if joins(operand, operand, node)}
+            sources = [swapped_source(n) if n in swaps else n for n in (a, b)]
+            if swaps:
                 plans.append((node, swap_then_matmul, (*sources, a in swaps, b in swaps), swaps))
-            continue
-        user = next(iter(node.users)) if len(node.users) == 1 else None
-        if user and copied(user) and joins(user, node, *user.users) and example_value(b).dim() == 2:
-            plans.append((node, linear_then_swap, (a, b, *bias), {user}))
+        elif is_swapped_and_copied(node, b):
+            plans.append((node, linear_then_swap, (a, b, *bias), set(node.users)))
         elif joins(a, a, node):
             plans.append((node, swap_then_linear, (swapped_source(a), b, *bias), {a}))
 
@@ -164,18 +185,24 @@ def run_steps(
         waiting.remove(ready)
         ordered.append(ready)
 
+    # Grad mode being off is not enough, since the graph may switch it back on.
     inference = not torch.is_grad_enabled() and not any(map(switches_mode, calls(gm)))
     devices = {value.device.type for value in inputs if isinstance(value, Tensor)}
     examples = map(example_value, gm.graph.find_nodes(op="placeholder"))
     static = not any(isinstance(value, torch.SymInt) for value in examples)
-    return {
-        step.name: step.run(gm)
-        for step in ordered
-        if (step.setting is None or settings.get(step.setting))
-        and (step.device is None or devices <= {step.device})
-        and (inference or not step.inference_only)
-        and (static or not step.static_only)
-    }
+
+    report = {}
+    for step in ordered:
+        if step.setting is not None and not settings.get(step.setting):
+            continue
+        if step.device is not None and not devices <= {step.device}:
+            continue
+        if step.inference_only and not inference:
+            continue
+        if step.static_only and not static:
+            continue
+        report[step.name] = step.run(gm)
+    return report
 
 
 def break_sinking(x: Tensor) -> Tensor:

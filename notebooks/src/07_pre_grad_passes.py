@@ -1,8 +1,8 @@
 # %% [markdown] track="Writing passes" hours=3 after="03, 04" builds="Seeded dropout from a table, sinking a `cat`, permute fusions, a driver, and a program that PyTorch miscompiles"
 # # Lab 07: Inductor's first passes
 #
-# This lab uses the ideas of labs 02 to 04, and none of your answers from them. Allow about 3 hours,
-# in two sittings.
+# This lab uses the ideas of labs 02 to 04, and none of your answers from them. Allow about 3 hours:
+# two for the exercises, and one for reading. A break is marked near the middle.
 
 # %%
 import copy
@@ -36,7 +36,8 @@ _ = torch.manual_seed(0)
 
 # %% [markdown]
 # Dropout has to remember which elements it dropped, so that the backward pass can drop the same
-# ones. Here are two versions of it, and what each keeps in memory besides its result.
+# ones. Here are PyTorch's version and one of ours, and what each keeps in memory besides its
+# result. `measure` uses a `TorchDispatchMode` to count the bytes that a call allocates and frees.
 
 # %%
 activations = torch.randn(250_000, requires_grad=True)
@@ -61,10 +62,11 @@ assert kept[seeded_dropout] == 8
 #
 # ## Random numbers that can be drawn again
 #
-# An ordinary generator has a state, and each draw changes it. To get the millionth number you must
-# draw all those before it. A **counter-based** generator has none: number $i$ is a scrambling
-# function of $i$ and a **seed**. GPUs use one called Philox, because every thread can compute its
-# own numbers without asking the others. The **offset** says at which $i$ to start.
+# An ordinary generator has a state, and each draw changes it, so its numbers come one after
+# another. A **counter-based** generator needs no state: number $i$ is a scrambling function of $i$
+# and a **seed**. PyTorch uses one called Philox on GPUs, because every thread can compute its own
+# numbers without asking the others. `philox_rand` is a small version of it, written in tensor ops.
+# Its **offset** says at which $i$ to start.
 
 # %%
 stream = philox_rand(seed=7, offset=0, shape=[6])
@@ -81,8 +83,8 @@ show_source(SeededDropout)
 
 # %% [markdown]
 # `SEEDED` is a table from two of torch's functions to their seeded versions. One way to apply a
-# table needs no graph at all. A **torch function mode** is handed every call of a torch function
-# that is made while it is on.
+# table needs no graph at all. A **torch function mode**, PyTorch's `TorchFunctionMode`, is handed
+# each call of a torch function that your code makes while it is on.
 
 # %%
 show_source(Replacing)
@@ -177,11 +179,15 @@ assert count_ops(traced).total() == 2
 
 # %% [markdown]
 # There is nothing to insert, reconnect or erase. But note the assertion: `traced` is as it was, and
-# `transform` returned a new module.
+# `transform` returned a new module. (`count_ops` counts a graph's calls by their targets.)
 #
 # Models are full of `nn.Identity`, which stands wherever an optional layer was left out. It costs
 # almost nothing to run. Its harm is that it stands *between* things: lab 03's fold does not see a
 # convolution and a batch norm as a pair if there is an identity in the middle.
+#
+# An identity may still have a job, since people hang hooks on one to watch the values go by.
+# `has_hooks(layer)` looks in the private dictionaries where a module keeps them, such as
+# `_forward_hooks`.
 
 # %% [markdown] minutes=10
 # ### Remove the identities
@@ -210,9 +216,9 @@ from solutions.pre_grad_passes import remove_identity
 # $$f(\mathrm{cat}(a, b)) = \mathrm{cat}(f(a), f(b))$$
 #
 # and the same goes for any reshaping in between. The right side has more ops, and is no faster as
-# it stands. It is better because of what comes next: if $a$ and $b$ come from convolutions, as in
-# Inception or DenseNet, each $f$ is now beside a convolution that can absorb it. Since the `cat`
-# ends up lower in the graph, the rewrite is called **sinking** it.
+# it stands. It is better because of what comes next: if $a$ and $b$ come from convolutions, each
+# $f$ is now beside a convolution that can absorb it. Since the `cat` ends up lower in the graph,
+# the rewrite is called **sinking** it.
 #
 # The equation is about real numbers, though, and tensors have dtypes. Two things can change one
 # without any cast in sight:
@@ -224,12 +230,16 @@ print("a view of 1.0 as int32:     ", torch.ones(1).view(torch.int32))
 assert torch.cat(pieces).dtype == torch.float32
 
 # %% [markdown]
-# A new helper will shorten your matching. `op_name(node)` gives one name for all the spellings of
-# an op: `"relu"` for `x.relu()`, `torch.relu(x)` and `F.relu(x)`, and `""` for a node that is no
-# call.
+# These helpers will shorten your matching. The first is new, and the others are from lab 02. From
+# now on, a *mode* is again grad mode or autocast.
 #
-# Lab 02's `written_by`, `nodes_between` and `switches_mode` are here too. From now on, a *mode* is
-# again grad mode or autocast.
+# | Helper | Gives | In PyTorch |
+# |---|---|---|
+# | `op_name(node)` | `"relu"` for `x.relu()`, `torch.relu(x)` and `F.relu(x)` alike, and `""` for a node that is no call | `node.target`, tested against each spelling |
+# | `arguments(node)` | its arguments by name | `node.args` and `node.kwargs`, or `node.normalized_arguments` |
+# | `example_value(node)` | its fake tensor, or `None` | `node.meta["example_value"]` |
+# | `nodes_between(a, b)` | the nodes that run after `a` and before `b` | following `node.next` |
+# | `written_by(node)`, `switches_mode(node)` | the nodes that it writes to; whether it switches a mode | `node.is_impure()`, which misses most writes |
 
 # %%
 gm, _ = capture(lambda a: F.relu(torch.concatenate((a, -a), axis=1).view(2, 4)), torch.ones(2, 2))
@@ -274,10 +284,14 @@ with needs("sink_cat_after_pointwise"):
     gm, inputs = capture(lambda a: torch.cat([a.sin(), a.cos()]).view(-1).relu(), torch.randn(2, 3))
     before = copy.deepcopy(gm)
     assert sink_cat_after_pointwise(gm) == 1 and compare(before, gm, inputs) is None
-    propagate_shapes(gm)
+    propagate_shapes(gm)  # as FX's FakeTensorProp: example values for the new nodes
     show_rewrite(before, gm)
 
 # %% [markdown]
+# **A good place to stop.** You have written three passes, each in its own way: by changing a
+# target, by running the graph, and by moving nodes. Left are the fusions of transposes with matrix
+# products, the driver, and the hunt for a miscompile. They take more than half of the time.
+#
 # ## Swaps beside matrix products
 #
 # Call it a **swap** when an op exchanges the last two dimensions of a tensor. A swap is free, since
@@ -287,7 +301,9 @@ with needs("sink_cat_after_pointwise"):
 # $$(X W^\top + b)^\top = W X^\top + b^\top$$
 #
 # A matrix product reads a transposed operand as easily as a plain one. So the right side writes its
-# result in the wanted order to begin with.
+# result in the wanted order to begin with. `linear_then_swap` computes it, as Inductor's
+# `linear_transpose` does. To see the copy go, `ops_run_on` counts the ATen ops that really run, as
+# a profiler would.
 
 # %%
 show_source(linear_then_swap)
@@ -301,10 +317,10 @@ for name, function in (
     assert ran["clone"] == (name == "as written")
 
 # %% [markdown]
-# The values are equal and the strides are not, which is the whole point, and also a danger. Strides
-# pass through pointwise ops and out of the graph, and a `.view` anywhere further on may work with
-# the old ones and raise an error with the new. Only after `.contiguous()` can nobody tell. So that
-# is when we will fuse, and it is also just when there is a copy to save.
+# The values are equal and the strides are not. That is the whole point, and also a danger. Strides
+# pass through pointwise ops and out of the graph. A `.view` anywhere further on may work with the
+# old ones, and raise an error with the new. After `.contiguous()`, though, the strides are the same
+# either way. So we fuse only where that call follows, which is also where there is a copy to save.
 #
 # There are two more fusions, for a swap *before* a product: `swap_then_linear(x, weight, bias)` and
 # `swap_then_matmul(a, b, swap_a, swap_b)`. They run the same ops as before, so here they gain
@@ -339,7 +355,7 @@ show_table(["op_name", "arguments"], rows)
 # %%
 from solutions.pre_grad_passes import swapped_source
 
-# %% [markdown] minutes=25
+# %% [markdown] minutes=35
 # ### Fuse the swaps
 #
 # Rewrite each `linear`, `matmul` and `bmm` of a Dynamo graph by the first rule that fits.
@@ -350,10 +366,12 @@ from solutions.pre_grad_passes import swapped_source
 # | `linear` | its input is a swap | `swap_then_linear(source, weight, bias)` |
 # | `matmul`, `bmm` | one operand or both are swaps | `swap_then_matmul(a, b, swap_a, swap_b)`, with the source in place of each swap |
 #
-# A swap counts only if, in the graph as you receive it, no node between it and the product writes
-# to anything or switches a mode, whichever of the two comes first. Under the first rule, that goes
-# for every node from the product down to the `contiguous`. Leave alone a product that has `out=`.
-# Erase a fused swap once it has no users. Recompile, and return the number of products rewritten.
+# A swap counts only if no node between it and the product writes to anything or switches a mode.
+# Under the first rule, that goes for every node from the product down to the `contiguous`. Judge
+# this in the graph as you receive it, before any rewrite.
+#
+# Leave alone a product that has `out=`. Erase a fused swap once it has no users. Recompile, and
+# return the number of products rewritten.
 #
 # Hint: a second product is not fused
 # As in lab 03, `written_by` takes a call of a function that is not torch's for a write. Make a
@@ -388,7 +406,8 @@ with needs("fuse_permutes"):
 # Not every pass is right for every graph. Baking a batch norm is wrong in training. A pass that
 # calls a CPU library is wrong on a GPU. One that picks a kernel for a size needs that size to be
 # fixed. And order matters: identities must go before the fold can see its pairs. Rather than have
-# each pass test all that, we describe it in a record, and let one function decide.
+# each pass test all that, we describe it in a record, and let one function decide. The record is
+# ours: Inductor writes such conditions as `if` statements around its calls.
 
 # %%
 show_source(Step)
@@ -406,9 +425,10 @@ assert isinstance(examples[0], torch.SymInt) and inputs[0] == 5
 # %% [markdown] minutes=15
 # ### Order and gate the steps
 #
-# First put *all* the steps in order: again and again, take the earliest one in the list that is not
-# `after` any step still waiting. A name in `after` that is no step's is ignored. If no step can be
-# taken, raise a `ValueError`, before any has run.
+# First put *all* the steps in order. A step is *ready* once every step that its `after` names has
+# been taken. Again and again, take the earliest ready step in the list. A name in `after` that
+# belongs to no step is ignored. If steps are left and none is ready, raise a `ValueError`, before
+# any has run.
 #
 # Then run each step on `gm`, if all its conditions hold:
 #
@@ -434,8 +454,8 @@ from solutions.pre_grad_passes import run_steps
 
 # %% [markdown]
 # Now the passes can work together. The last step below is a worked example. oneDNN, the library
-# behind torch's CPU convolutions, can apply a ReLU to each block of results while it is still in
-# the cache, and `fuse_relu_into_onednn` replaces a layer and its ReLU with this module:
+# behind most of torch's CPU convolutions, can apply a ReLU to each block of results while it is
+# still in the cache. Our `fuse_relu_into_onednn` replaces a layer and its ReLU with this module:
 
 # %%
 show_source(WithRelu)
@@ -492,7 +512,16 @@ with needs("run_steps", "remove_identity"):
 #
 # ## Breaking the real one
 #
-# PyTorch has a pass called `sink_cat_after_pointwise` too, and `torch.compile` runs it by default.
+# PyTorch has a pass called `sink_cat_after_pointwise` too. `torch.compile` runs it by default, as
+# part of `pre_grad_passes`:
+
+# %%
+gm, inputs = capture(lambda a: torch.cat([a.sin(), a.cos()]).relu(), torch.randn(2, 3))
+gm = pre_grad.pre_grad_passes(gm, inputs)
+show_code(gm)
+assert [op_name(node) for node in calls(gm)[2:]] == ["relu", "relu", "cat"]
+
+# %% [markdown]
 # It tests less than yours does. This is our imitation of it:
 
 # %%
@@ -535,8 +564,9 @@ with needs("break_sinking", "sink_cat_after_pointwise"):
 # %% [markdown]
 # If the middle row shows a difference, you have found a miscompile in the PyTorch that you have
 # installed. If not, that fault has been mended: try another kind. Such faults last because the
-# programs that meet them are rare, and because the result is a wrong number and not an error. Lab 02's
-# finder can look for such programs for your own passes.
+# programs that meet them are rare, and because the result is a wrong number and not an error.
+#
+# Lab 02's finder can look for programs that break your own passes.
 
 # %%
 from course_utils import find_miscompile
@@ -562,11 +592,14 @@ from solutions.pre_grad_passes import why_before_autograd
 # The driver is `pre_grad_passes` in `torch._inductor.fx_passes.pre_grad`, with the gates written as
 # `if` statements in `fuse_fx`. The permute fusions are there too, behind `config.permute_fusion`
 # and not for the CPU. They do not wait for a `contiguous`, so they can change strides.
+# `remove_identity` and `fuse_conv_bn` run only with `config.freezing`. Even then they find nothing
+# under `torch.compile`: they look for calls of modules, and Dynamo's graph has none. That is why we
+# ran them on a symbolic trace.
 #
 # Two of our passes live in later stages there. `fx_passes.replace_random` puts in seeded draws
-# after autograd has been traced, which suits a GPU but by itself does not change what dropout
-# saves. And `fx_passes.mkldnn_fusion` joins layers with their activations once the weights are
-# constants.
+# after autograd has been traced. A kernel can then make its own random numbers, but dropout still
+# saves its mask, at one byte for each element. And `fx_passes.mkldnn_fusion` joins layers with
+# their activations once the weights are constants.
 #
 # Seeded dropout saved memory by computing something twice, and we chose that by hand for one op. In
 # lab 08 an algorithm makes the choice for a whole graph.

@@ -2,7 +2,7 @@
 # # Lab 09: An operator that takes a graph
 #
 # This lab uses the ideas of labs 04 to 06 and 08, and none of your answers from them. Allow about 3
-# hours, in two sittings.
+# hours: two for the exercises, and one for reading. A break is marked near the middle.
 
 # %%
 import re
@@ -43,9 +43,11 @@ _ = torch.manual_seed(0)
 # whole copy.
 #
 # PyTorch's `local_map` lets you write a function for one rank's pieces, and state the placements of
-# its inputs and outputs. A compiler that plans communication needs those statements. `subgraph_of`
-# traces a function into a small graph, and keeps its `Placements` in the graph's `meta`. Let us see
-# what is left of them when a larger program is traced.
+# its inputs and outputs. A compiler that plans communication needs those statements.
+#
+# Our `subgraph_of` traces a function into a small graph with `symbolic_trace`. It keeps the
+# statements in the graph's `meta`, in a record of ours called `Placements`. Let us see what is left
+# of them when a larger program is traced.
 
 
 # %%
@@ -66,10 +68,10 @@ assert not any("placements" in node.meta for node in traced.graph.nodes)
 # 05, would stay in one piece, but it would hide the inside too, and we would have to write its
 # gradient by hand.
 #
-# What we need is a **higher-order operator**, one whose first argument is a graph:
-# `op(subgraph, *operands)`. `torch.cond`, activation checkpointing and FlexAttention are all built
-# this way. You will build one, and see it come out of `torch.compile` as one node in the forward
-# graph and one in the backward, each with its placements.
+# What we need is a **higher-order operator**, one that takes a graph as an argument:
+# `op(subgraph, *operands)`. `torch.cond` and FlexAttention are built this way, and so is activation
+# checkpointing under `torch.compile`. You will build one, and see it come out of `torch.compile` as
+# one node in the forward graph and one in the backward, each with its placements.
 #
 # ## Layers of dispatch
 #
@@ -86,8 +88,9 @@ assert not any("placements" in node.meta for node in traced.graph.nodes)
 # | the kernel | computes, when the tensors are real | `run_eagerly` |
 #
 # Every layer knows the ATen ops. None knows ours, so we must give each a **rule**. torch accepts a
-# rule only once, which would stop you from running a cell twice, so this factory makes a new
-# operator each time.
+# rule only once, which would stop you from running a cell twice. So our factory makes a new
+# operator each time. Its `Operator` is a bare subclass of `torch._ops.HigherOrderOperator`, and the
+# calls that register the rules are PyTorch's own.
 
 # %%
 show_source(make_operator)
@@ -112,6 +115,8 @@ show_failure(lambda: make_operator()(subgraph, x, w))
 # The layers above cannot see inside an operator, so they assume that its results are new tensors.
 # A subgraph may well return one of its inputs, or a view. A later write to that result would then
 # change the input too, and functionalisation would not know.
+#
+# As in lab 04, `storage_id(tensor)` is a number that identifies `tensor.untyped_storage()`.
 
 # %% [markdown] minutes=10
 # ### Run the subgraph
@@ -119,8 +124,8 @@ show_failure(lambda: make_operator()(subgraph, x, w))
 # Return the subgraph's results as a tuple. Clone any result that shares its storage with an operand
 # or with an earlier result, in a way that gradients can pass through.
 #
-# Throughout this lab, an operand is a tensor or an integer, and a subgraph
-# returns a tuple of tensors and writes to nothing.
+# Throughout this lab, an operand is a tensor or an integer. A subgraph returns a tuple of tensors,
+# and writes to nothing.
 #
 # Hint: how do I tell that two tensors share a storage?
 # `storage_id` is equal for them. `is` and `data_ptr()` both miss a view that starts further in.
@@ -132,7 +137,8 @@ show_failure(lambda: make_operator()(subgraph, x, w))
 from solutions.higher_order_ops import run_eagerly
 
 # %% [markdown]
-# That is enough for real tensors. A compiler works on fake ones.
+# That is enough for real tensors. A compiler works on fake ones, which PyTorch's `FakeTensorMode`
+# makes.
 
 # %%
 with needs("run_eagerly"):
@@ -170,7 +176,8 @@ from solutions.higher_order_ops import run_fake
 # ## Functionalisation
 #
 # This layer removes writes, as you saw in lab 04. It wraps each tensor in a box. `y.add_(1)` puts a
-# new tensor in y's box, and a view of y catches up when it is next read.
+# new tensor in y's box, and a view of y catches up when it is next read. PyTorch's
+# `dispatch_functionalize` runs a function under this layer alone.
 
 # %%
 with needs("run_eagerly", "run_fake"):
@@ -223,7 +230,7 @@ with needs("run_eagerly", "run_fake", "run_functional"):
 # | `tracer.root.register_module(name, module)` | stores a module in the graph's owner. After that, it can be among a node's `args` |
 # | `tracer.get_fresh_qualname("subgraph")` | gives a name that is not in use there |
 
-# %% [markdown] minutes=15
+# %% [markdown] minutes=20
 # ### Leave one node
 #
 # Add one node, which calls `op` with the subgraph and the operands. Put
@@ -256,26 +263,37 @@ with needs("run_eagerly", "run_fake", "run_functional", "run_traced"):
 # There is the node, with its placements. But look at the last line. Without a rule of yours, the
 # factory skips autograd, and nothing that feeds the operator would ever learn.
 #
+# **A good place to stop.** Four of the five rules are done, and the operator comes through a trace
+# as one node. Left are the autograd rule, in two steps, then checkpointing and a run on two ranks.
+# That is the harder part, and takes nearly two of the three hours.
+#
 # ## Autograd
 #
 # The easy rule is to inline: run the subgraph right there at the top of the stack, so that autograd
 # and every layer below see ordinary ops. That is the default, since Inductor can compile ordinary
-# ops. But it loses the placements again. A planner that needs them asks for `defer_inlining()`, and
-# then the operator has to stay whole in both passes. So it needs a second subgraph, for backward:
+# ops. But it loses the placements again.
+#
+# A planner that needs them works inside `with defer_inlining():`, our copy of a switch that PyTorch
+# has under the same name. Then the operator has to stay whole in both passes, so it needs a second
+# subgraph, for backward. This record of ours holds the two:
 
 # %%
 show_source(Halves)
 
 # %% [markdown]
-# An **activation** is a value from inside the forward pass that backward needs. Take $\sin(XW)$:
-# the activation is $H = XW$, and with the tangent $G$ the gradients are $(G \odot \cos H)\,W^\top$
-# and $X^\top (G \odot \cos H)$. A `torch.autograd.Function`, like the one in lab 07, joins the two
-# halves. There are a few things to know:
+# An **activation** is a value from inside the forward pass that backward needs. A **tangent** is
+# the gradient that arrives for a result. Take $\sin(XW)$, with the tangent $G$. The activation is
+# $H = XW$, and the gradients are $(G \odot \cos H)\,W^\top$ and $X^\top (G \odot \cos H)$.
+#
+# A `torch.autograd.Function`, like the one in lab 07, joins the two halves. There are a few things
+# to know:
 #
 # - Inside `with below_autograd():`, a call of `op` skips the autograd layer. Anywhere else it comes
-#   back to it, even in `forward` and `backward`.
+#   back to it, even in `forward` and `backward`. This is our name for
+#   `torch._C._AutoDispatchBelowAutograd`.
 # - `save_values_for_backward(ctx, values)` saves a list of tensors and integers, and
-#   `saved_values(ctx)` returns it. Anything else can be an attribute of `ctx`.
+#   `saved_values(ctx)` returns it. They are PyTorch's own, around `ctx.save_for_backward`, which
+#   takes no integers. Anything else can be an attribute of `ctx`.
 # - `backward` gets a gradient for every result, and returns one value for every argument of
 #   `forward` after `ctx`, with `None` where there is no gradient.
 # - Every floating-point result will require a gradient, except those passed to one call of
@@ -296,7 +314,7 @@ except RuntimeError as error:
 else:
     raise AssertionError("The view worked.")
 
-# %% [markdown] minutes=25
+# %% [markdown] minutes=30
 # ### Join the halves
 #
 # `Deferred.apply(op, halves, *operands)` calls the operator once with the forward half, and returns
@@ -321,10 +339,14 @@ from solutions.higher_order_ops import Deferred
 # **joint** function that runs the forward pass and then asks for gradients, and partition the
 # trace.
 #
-# We may be in the middle of someone else's trace, which must not see this. `stand_ins` takes care
-# of that, and gives fake twins of the operands to work on: a tensor's twin has its shape, strides
-# and `requires_grad`, and an integer is its own twin. Tensors made inside the block are fake too.
-# `trace_halves` traces and partitions, and returns the two graphs that `Halves` describes.
+# Two helpers do the plumbing:
+#
+# - `stand_ins(operands)` opens a block that no outer trace can see, since we may be in the middle
+#   of one. It switches PyTorch's dispatch modes off, and a `FakeTensorMode` on, so tensors made
+#   inside the block are fake. It gives fake *twins* of the operands to work on. A tensor's twin has
+#   its shape, strides and `requires_grad`, and an integer is its own twin.
+# - `trace_halves` stands for `make_fx` followed by a partitioner. It returns the two graphs that
+#   `Halves` describes.
 
 
 # %%
@@ -348,13 +370,13 @@ show_code(backward)
 # come *out*. So the two lists change places. (We give no placements for the saved operands and
 # activations, which never leave their rank.)
 
-# %% [markdown] minutes=25
+# %% [markdown] minutes=35
 # ### The autograd rule
 #
 # Unless `inlining_is_deferred()`, inline the subgraph. Results are cloned as in exercise 1.
 #
-# Otherwise make the `Halves`, and return `Deferred.apply` of them. If no result requires a
-# gradient, as under `no_grad`, there are none to make: call the operator below autograd, with the
+# Otherwise make the `Halves`, and return `Deferred.apply` of them. There is one exception. If no
+# result requires a gradient, as under `no_grad`, call the operator below autograd, with the
 # subgraph as it is.
 #
 # - The backward half returns a tensor for each operand that requires a gradient, zeros if need be.
@@ -385,8 +407,8 @@ from solutions.higher_order_ops import run_autograd
 # is on in the second, and hands them back without running the op. (Their names in torch, which you
 # will see in errors, are `_CachingTorchDispatchMode` and `_CachedTorchDispatchMode`.)
 #
-# `forward_runs` takes one checkpointed step through an operator, and counts the runs of its forward
-# half.
+# Our `forward_runs` takes one training step through an operator, under
+# `torch.utils.checkpoint.checkpoint` with such a policy. It counts the runs of the forward half.
 
 # %%
 RULES = "run_eagerly", "run_fake", "run_functional", "run_traced", "Deferred", "run_autograd"
@@ -448,26 +470,33 @@ with needs(*RULES, "build_local_map"):
 # %% [markdown]
 # ## On two ranks
 #
-# Is that table true? Let us ask the real thing. `run_on_ranks` starts two processes that talk
-# through gloo, PyTorch's communication library for CPUs. In each, `distribute_tensor` makes a
-# **DTensor**, a local piece with its placement, and PyTorch's `local_map` runs our layer on the
-# pieces. Beside it we run your operator on the same pieces.
+# Is that table true? Let us ask the real thing. `run_on_ranks` stands for `torchrun` and
+# `init_process_group`. It starts two processes that talk through gloo, PyTorch's communication
+# library for CPUs. In each, `distribute_tensor` makes a **DTensor**, a local piece with its
+# placement, and PyTorch's `local_map` runs our layer on the pieces. Beside it we run your operator
+# on the same pieces.
 #
 # There is a third placement. `Partial()` says that each rank holds one term of a sum, which has yet
-# to be added up. We try it for the weight's gradient, and also `Replicate()`, as in the table.
+# to be added up. For the weight's gradient we try `Replicate()`, as in the table, then `Partial()`,
+# and then saying nothing.
 
 
 # %%
 def one_rank(rank):
     mesh, found = init_device_mesh("cpu", (2,)), {}
-    for name, claim in (("Replicate()", Replicate()), ("Partial()", Partial())):
+    claims = {
+        "Replicate()": ([Shard(0)], [Replicate()]),
+        "Partial()": ([Shard(0)], [Partial()]),
+        "its default": None,
+    }
+    for name, claim in claims.items():
         rows = distribute_tensor(x.detach(), mesh, [Shard(0)]).requires_grad_()
         weight = distribute_tensor(w.detach(), mesh, [Replicate()]).requires_grad_()
         mapped = local_map(
             layer,
             out_placements=([Shard(0)],),
             in_placements=([Shard(0)], [Replicate()]),
-            in_grad_placements=([Shard(0)], [claim]),
+            in_grad_placements=claim,
             device_mesh=mesh,
         )
         (gradient,) = torch.autograd.grad(mapped(rows, weight)[0].sum(), weight)
@@ -487,8 +516,9 @@ with needs(*RULES, "build_local_map"):
         gradients |= {"yours, on rank 0": first, "yours, summed over the ranks": first + second}
         errors = {name: largest_difference(gradient, exact) for name, gradient in gradients.items()}
         show_table(["the weight's gradient from", "error"], [(k, f"{v:.2g}") for k, v in errors.items()])
-        assert [error < 1e-5 for error in errors.values()] == [False, True, False, True]
+        assert [error < 1e-5 for error in errors.values()] == [False, True, False, False, True]
         assert torch.allclose(first, dtensor["Replicate()"])
+        assert torch.equal(dtensor["its default"], dtensor["Replicate()"])
     else:
         print("This cell needs gloo, and autograd in a forked process. Try it on Linux, or in WSL.")
 
@@ -511,10 +541,25 @@ from solutions.higher_order_ops import why_swapping_is_not_enough
 # ## In PyTorch itself
 #
 # The real operator is in `torch._higher_order_ops.local_map`, with the same rules and its own
-# `defer_inlining`. Dynamo traces the function into a subgraph for it, where we used `subgraph_of`.
-# Its fake rule also converts between the shapes of whole tensors and of one rank's pieces, and it
-# partitions with the min-cut of lab 08. It does not yet take `in_grad_placements`.
+# `defer_inlining`. Its fake rule also converts between the shapes of whole tensors and of one
+# rank's pieces, and it partitions with the min-cut of lab 08. It does not yet take
+# `in_grad_placements`.
 #
+# Dynamo can trace the function into a subgraph for it, where we used `subgraph_of`. But that is off
+# by default, so a plain `torch.compile` of `local_map` never reaches the operator. A planner has to
+# switch it on:
+
+# %%
+from torch._dynamo.variables.higher_order_ops import LocalMapWrappedHigherOrderVariable as Wrapping
+
+entry = local_map(layer, out_placements=([Shard(0)],)).func  # the function that Dynamo meets
+by_default = Wrapping.should_wrap_in_hop(entry)
+with Wrapping.enable():
+    when_enabled = Wrapping.should_wrap_in_hop(entry)
+print(f"Dynamo makes a subgraph by default: {by_default}. When enabled: {when_enabled}.")
+assert when_enabled and not by_default
+
+# %% [markdown]
 # We left out subgraphs that write to tensors, which the functionalisation rule would have to
 # rewrite, and autocast and `vmap`, which are two more layers. Inductor cannot compile a deferred
 # node: the planner has to inline it when it is done.

@@ -2,7 +2,7 @@
 # # Lab 10: A backend for a language model
 #
 # This lab uses the ideas of labs 02, 04 and 05, and none of your answers from them. Allow about 3
-# hours, in two sittings.
+# hours: two for the exercises, and one for reading. A break is marked near the middle.
 
 # %%
 import copy
@@ -78,6 +78,7 @@ assert ops["mm"] == 15 and ops.total() > 200
 # lets the graph update its own inputs, which we will need for the cache.
 #
 # We call the result the **lowered** graph. `lower(program, *args)` hands you one with its inputs.
+# It is `torch.compile` with a backend like the one above, stopped before the graph runs.
 
 # %%
 x, w = torch.randn(2, 3, 8), torch.randn(8, 8)
@@ -90,19 +91,21 @@ show_code(gm)
 # *value* and you need not ask what lies between two nodes. `lower` also turns each `view` into a
 # `reshape`, which works whatever the strides are.
 #
-# All five labs use these tools. Those in the first three rows accept any argument of a call, even a number.
+# All five labs use these tools. They are ours, and the last column says what you would reach for
+# without them. Those in the first three rows accept any argument of a call, even a number.
 #
-# | Tool | Gives |
-# |---|---|
-# | `is_call(node, *ops)` | whether it calls one of these ops, such as `aten.mm.default` |
-# | `shape_of(node)`, `dtype_of(node)` | those of its example value; `()` and `None` for a number |
-# | `same_kind(a, b)` | whether both are tensors, of one shape and one dtype |
-# | `find_calls(gm, *ops)` | the calls of these ops, in order |
-# | `source_of(node)` | its first argument |
-# | `is_pointwise(node)` | whether it works element by element, as `add`, `exp` and casts do |
-# | `add_call(before, op, *args, **kwargs)` | a new call, inserted before a node, with an example value |
-# | `escapes(node)` | whether its memory leaves the graph: it, or a view of it, is returned or copied to an input |
-# | `tidy(gm)` | nothing. It puts each node after those that it reads, erases what is unused, and recompiles |
+# | Tool | Gives | In PyTorch |
+# |---|---|---|
+# | `is_call(node, *ops)` | whether it calls one of these ops, such as `aten.mm.default` | `node.target in ops` |
+# | `shape_of(node)`, `dtype_of(node)` | those of its example value; `()` and `None` for a number | `node.meta["val"].shape` and `.dtype` |
+# | `same_kind(a, b)` | whether both are tensors, of one shape and one dtype | the same, compared |
+# | `find_calls(gm, *ops)` | the calls of these ops, in order | `Graph.find_nodes` |
+# | `source_of(node)` | its first argument | `node.args[0]` |
+# | `is_pointwise(node)` | whether it works element by element, as `add`, `exp` and casts do | `torch.Tag.pointwise in node.target.tags` |
+# | `has_effect(node)` | whether it writes, draws random numbers or talks to other processes | `Node.is_impure` |
+# | `add_call(before, op, *args, **kwargs)` | a new call, inserted before a node, with an example value | `Graph.call_function`, which gives no example value |
+# | `escapes(node)` | whether its memory leaves the graph: it, or a view of it, is returned or copied to an input | comparing its storage with those of the outputs |
+# | `tidy(gm)` | nothing. It puts each node after those that it reads, erases what is unused, and recompiles | `Graph.eliminate_dead_code`, then `gm.recompile()` |
 #
 # **Every pass changes `gm` in place, ends with `tidy(gm)`, and returns a count.** Here is one.
 
@@ -126,13 +129,13 @@ assert seen.erased_nodes == {"pow_1"}
 # %% [markdown]
 # ## The pass manager
 #
-# That cell also watched the pass. A `GraphTransformObserver` notes every node that is created or
-# erased inside its block, provided that an Inductor setting was on when the observer was made.
-# `observing()` turns that setting on.
+# That cell also watched the pass. PyTorch's `GraphTransformObserver` notes every node that is
+# created or erased inside its block. It does so only if Inductor's setting
+# `trace.provenance_tracking_level` was on when the observer was made. `observing()` turns it on.
 #
 # A backend has a dozen passes. When a model gives wrong answers, the quickest way to the culprit is
 # to switch them off one by one, and to read what each one did. That is the job of a **pass
-# manager**. Ours takes and gives these records:
+# manager**. FX has a `PassManager`, but we write our own, which takes and gives these records:
 
 # %%
 show_source(NamedPass)
@@ -141,7 +144,7 @@ show_source(Stage)
 # %% [markdown]
 # One more duty falls to it. Passes decide by example values, and a pass that changes the shape or
 # the strides of one node leaves those of the nodes below it out of date. `propagate(gm)` runs the
-# graph on fake tensors, as you did in lab 01, and stores fresh ones.
+# graph on fake tensors, as FX's `FakeTensorProp` does, and stores fresh ones.
 
 # %% [markdown] minutes=10
 # ### Run a pipeline
@@ -169,11 +172,12 @@ from solutions.backend_pipeline import run_pipeline
 # matter because later passes look for exact arrangements of nodes, and one idle node in the middle
 # hides the arrangement.
 #
-# Lowering makes many such nodes. Each `linear` above came with a reshape on both sides, so two
-# layers in a row have a reshape of a reshape. Casts pile up in the same way, when code converts to
-# float32 for safety and the next function converts back. We call the two ops `RESHAPE` and `CAST`,
-# for `aten.reshape.default` and `prims.convert_element_type.default`. With casts, take care which way
-# round:
+# Lowering makes many such nodes. On a batch of sequences, a `linear` comes with a reshape on both
+# sides, as it did above. So two layers in a row have a reshape of a reshape. Casts pile up in the
+# same way, when code converts to float32 for safety and the next function converts back.
+#
+# We call the two ops `RESHAPE` and `CAST`, for `aten.reshape.default` and
+# `prims.convert_element_type.default`. A cast there and back is harmless in one direction only:
 
 # %%
 values = torch.randn(1000)
@@ -184,8 +188,9 @@ assert torch.equal(narrow.float().bfloat16(), narrow) and not torch.equal(narrow
 
 # %% [markdown]
 # There is one more danger, and every pass from here on has to mind it. Inside the graph, a copy of
-# a value is as good as the value. But if the copy is *returned*, the caller may write to it, and
-# must not change anything else by that. `escapes` tells you when this is so.
+# a value is as good as the value. But if the copy is *returned*, the caller may write to it. Had
+# we returned the original instead, that write could change an input or another result. `escapes`
+# tells you which nodes are at risk.
 
 # %% [markdown] minutes=20
 # ### Remove what does nothing
@@ -196,8 +201,9 @@ assert torch.equal(narrow.float().bfloat16(), narrow) and not torch.equal(narrow
 # 2. A `RESHAPE` to the shape that its source has is replaced by the source.
 # 3. An `aten.clone.default` or a `CAST` is replaced by its source, if both have the same dtype and
 #    the same strides.
-# 4. A `CAST` of a `CAST` is replaced by the first one's source, if that source has its dtype and its
-#    strides, and the first cast goes from a floating dtype to a floating dtype with more bytes.
+# 4. A `CAST` of a `CAST` is replaced by the first one's source, if the first cast widens and the
+#    second gives back that source's dtype and strides. To *widen* is to go from a floating dtype to
+#    a floating dtype with more bytes.
 #
 # Rules 3 and 4 do not apply to a node that escapes. Leave alone whatever no rule covers.
 #
@@ -236,8 +242,9 @@ show_source(Norm.forward)
 # %% [markdown] minutes=20
 # ### Sink the views
 #
-# Take a call for which `is_pointwise` holds, and call its operands of two dimensions or more its
-# *large* operands. Apply the op to their sources instead, and reshape its result, if:
+# Take a call for which `is_pointwise` holds. Its *large* operands are its operands of two
+# dimensions or more. Apply the op to the sources of the large operands instead, and reshape its
+# result, if:
 #
 # - it has a large operand, and each is a `RESHAPE` that has the op's shape and no other user;
 # - the sources of those reshapes all have one shape, whose last size is the op's.
@@ -278,7 +285,7 @@ print("1 == 1.0:   ", 1 == 1.0, "   but the sums are", (torch.arange(2) + 1).dty
 print("0.0 == -0.0:", 0.0 == -0.0, "   but the inverses are", 1 / torch.tensor([0.0, -0.0]))
 assert (hash(1), hash(0.0)) == (hash(1.0), hash(-0.0))
 
-# %% [markdown] minutes=15
+# %% [markdown] minutes=10
 # ### Remove the repeats
 #
 # Replace each call that repeats an earlier one with that earlier one, and return how many you
@@ -301,25 +308,31 @@ assert (hash(1), hash(0.0)) == (hash(1.0), hash(-0.0))
 from solutions.backend_pipeline import remove_redundant
 
 # %% [markdown]
+# **A good place to stop.** The pass manager and the three passes that clean up are done. Left are
+# the two fusions, a run of the whole pipeline, and the one step that has to come last. They take
+# about half of the time.
+#
 # ## Patterns
 #
 # Now the way is clear for fusion. We have three custom ops, made as in lab 05. **SwiGLU** is the
 # gate of the feed-forward network, and **RMSNorm** is the norm that you saw above. Nearly every norm
 # comes straight after a residual addition, and `add_rms_norm` does both. These names are the ops
-# themselves: you can call them, and give them to `is_call` and `add_call`.
+# themselves: you can call them, and give them to `is_call` and `add_call`. `kernel_of` gives the
+# Python function that we registered with `torch.library.custom_op`.
 
 # %%
 for op in (swiglu, rms_norm, add_rms_norm):
     show_source(kernel_of(op))
 
 # %% [markdown]
-# These CPU kernels are themselves made of torch ops, so expect no speed from them. On a GPU each is
-# one hand-written kernel, which reads its inputs once and keeps the rest in registers.
+# These CPU kernels are themselves made of torch ops, so expect no speed from them. A serving
+# system gives each such op one hand-written GPU kernel, which keeps its intermediate values out of
+# memory.
 #
 # A lowered RMSNorm is six nodes, and matching those by hand would be dull. Inductor's **pattern
 # matcher** lets you write what to find and what to put in its place as two Python functions. It
-# traces both on example tensors, whose sizes do not matter, and with `fwd_only`, since we need no
-# gradients. Here it fuses a product with a number into an addition:
+# traces both on example tensors, whose sizes do not matter. The tracer is `fwd_only`, since we need
+# no gradients. Here it fuses a product with a number into an addition:
 
 
 # %%
@@ -350,25 +363,28 @@ programs = {
     "y * 2.5 + x": lambda x, y: y * 2.5 + x,
     "x + y * x": lambda x, y: x + y * x,
     "torch.add(x, y * 2.5, alpha=3)": lambda x, y: torch.add(x, y * 2.5, alpha=3),
+    "s = y * 2.5; (x + s) / s": lambda x, y: (x + (s := y * 2.5)) / s,
 }
 matches = {text: fuse_scaled_add(lower(program, w, w + 1)[0]) for text, program in programs.items()}
 show_table(["program", "matches"], matches.items())
-assert list(matches.values()) == [1, 0, 0, 0]
+assert list(matches.values()) == [1, 0, 0, 0, 0]
 
 # %% [markdown]
-# Four things are worth noting.
+# Only the first program was rewritten, and each of the others shows something about the matcher.
 #
-# - A trace does not record where a number came from. `scalar_workaround` passes an unlikely value
-#   for `factor`, and takes that value, wherever it turns up, for the parameter.
+# - It compares graphs, and knows no algebra, so it missed the second program in silence. You can
+#   register several patterns in one `PatternMatcherPass`, as long as their graphs differ.
 # - A parameter matches *anything*: a number, or a node of any shape. `extra_check` gets the match,
 #   with `match.kwargs` and `match.nodes`, and is where you say what the kernel can take. It turned
 #   down the third program.
-# - The second program was missed in silence. The matcher compares graphs, and knows no algebra. You
-#   can register several patterns in one `PatternMatcherPass`, as long as their graphs differ.
 # - The matcher overlooks keyword arguments that the pattern does not have. Without our test for
-#   them, it would have dropped the last program's `alpha`.
+#   them, it would have dropped the fourth program's `alpha`.
+# - It makes one test for you. If a value inside a match has other users, as in the last program, it
+#   leaves the match alone.
 #
-# One thing it does for you: it leaves a match alone if a value inside it has other users.
+# That leaves `scalar_workaround`. A trace does not record where a number came from. So the matcher
+# traces with an unlikely value for `factor`, and takes that value for the parameter wherever it
+# turns up.
 
 # %% [markdown] minutes=15
 # ### Fuse SwiGLU
@@ -387,14 +403,15 @@ assert list(matches.values()) == [1, 0, 0, 0]
 # %%
 from solutions.backend_pipeline import fuse_swiglu
 
-# %% [markdown] minutes=20
+# %% [markdown] minutes=30
 # ### Fuse the norms
+#
+# This pass has two steps, and returns the number of norms that the first one replaced.
 #
 # With `unit = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)`, replace each `unit * weight`
 # and `weight * unit` with `rms_norm(x, weight, eps)`. `eps` may be any float. The weight must be a
 # vector as long as a row of `x`, of the same dtype, and no node of the match may have keyword
-# arguments. This formula is lowered without casts, so float32 examples serve for every dtype. Return
-# the number of norms replaced.
+# arguments. This formula is lowered without casts, so float32 examples serve for every dtype.
 #
 # Then, where such a norm's `x` is an `aten.add.Tensor`, replace both the norm and the sum with the
 # two results of one `add_rms_norm`. Do that only if:
@@ -479,9 +496,9 @@ show_code(gm)
 
 # %% [markdown]
 # That is just what our passes want, and a disaster to run. The cache is often the largest tensor
-# there is, and this graph copies all of it twice to store two rows. `write_in_place` undoes the
-# wrapping in two steps, both Inductor's. The first proves that nothing needs the old contents, and
-# the second, `decompose_auto_functionalized`, puts the op itself back.
+# there is, and this graph copies all of it twice to store two rows. Our `write_in_place` undoes the
+# wrapping in two steps, both Inductor's. The first, from `fx_passes.reinplace`, proves that nothing
+# needs the old contents. The second, `decompose_auto_functionalized`, puts the op itself back.
 
 # %%
 before = copy.deepcopy(gm)
@@ -532,10 +549,29 @@ from solutions.backend_pipeline import what_patterns_miss
 # ## In PyTorch itself
 #
 # Inductor's pipeline for lowered graphs is `post_grad_passes` in
-# `torch._inductor.fx_passes.post_grad`. It runs each pass under a `GraphTransformObserver`, has its
-# own `remove_noop_ops`, and ends with `reinplace_inplaceable_ops` and
-# `decompose_auto_functionalized`, for the reason that you have just shown. `fx_graph_cse` in
-# `torch._functorch.compile_utils` removes repeats.
+# `torch._inductor.fx_passes.post_grad`. It runs its passes under a `GraphTransformObserver`, and
+# has its own `remove_noop_ops`. `reinplace_inplaceable_ops` and `decompose_auto_functionalized`
+# come among the very last, for the reason that you have just shown.
+#
+# `fx_graph_cse`, in `torch._functorch.compile_utils`, removes repeats. But only the min-cut
+# partitioner and freezing call it, so by default it never runs at inference. Here is a repeat under
+# that partitioner, which is Inductor's, without gradients and with them:
+
+# %%
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+backend = aot_autograd(fw_compiler=look, partition_fn=min_cut_rematerialization_partition)
+sines = {}
+for task in ("inference", "training"):
+    torch.compiler.reset()
+    angles = torch.randn(4, requires_grad=task == "training")
+    torch.compile(lambda x: x.sin() + x.sin(), backend=backend)(angles)
+    sines[task] = len(find_calls(graphs[-1], aten.sin.default))
+show_table(["graph for", "calls of sin"], sines.items())
+assert sines == {"inference": 2, "training": 1}
+
+# %% [markdown]
+# Inductor can often afford that, since it merges repeats within each kernel as it writes the code.
 #
 # Inductor needs no pattern for RMSNorm, since it generates fused kernels for such formulas itself. A
 # serving backend uses patterns to reach kernels that no compiler would write, and to give later

@@ -2,7 +2,7 @@
 # # Lab 11: Freezing the weights
 #
 # This lab uses lab 10's lowered graphs and its tools, and none of your answers. Allow about 3
-# hours, in two sittings.
+# hours: nearly two for the exercises, and one for reading. A break is marked near the middle.
 
 # %%
 import copy
@@ -94,24 +94,27 @@ def freezing_backend(captured, example_inputs):
 
 
 found = []
-for is_on in (False, True):
+for is_on, grad_mode in ((False, False), (True, True), (True, False)):
     torch._dynamo.reset()
-    with config.patch({"freezing": is_on, "cpp.weight_prepack": False}), torch.no_grad():
-        torch.compile(Counting(), backend=freezing_backend)(torch.randn(2, 8))
-    print(f"config.freezing = {is_on}: of the inputs 0, 1 and 2 it keeps {found[-1][1]}")
+    counting = Counting().requires_grad_(False)
+    settings = {"freezing": is_on, "cpp.weight_prepack": False}
+    with config.patch(settings), torch.set_grad_enabled(grad_mode):
+        torch.compile(counting, backend=freezing_backend)(torch.randn(2, 8))
+    print(f"freezing {is_on}, grad mode {grad_mode}: of inputs 0, 1 and 2 it keeps {found[-1][1]}")
 show_code(found[-1][0])
-assert [kept for _, kept in found] == [[0, 1, 2], [1, 2]]
+assert [kept for _, kept in found] == [[0, 1, 2], [0, 1, 2], [1, 2]]
 
 # %% [markdown]
-# The first line is a trap. Unless `config.freezing` is on before Dynamo starts, and grad mode is off,
-# `freeze` does nothing and says nothing. It is Dynamo that marks which inputs are the model's own,
-# and puts them first.
+# The first two lines are a trap. It is Dynamo that marks which inputs are the model's own, and puts
+# them first. It does so only if `config.freezing` is on when it starts, and grad mode is off.
+# Otherwise `freeze` finds no weight to freeze, and does not say so.
 #
-# The second time, the weight has become a constant, and its transpose has been computed already. The
-# buffer is the model's own too, but it has to stay an input, because the graph writes to it. So does
-# a weight whose memory the graph *returns*: the caller must get a view of the real one.
+# The third time, the weight has become a constant, and its transpose has been computed already. The
+# buffer is the model's own too, but it has to stay an input, because the graph writes to it. A
+# weight also stays an input if the graph *returns* its memory: the caller must get a view of the
+# real one.
 
-# %% [markdown] minutes=10
+# %% [markdown] minutes=15
 # ### Predict what is kept
 #
 # You get a lowered graph that is about to be frozen. Its first `weights` inputs are parameters and
@@ -159,8 +162,11 @@ from solutions.freezing import predict_kept
 from solutions.freezing import box_frozen
 
 # %% [markdown]
-# From here on `inference_backend(compiler, freezing=True)` does the wiring, and hands the compiler a
-# function that freezes its graph. `lower(..., frozen=True)` gives a graph that is frozen already.
+# From here on, two helpers do the wiring. `inference_backend(compiler, freezing=True)` stands for
+# `freezing_backend` above: it is `aot_autograd` and Inductor's `freeze`, and needs no setting. It
+# calls `compiler(gm, freeze_weights)`, and `freeze_weights()` freezes `gm` and returns the kept
+# positions. `lower(..., frozen=True)` gives a graph that is frozen already.
+#
 # Remember what you have promised:
 
 # %%
@@ -199,9 +205,13 @@ assert len(calls(gm)) == 4
 # must be new on each call. And a mask of 100,000 by 100,000 is two lines of code, but ten gigabytes
 # to keep.
 #
-# There are three new tools. `constant_of(node)` is the real tensor of a `get_attr` node, and `None`
-# for any other. `add_constant(before, tensor)` makes such a node. `elements(node)` counts the
-# elements of a node's result.
+# There are three new tools:
+#
+# | Tool | Gives | In PyTorch |
+# |---|---|---|
+# | `constant_of(node)` | the real tensor of a `get_attr` node, and `None` for any other | `getattr(gm, node.target)` |
+# | `add_constant(before, tensor)` | a new node of that kind, inserted before a node | `gm.register_buffer`, then `Graph.get_attr` |
+# | `elements(node)` | the number of elements in its result | `node.meta["val"].numel()` |
 
 # %% [markdown] minutes=10
 # ### Find the constants
@@ -242,12 +252,17 @@ from solutions.freezing import find_constants
 # A set has no order, but `sorted` puts nodes into the graph's.
 #
 # Hint: too many tensors are stored, or too few
-# Decide which nodes to replace before you replace any, since that changes their users.
+# One user that is not constant is enough, even if the node's other users are constant. Count the
+# nodes that you replace, and not all those that you compute.
 
 # %%
 from solutions.freezing import fold_constants
 
 # %% [markdown]
+# **A good place to stop.** You can now freeze a graph, call it, and fold its constants. Left are a
+# pass that merges linear layers, two on int8 values, and the question of their order. They take a
+# little over half of the time.
+#
 # ## One product for three
 #
 # Attention multiplies the same tokens by three matrices, for its queries, keys and values. Set the
@@ -262,16 +277,16 @@ from solutions.freezing import fold_constants
 # In a frozen graph a linear layer is `mm(x, weight)` or `addmm(bias, x, weight)`, and the weight has
 # one *column* for each output.
 
-# %% [markdown] minutes=25
+# %% [markdown] minutes=30
 # ### Merge the linear layers
 #
 # Call an `aten.mm.default` or `aten.addmm.default` a *layer* if it does not escape, has no keyword
-# arguments, and its weight holds a real tensor. The bias of an `addmm` must hold one too, a vector
-# with an element for each column.
+# arguments, and its weight holds a real tensor. The bias of an `addmm` must be a real tensor too: a
+# vector with an element for each column.
 #
-# Group the layers that have the same op and the same `x`. Replace each group of two or more with one
-# product, and each of its layers with some columns of that, by `aten.slice.Tensor(whole, 1, start,
-# stop)`. Return the number of groups merged.
+# Group the layers that have the same op and the same `x`. For each group of two or more, add one
+# product, `whole`. Replace each layer of the group with its own columns of that product, which are
+# `aten.slice.Tensor(whole, 1, start, stop)`. Return the number of groups merged.
 #
 # Hint: do I join the tensors myself?
 # You may. It is shorter to add an `aten.cat.default(nodes, dim)` call, and leave it for
@@ -306,15 +321,16 @@ with needs("merge_linears", "fold_constants", "find_constants"):
 #
 # ## Eight bits
 #
-# Generating a token reads every weight once, so the time goes on memory, and weights of one byte
-# are read four times as fast as weights of four. To **quantise** a tensor is to store each value as
-# an int8 $q$, on a grid with a given `scale` and `zero`:
+# Generating a token reads every weight of every layer once, so the time goes on memory. Weights of
+# one byte leave a quarter as much to read as weights of four. To **quantise** a tensor is to store
+# each value as an int8 $q$, on a grid with a given `scale` and `zero`:
 #
 # $$q = \mathrm{clamp}(\mathrm{round}(x / \mathrm{scale}) + \mathrm{zero}), \qquad
 #   x \approx (q - \mathrm{zero}) \cdot \mathrm{scale}$$
 #
-# These are our ops `quantize(x, scale, zero)` and `dequantize(q, scale, zero, dtype)`. Tools that
-# quantise a model work layer by layer, and wrap each product in conversions:
+# These are our ops `quantize(x, scale, zero)` and `dequantize(q, scale, zero, dtype)`. They stand
+# for `quantize_per_tensor` and `dequantize_per_tensor` in `torch.ops.quantized_decomposed`. Tools
+# that quantise a model work layer by layer, and wrap each product in conversions:
 
 # %%
 show_source(Int8Linear.forward)
@@ -334,8 +350,8 @@ show_source(Int8Linear.forward)
 # Where a `quantize` that does not escape reads a chain of `WHOLE_VIEWS`, quantise the chain's source
 # instead, and apply the same views to the result. Return the number of `quantize` calls moved.
 #
-# `WHOLE_VIEWS` are the ops that keep every element, such as `reshape`, `permute` and `expand`. A
-# slice is not one of them.
+# `WHOLE_VIEWS` is our tuple of the ops that keep every element, such as `aten.reshape.default`,
+# `permute` and `expand`. A slice is not one of them.
 #
 # Hint: how do I repeat a view on another node?
 # `add_call(before, view.target, other, *view.args[1:])`.
@@ -346,7 +362,7 @@ show_source(Int8Linear.forward)
 # %%
 from solutions.freezing import lift_quantize
 
-# %% [markdown] minutes=10
+# %% [markdown] minutes=15
 # ### Combine the duplicates
 #
 # Replace each `quantize` that does not escape, and whose values the graph already has:
@@ -361,8 +377,9 @@ from solutions.freezing import lift_quantize
 # `arguments(node)` gives them by name, in order.
 #
 # Hint: why not in half precision?
-# With a `zero` far from 0, `q - zero` needs all eight of bfloat16's bits for digits, and the product
-# with the scale can be off by a step. float16 has digits enough, but not the range for every scale.
+# bfloat16 has eight binary digits, and `q - zero` can need all of them. The product with the scale
+# is then rounded, and can come back as the next integer. float16 has enough digits, but a very
+# small or very large scale is out of its range.
 
 # %%
 from solutions.freezing import combine_quantize
@@ -389,9 +406,9 @@ with needs("lift_quantize", "combine_quantize"):
 show_source(fuse_int8_products)
 
 # %% [markdown]
-# A backend has to run it and `merge_linears` either before freezing or after. The quantised decoder
-# has six int8 products, for Q, K and V, which hold under a third of its weights. It also has two pairs of
-# float layers to merge.
+# A backend can run this pass before freezing or after, and the same goes for `merge_linears`. The
+# quantised decoder gives both some work. Its six products for Q, K and V are in int8, and hold
+# under a third of its weights. It also has two pairs of float layers to merge.
 #
 # **Predict** how many rewrites each pass makes in each place. Write your four numbers down, and then
 # run the cell.
@@ -445,12 +462,15 @@ from solutions.freezing import why_this_order
 # ## In PyTorch itself
 #
 # `fw_compiler_freezing` in `torch._inductor.compile_fx` calls `freeze`, and returns a boxed wrapper
-# like yours. The folding is in `torch._inductor.constant_folding`, which has a list of ops that it
-# must *not* fold. PyTorch's own dequantise ops are on it: that is another answer to the problem of
-# order. `fx_passes.freezing_patterns` merges linear layers, though on a CPU only if
-# `config.cpp.enable_concat_linear` is set.
+# like yours. The folding is in `torch._inductor.constant_folding`, whose `is_impure` names ops that
+# it must *not* fold. PyTorch's own dequantise ops are among them: that is another answer to the
+# problem of order. `fx_passes.freezing_patterns` merges linear layers, though on a CPU only if
+# `config.cpp.enable_concat_linear` is set. `quant_lift_up`, in `fx_passes.quantization`, lifts a
+# quantisation above views.
 #
-# The real `freeze` does more than the one behind `lower`. It also removes repeats, folds batch norm
-# into convolutions as in lab 03, and packs weights for oneDNN, which is what we turned off with
-# `weight_prepack`. And real quantisation has a scale for each row or each small block of a weight,
-# so that it cannot be lifted above every view.
+# The real `freeze` does more than the one behind `lower`. It also removes repeats, and folds batch
+# norm into convolutions as in lab 03. And it packs weights for oneDNN, which is what we turned off
+# with `weight_prepack`.
+#
+# We left out finer grids. Real quantisation usually has a scale for each row or each small block of
+# a weight, and then it cannot be lifted above every view.

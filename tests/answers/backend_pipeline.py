@@ -49,7 +49,7 @@ ANSWERS = [
     wrong(
         "remove_noops",
         "returned copies go too",
-        {" and not escapes(node)": ""},
+        {"if escapes(node)": "if False"},
         fails="a copy that is returned",
     ),
     wrong(
@@ -61,21 +61,19 @@ ANSWERS = [
     wrong(
         "sink_views",
         "any number of users",
-        {" and len(view.users) == 1": ""},
+        {"len(view.users) > 1": "False"},
         fails="a view with two users",
     ),
     wrong(
         "sink_views",
         "any last size",
-        {" or old[-1:] != new[-1:]": ""},
+        {"old[-1:] != new[-1:]": "False"},
         fails="the last dimension changes",
     ),
     wrong(
         "sink_views",
         "sources only",
-        {
-            "(shape_of(source_of(view)), shape_of(view)) == (old, new)": "shape_of(source_of(view)) == old"
-        },
+        {"shape_of(view) != new": "False"},
         fails="views that are broadcast",
     ),
     wrong("sink_views", "keywords dropped", {", **node.kwargs": ""}, fails="two views become one"),
@@ -158,14 +156,14 @@ ANSWERS = [
     wrong(
         "fuse_norms",
         "any weight",
-        {"return alike and": "return"},
+        {"one_per_column and dtype_of(x) == dtype_of(weight) and ": ""},
         fails="a weight that the kernel cannot take",
     ),
     wrong("fuse_norms", "alpha overlooked", {" or total.kwargs": ""}, fails="sums with a factor"),
     wrong(
         "fuse_norms",
         "a late weight",
-        {" or not weight < total": ""},
+        {"not weight < total": "False"},
         fails="a weight made from the sum",
     ),
     wrong(
@@ -201,7 +199,7 @@ ANSWERS = [
     wrong(
         "remove_noops",
         "any wider dtype",
-        {"old.is_floating_point and new.is_floating_point and ": ""},
+        {"both_float and ": ""},
         fails="between integers and floats",
     ),
     wrong(
@@ -231,7 +229,7 @@ ANSWERS = [
     wrong(
         "fuse_norms",
         "keywords in the norm",
-        {" and not any(node.kwargs for node in match.nodes)": ""},
+        {"any(node.kwargs for node in match.nodes)": "False"},
         fails="sums with a factor",
     ),
     right(

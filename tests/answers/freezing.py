@@ -1,5 +1,8 @@
 from tests.answers import right, shortcut, wrong
 
+NOT_FIXED = "any(constant_of(operand) is None for operand in (*bias, weight))"
+ODD_BIAS = "shape_of(b) != shape_of(node)[1:]"
+
 ANSWERS = [
     wrong(
         "predict_kept", "no writes", {" or node in written": ""}, fails="a buffer that is written"
@@ -20,7 +23,7 @@ ANSWERS = [
     wrong(
         "predict_kept",
         "one too few",
-        {"index >= weights": "index > weights"},
+        {"index < weights": "index <= weights"},
         fails="weights that are only read",
     ),
     wrong(
@@ -100,7 +103,10 @@ ANSWERS = [
         "merge_linears",
         "textbook",
         {
-            "if is_fixed and is_linear and not escapes(node)": "if True",
+            NOT_FIXED: "False",
+            "if node.kwargs": "if False",
+            ODD_BIAS: "False",
+            "if escapes(node)": "if False",
             "shape_of(node)[1]\n": "shape_of(first)[1]\n",
         },
         fails="three of different widths",
@@ -109,17 +115,20 @@ ANSWERS = [
     wrong(
         "merge_linears",
         "any weights",
-        {"if is_fixed and": "if"},
+        {NOT_FIXED: "False"},
         fails="weights that are not frozen",
     ),
     wrong(
         "merge_linears",
         "returned layers",
-        {" and not escapes(node)": ""},
+        {"if escapes(node)": "if False"},
         fails="both are returned",
     ),
     wrong(
-        "merge_linears", "any addmm", {"not node.kwargs and ": ""}, fails="not quite linear layers"
+        "merge_linears",
+        "any addmm",
+        {"if node.kwargs": "if False"},
+        fails="not quite linear layers",
     ),
     wrong(
         "merge_linears",
@@ -194,13 +203,13 @@ ANSWERS = [
     wrong(
         "merge_linears",
         "any vector",
-        {"shape_of(b) == shape_of(node)[1:]": "len(shape_of(b)) == 1"},
+        {ODD_BIAS: "len(shape_of(b)) != 1"},
         fails="not quite linear layers",
     ),
     wrong(
         "merge_linears",
         "the input as it was",
-        {"inputs[0]": "next(x for (_, x), group in groups.items() if group is nodes)"},
+        {"first.args[-2]": "next(x for (_, x), group in groups.items() if group is nodes)"},
         fails="a merged layer feeds another group",
     ),
     wrong(
@@ -374,7 +383,7 @@ ANSWERS = [
     wrong(
         "merge_linears",
         "drops the factor of a bias",
-        {"not node.kwargs and": '"alpha" not in node.kwargs and'},
+        {"if node.kwargs": 'if "alpha" in node.kwargs'},
         fails="a factor for one bias (hidden)",
     ),
 ]

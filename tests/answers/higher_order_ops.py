@@ -21,7 +21,7 @@ ANSWERS = [
         "Deferred",
         "marks one at a time",
         {
-            "ctx.mark_non_differentiable(*(t for i, t in enumerate(results) if i not in halves.tracked))": "[ctx.mark_non_differentiable(t) for i, t in enumerate(results) if i not in halves.tracked]"
+            "ctx.mark_non_differentiable(*untracked)": "for t in untracked: ctx.mark_non_differentiable(t)"
         },
         fails="two results need no gradient",
     ),
@@ -167,7 +167,7 @@ ANSWERS = [
         "all results and operands",
         {
             "grads[index].contiguous() for index in ctx.halves.tracked": "grad for grad in grads",
-            "*map(by_position.get, range(ctx.operand_count))": "*gradients",
+            "*for_operands": "*gradients",
         },
         fails="the first result needs no gradient",
         textbook=True,
@@ -187,9 +187,7 @@ ANSWERS = [
     wrong(
         "Deferred",
         "gradients in a row",
-        {
-            "*map(by_position.get, range(ctx.operand_count))": "*gradients, *[None] * (ctx.operand_count - len(gradients))"
-        },
+        {"*for_operands": "*gradients, *[None] * (ctx.operand_count - len(gradients))"},
         fails="operands that get no gradient",
     ),
     wrong(

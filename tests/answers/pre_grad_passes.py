@@ -3,6 +3,8 @@ from tests.answers import right, shortcut, wrong
 BINDING = "inspect.signature(table[node.target]).bind(*node.args, **node.kwargs)"
 DTYPES = "len(dtypes) > 1 or None in dtypes"
 DISTURBED = "written_by(n) or switches_mode(n)"
+NOT_COPIED = '[op_name(user) for user in swap.users] != ["contiguous"]'
+JOINS = "joins(swap, linear, copied)"
 ORDERING = "next((step for step in waiting if names.isdisjoint(step.after)), None)"
 
 ANSWERS = [
@@ -15,13 +17,13 @@ ANSWERS = [
     wrong(
         "fuse_permutes",
         "the swap's first user",
-        {"in swap.users] ==": "in swap.users][:1] =="},
+        {"in swap.users] !=": "in swap.users][:1] !=", "(copied,) =": "copied, *_ ="},
         fails="only one user copies",
     ),
     wrong(
         "fuse_permutes",
         "looks only upwards",
-        {"joins(user, node, *user.users)": "swapped_source(user)"},
+        {JOINS: "swapped_source(swap)"},
         fails="grad mode changes after the linear",
     ),
     wrong(
@@ -153,19 +155,19 @@ ANSWERS = [
     wrong(
         "sink_cat_after_pointwise",
         "ignores modes",
-        {" or any(map(switches_mode, nodes_between(cat, op)))": ""},
+        {"any(map(switches_mode, nodes_between(cat, op)))": "False"},
         fails="grad mode changes before the op",
     ),
     wrong(
         "sink_cat_after_pointwise",
         "a list is always a list",
-        {"isinstance(pieces, Node) or ": ""},
+        {"isinstance(pieces, Node)": "False"},
         fails="the list is a node",
     ),
     wrong(
         "sink_cat_after_pointwise",
         "ignores the cat's out",
-        {" or written_by(cat)": ""},
+        {"written_by(cat) or ": ""},
         fails="a cat with out",
     ),
     wrong(
@@ -260,9 +262,11 @@ ANSWERS = [
         {
             DISTURBED: "False",
             " or written_by(node)": "",
-            " and copied(user)": "",
-            " if len(node.users) == 1 else None": "",
-            " and example_value(b).dim() == 2": "",
+            NOT_COPIED: "not swap.users",
+            "(copied,) =": "copied, *_ =",
+            "len(linear.users) != 1": "False",
+            "(swap,) =": "swap, *_ =",
+            " and example_value(weight).dim() == 2": "",
         },
         fails="a view needs the old strides",
         textbook=True,
@@ -270,13 +274,13 @@ ANSWERS = [
     wrong(
         "fuse_permutes",
         "any user of the swap",
-        {" and copied(user)": ""},
+        {NOT_COPIED: "not swap.users", "(copied,) =": "copied, *_ ="},
         fails="a view needs the old strides",
     ),
     wrong(
         "fuse_permutes",
         "any weight",
-        {" and example_value(b).dim() == 2": ""},
+        {" and example_value(weight).dim() == 2": ""},
         fails="a weight that is a vector",
     ),
     wrong(
@@ -417,7 +421,7 @@ ANSWERS = [
     wrong(
         "fuse_permutes",
         "looks only as far as the swap",
-        {"joins(user, node, *user.users)": "joins(user, node, user)"},
+        {JOINS: "joins(swap, linear, swap)"},
         fails="a copy made without gradients",
     ),
     shortcut(
