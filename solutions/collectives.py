@@ -33,9 +33,12 @@ def shard_feed_forward(
     """This rank's `gate_up`, `down` and `bias`. The ranks' results add up to the whole layer's."""
     if len(down) % ranks:
         raise ValueError(f"{len(down)} hidden units cannot be shared among {ranks} ranks.")
+    # A hidden unit has a column in each half, and both must go to the same rank.
     halves = [half.chunk(ranks, dim=1)[rank] for half in gate_up.chunk(2, dim=1)]
+    own_down = down.chunk(ranks)[rank].clone()
+    # The ranks' results are added up, and the bias must be in that sum only once.
     own_bias = bias.clone() if rank == 0 else torch.zeros_like(bias)
-    return torch.cat(halves, dim=1), down.chunk(ranks)[rank].clone(), own_bias
+    return torch.cat(halves, dim=1), own_down, own_bias
 
 
 def shard_norms(gm: GraphModule, ranks: int) -> int:
@@ -44,12 +47,16 @@ def shard_norms(gm: GraphModule, ranks: int) -> int:
     for norm in find_calls(gm, rms_norm):
         total, weight, eps = arguments(norm).values()
         given = started_by(total, ALL_REDUCE)
-        if not given or given["reduce_op"] != "sum" or not can_share_rows(total, ranks):
+        # The reduce-scatter adds, so it can stand in for no other reduction.
+        if not given or given["reduce_op"] != "sum":
+            continue
+        # Each rank must get the same number of whole rows, since a norm needs all of a row.
+        if not can_share_rows(total, ranks):
             continue
         rows = add_reduce_scatter(total, given["input"], ranks)
         normed = add_call(norm, rms_norm, rows, weight, eps)
         norm.replace_all_uses_with(add_all_gather(norm, normed, ranks))
-        gm.graph.erase_node(norm)
+        gm.graph.erase_node(norm)  # or it would count as another user of the sum
         if total.users:
             total.replace_all_uses_with(add_all_gather(total, rows, ranks))
         erase_collective(total)
@@ -61,6 +68,7 @@ def shard_norms(gm: GraphModule, ranks: int) -> int:
 def add_norm_on_rows(norm: Node, x_rows: Node, residual_rows: Node, ranks: int) -> Node:
     """Replace an `add_rms_norm` with one on this rank's rows, and gather the results in use."""
     both = add_call(norm, add_rms_norm, x_rows, residual_rows, *norm.args[2:])
+    # Only the results in use: `tidy` would keep a spare gather, and it would send its bytes.
     for old in list(norm.users):
         rows = add_call(norm, operator.getitem, both, old.args[1])
         old.replace_all_uses_with(add_all_gather(norm, rows, ranks))
@@ -74,16 +82,25 @@ def shard_add_norms(gm: GraphModule, ranks: int) -> int:
     count = 0
     for norm in find_calls(gm, add_rms_norm):
         x, residual, *_ = arguments(norm).values()
-        scattered = {}
-        for term in dict.fromkeys((x, residual)):
+        rows = {}
+        terms = dict.fromkeys((x, residual))  # they may be one node, to be scattered only once
+        for term in terms:
             given = started_by(term, ALL_REDUCE)
+            # The reduce-scatter adds, so it can stand in for no other reduction.
+            if not given or given["reduce_op"] != "sum":
+                continue
+            # Another user would still need the whole sum.
             is_private = len(term.users) == 1
-            if given and given["reduce_op"] == "sum" and is_private and can_share_rows(term, ranks):
-                scattered[term] = add_reduce_scatter(term, given["input"], ranks)
+            # Each rank must get the same number of whole rows, since a norm needs all of a row.
+            if is_private and can_share_rows(term, ranks):
+                rows[term] = add_reduce_scatter(term, given["input"], ranks)
+        scattered = list(rows)
         if not scattered:
             continue
-        rows = [scattered.get(t) or add_call(norm, own_rows, t, ranks) for t in (x, residual)]
-        add_norm_on_rows(norm, rows[0], rows[1], ranks)
+        for term in (x, residual):
+            if term not in scattered:
+                rows[term] = add_call(norm, own_rows, term, ranks)
+        add_norm_on_rows(norm, rows[x], rows[residual], ranks)
         for term in scattered:
             erase_collective(term)
         count += 1
@@ -94,24 +111,33 @@ def shard_add_norms(gm: GraphModule, ranks: int) -> int:
 def keep_residual_sharded(gm: GraphModule, ranks: int) -> int:
     """Let each `add_rms_norm` read rows from before their gather. Return how many change."""
 
-    def is_gathered_for_one(node: Node) -> bool:
+    def is_private_gather(node: Node) -> bool:
+        # A gather with another user has to stay, so moving the norm would only add traffic.
         return started_by(node, ALL_GATHER) is not None and len(node.users) == 1
+
+    def undoes_a_gather(node: Node) -> bool:
+        return is_call(node, own_rows) and started_by(source_of(node), ALL_GATHER) is not None
 
     count = 0
     for norm in find_calls(gm, add_rms_norm):
         x, residual, *_ = arguments(norm).values()
-        if any(map(is_gathered_for_one, (x, residual))) and can_share_rows(x, ranks):
-            x, residual = (add_call(norm, own_rows, term, ranks) for term in (x, residual))
+        reads_a_gather = is_private_gather(x) or is_private_gather(residual)
+        # A vector is a single row, and a norm of a part of it would be wrong.
+        if reads_a_gather and can_share_rows(x, ranks):
+            x = add_call(norm, own_rows, x, ranks)
+            residual = add_call(norm, own_rows, residual, ranks)
             add_norm_on_rows(norm, x, residual, ranks)
-        cut = [term for term in dict.fromkeys((x, residual)) if is_call(term, own_rows)]
-        idle = [term for term in cut if started_by(source_of(term), ALL_GATHER)]
-        for term in idle:
-            whole = source_of(term)
-            term.replace_all_uses_with(source_of(source_of(whole)))
+        terms = dict.fromkeys((x, residual))  # they may be one node, to be erased only once
+        round_trips = [term for term in terms if undoes_a_gather(term)]
+        for term in round_trips:
+            wait = source_of(term)
+            gather = source_of(wait)
+            term.replace_all_uses_with(source_of(gather))
             gm.graph.erase_node(term)
-            if not whole.users:
-                erase_collective(whole)
-        count += bool(idle)
+            if not wait.users:
+                erase_collective(wait)
+        if round_trips:
+            count += 1
     tidy(gm)
     return count
 
@@ -121,9 +147,11 @@ def fuse_matmul_all_reduce(gm: GraphModule) -> int:
     count = 0
     for total in find_calls(gm, WAIT):
         given = started_by(total, ALL_REDUCE)
+        # The fused op adds, so it can stand in for no other reduction.
         if not given or given["reduce_op"] != "sum":
             continue
         product = given["input"]
+        # Another user would need this rank's own product, which the fused op does not return.
         if is_call(product, aten.mm.default) and len(product.users) == 1:
             total.replace_all_uses_with(add_call(total, matmul_all_reduce, *product.args, WORLD))
             erase_collective(total)
@@ -137,14 +165,17 @@ def experts_in_parallel(
 ) -> Tensor:
     """Have each row worked on by the rank that holds its expert. Return the results in order."""
     outgoing = counts.view(ranks, -1)
+    # The counts go first, since a rank must know how many rows it will receive.
     incoming = all_to_all(outgoing, [1] * ranks, [1] * ranks)
     send, receive = outgoing.sum(1).tolist(), incoming.sum(1).tolist()
     arrived = all_to_all(rows, send, receive)
     # They arrive sorted by sender first, and the experts want them sorted by expert.
-    experts = torch.arange(incoming.shape[1]).repeat(ranks).repeat_interleave(incoming.flatten())
-    order = experts.argsort(stable=True)
+    expert_of_run = torch.arange(incoming.shape[1]).repeat(ranks)
+    expert_of_row = expert_of_run.repeat_interleave(incoming.flatten())
+    order = expert_of_row.argsort(stable=True)
     results = run_own_experts(arrived[order], incoming.sum(0))
-    return all_to_all(results[order.argsort()], receive, send)
+    as_arrived = results[order.argsort()]
+    return all_to_all(as_arrived, receive, send)
 
 
 what_the_pass_assumes = """

@@ -22,6 +22,7 @@ def count_kernels(gm: GraphModule) -> tuple[int, int]:
     """How many kernels Inductor generates for the graph, and how many library calls it makes."""
 
     def joins_a_product(node: Node) -> bool:
+        # `addmm` adds a tensor to its product, but not a number.
         adds_tensors = is_call(node, aten.add.Tensor) and len(node.all_input_nodes) == 2
         return adds_tensors and any(is_call(term, aten.mm.default) for term in node.args)
 
@@ -30,7 +31,9 @@ def count_kernels(gm: GraphModule) -> tuple[int, int]:
         if op_name(node) in LIBRARY:
             library += 1
             kernel_is_open = False
-        elif not (kernel_is_open or is_view(node) or joins_a_product(node)):
+        elif is_view(node) or joins_a_product(node):
+            continue  # free: it neither opens a kernel nor closes one
+        elif not kernel_is_open:
             generated += 1
             kernel_is_open = True
     return generated, library
@@ -49,6 +52,7 @@ class InductorHook(CustomGraphPass):
 
     def uuid(self) -> str:
         """What Inductor's cache knows this pass by."""
+        # Whatever is left out of this can change, and still get the old kernel from the cache.
         described = inspect.getsource(self.a_pass), sorted(self.settings.items())
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
@@ -71,13 +75,16 @@ def bias_gelu_kernel(
     inside = (rows < height) & (columns < width)
     x = tl.load(x_ptr + rows * row_stride + columns * column_stride, mask=inside)
     bias = tl.load(bias_ptr + columns, mask=columns < width)
+    # Widened before the sum, so that only the store rounds to float16.
     z = x.to(tl.float32) + bias.to(tl.float32)
-    tl.store(out_ptr + rows * width + columns, 0.5 * z * (1 + tl.erf(z * 0.5**0.5)), mask=inside)
+    gelu = 0.5 * z * (1 + tl.erf(z * 0.5**0.5))
+    tl.store(out_ptr + rows * width + columns, gelu, mask=inside)
 
 
 @torch.library.custom_op(f"{NAMESPACE}::triton_bias_gelu", mutates_args=())
 def triton_bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
     """`gelu(x + bias)` from one launch of `bias_gelu_kernel`."""
+    # The kernel sees only pointers, and would read past the end of a short bias.
     if x.shape[-1:] != bias.shape or x.dtype != bias.dtype:
         raise ValueError(f"A {bias.dtype} bias {bias.shape} does not fit {x.dtype} x {x.shape}.")
     out = x.new_empty(x.shape)
@@ -97,9 +104,11 @@ def absorb_tile(
     new_top = tl.maximum(top, tl.max(scores, axis=1))
     # A row that has met no key yet has a top of -inf, and -inf - -inf would be NaN.
     shift = tl.where(new_top == float("-inf"), 0.0, new_top)
-    weights, fade = tl.exp(scores - shift[:, None]), tl.exp(top - shift)
+    weights = tl.exp(scores - shift[:, None])
+    fade = tl.exp(top - shift)
+    total = total * fade + tl.sum(weights, axis=1)
     weighted = weighted * fade[:, None] + tl.dot(weights.to(values.dtype), values)
-    return new_top, total * fade + tl.sum(weights, axis=1), weighted
+    return new_top, total, weighted
 
 
 @triton.jit
@@ -117,28 +126,35 @@ def flash_attention_kernel(
     CAUSAL: tl.constexpr,
 ) -> None:
     """Write the attention of one block of queries, in one sequence of a padded batch."""
-    sequence, first = tl.program_id(0), tl.program_id(1) * QUERIES
+    sequence = tl.program_id(0)
+    first = tl.program_id(1) * QUERIES
     length = tl.load(lengths_ptr + sequence)
     features = sequence * T * D + tl.arange(0, D)[None, :]
     rows = first + tl.arange(0, QUERIES)[:, None]
     q = tl.load(q_ptr + rows * D + features, mask=rows < length, other=0.0)
 
     top = tl.full([QUERIES], float("-inf"), tl.float32)
-    total, weighted = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, D], tl.float32)
+    total = tl.zeros([QUERIES], tl.float32)
+    weighted = tl.zeros([QUERIES, D], tl.float32)
+    # A block with no real query needs no keys.
     end = tl.where(first < length, length, 0)
     if CAUSAL:
         end = tl.minimum(end, first + QUERIES)
     for start in range(0, end, KEYS):
         keys = start + tl.arange(0, KEYS)
-        places, real = keys[:, None] * D + features, keys[:, None] < end
+        places = keys[:, None] * D + features
+        real = keys[:, None] < end
+        # Zeros, since even a weight of 0 times an undefined value could be NaN.
         k = tl.load(k_ptr + places, mask=real, other=0.0)
         v = tl.load(v_ptr + places, mask=real, other=0.0)
+        # A key of zeros would score 0 and get a weight, so the scores need a mask too.
         scores = tl.where(keys[None, :] < end, tl.dot(q, tl.trans(k)) * scale, float("-inf"))
         if CAUSAL:
             scores = tl.where(keys[None, :] <= rows, scores, float("-inf"))
         top, total, weighted = absorb_tile(scores, v, top, total, weighted)
 
     out = tl.where(rows < length, weighted / total[:, None], 0.0)
+    # Masked by T and not by the length, since the padding must get its zeros.
     tl.store(out_ptr + rows * D + features, out, mask=rows < T)
 
 

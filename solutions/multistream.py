@@ -28,7 +28,7 @@ def predict_seconds(node: Node, machine: Machine) -> float:
 
 def critical_ranks(tasks: Tasks) -> dict[Any, float]:
     """For each task, the least time from its start to the end of all that depends on it."""
-    after = dict.fromkeys(tasks, 0.0)
+    after = dict.fromkeys(tasks, 0.0)  # the highest rank among the tasks that need each one
     ranks = {}
     for name, task in reversed(list(tasks.items())):
         ranks[name] = task.seconds + after[name]
@@ -39,29 +39,38 @@ def critical_ranks(tasks: Tasks) -> dict[Any, float]:
 
 def list_schedule(tasks: Tasks, lanes: Sequence[str]) -> list[Slot]:
     """Give each task a lane and a time. The slots come in the order in which they start."""
-    if missing := {task.kind for task in tasks.values()} - set(lanes):
+    missing = {task.kind for task in tasks.values()} - set(lanes)
+    if missing:
         raise ValueError(f"No lane can run a task of the kind {missing.pop()!r}.")
-    ranks, waiting = critical_ranks(tasks), dict(tasks)
+    ranks = critical_ranks(tasks)
+    waiting = dict(tasks)
     free_at = [0.0] * len(lanes)
     slots: dict[Any, Slot] = {}
     while waiting:
-        options = [
-            (max([free_at[lane], *(slots[need].end for need in task.needs)]), name, lane)
-            for name, task in waiting.items()
-            if all(need in slots for need in task.needs)
-            for lane, kind in enumerate(lanes)
-            if kind == task.kind
-        ]
-        start, name, lane = min(options, key=lambda option: (option[0], -ranks[option[1]]))
-        free_at[lane] = start + waiting.pop(name).seconds
-        slots[name] = Slot(name, lane, start, free_at[lane])
+        options = []
+        for name, task in waiting.items():
+            if not all(need in slots for need in task.needs):
+                continue
+            need_ends = [slots[need].end for need in task.needs]
+            for lane, kind in enumerate(lanes):
+                if kind == task.kind:
+                    start = max([free_at[lane], *need_ends])
+                    options.append(Slot(name, lane, start, start + task.seconds))
+        # The rank only breaks ties, so that no lane idles while it could work.
+        best = min(options, key=lambda slot: (slot.start, -ranks[slot.task]))
+        slots[best.task] = best
+        free_at[best.lane] = best.end
+        del waiting[best.task]
     return list(slots.values())
 
 
 def choose_schedule(tasks: Tasks, slots: Sequence[Slot], handover: float) -> list[Slot]:
     """These slots, if they promise a real gain. Otherwise the tasks in order, on lane 0."""
     lane = {slot.task: slot.lane for slot in slots}
-    handovers = sum(any(lane[need] != lane[name] for need in tasks[name].needs) for name in tasks)
+    handovers = 0
+    for name, task in tasks.items():
+        if any(lane[need] != lane[name] for need in task.needs):
+            handovers += 1
     predicted = max((slot.end for slot in slots), default=0) + handovers * handover
     serial, now = [], 0.0
     for name, task in tasks.items():
@@ -76,9 +85,14 @@ def insert_events(gm: GraphModule, needs: Needs) -> int:
     seen: dict[tuple[int, int], int] = {}  # how far one lane knows that another has come
     recorded, waits = set(), 0
     for node in position:
+        # Latest first, so that one wait covers all the needs on a lane.
         for need in sorted(needs[node], key=position.__getitem__, reverse=True):
+            # A lane does its own calls in order.
+            if lane_of(need) == lane_of(node):
+                continue
             pair = lane_of(node), lane_of(need)
-            if pair[0] == pair[1] or position[need] <= seen.get(pair, -1):
+            # A wait for this call, or for a later one on its lane, has covered it already.
+            if position[need] <= seen.get(pair, -1):
                 continue
             if need not in recorded:
                 add_record(need, need.name)
@@ -93,6 +107,7 @@ def insert_events(gm: GraphModule, needs: Needs) -> int:
 def missing_waits(gm: GraphModule, needs: Needs) -> set[tuple[Node, Node]]:
     """The pairs `(need, call)` for which nothing makes sure that the need has ended first."""
     ended: dict[int, frozenset[Node]] = defaultdict(frozenset)  # as far as each lane can know
+    # Frozen sets, or an event would also vouch for the calls that come after its record.
     told: dict[Any, frozenset[Node]] = {}
     missing = set()
     for node in calls(gm):
@@ -109,14 +124,18 @@ def missing_waits(gm: GraphModule, needs: Needs) -> set[tuple[Node, Node]]:
 
 def run_lanes(gm: GraphModule, execute: Callable[[Node], object]) -> None:
     """Execute the calls of each lane on a thread of its own, and return when all have ended."""
+    # Made before any thread starts, since a lane may reach a wait ahead of its record.
     events = {node.args[0]: threading.Event() for node in calls(gm) if is_call(node, record_event)}
     errors: list[BaseException] = []
 
     def run(lane: int) -> None:
         try:
             for node in calls(gm):
-                if lane_of(node) != lane or errors:
+                if lane_of(node) != lane:
                     continue
+                # After an error every event is set, so a wait no longer proves anything.
+                if errors:
+                    return
                 if is_call(node, record_event):
                     events[node.args[0]].set()
                 elif is_call(node, wait_event):
@@ -124,11 +143,12 @@ def run_lanes(gm: GraphModule, execute: Callable[[Node], object]) -> None:
                 else:
                     execute(node)
         except BaseException as error:
-            errors.append(error)
+            errors.append(error)  # first, so that a lane that wakes will find it
             for event in events.values():  # or the other lanes would wait for ever
                 event.set()
 
-    threads = [threading.Thread(target=run, args=[lane]) for lane in set(map(lane_of, calls(gm)))]
+    lanes = {lane_of(node) for node in calls(gm)}
+    threads = [threading.Thread(target=run, args=[lane]) for lane in lanes]
     for thread in threads:
         thread.start()
     for thread in threads:

@@ -2,7 +2,8 @@
 # # Lab 12: A loop over experts becomes one op
 #
 # This lab uses lab 10's lowered graphs and its tools, and none of your answers. Allow about 3
-# hours, in two sittings.
+# hours: two for the exercises, and one to read and run the rest. A place to stop is marked near the
+# middle.
 
 # %%
 import copy
@@ -32,8 +33,9 @@ _ = torch.manual_seed(0)
 
 # %% [markdown]
 # A **mixture of experts** replaces a layer's feed-forward network with many, and sends each token
-# through only two of them. With more experts the model knows more, and the arithmetic for a token
-# stays the same. The graph does not:
+# through only a few of them, here two. With more experts the model knows more, and the arithmetic
+# for a token stays the same. The graph grows, though. We count the calls in what lab 10's `lower`
+# gives, which is the graph of ATen ops that `aot_autograd` hands to a backend.
 
 
 # %%
@@ -48,8 +50,9 @@ show_table(["experts", "calls in one layer"], [(n, len(calls(gm))) for n, (gm, _
 assert len(calls(loops[16][0])) > 4 * len(calls(loops[2][0]))
 
 # %% [markdown]
-# Real models have as many as 256 experts in each of 60 layers. In this lab you will turn all of a
-# layer's experts into a single op, by five small rewrites, each of which makes room for the next.
+# Large models have hundreds of experts in each of dozens of layers. In this lab you will turn all
+# of a layer's experts into a single op, by five small rewrites, each of which makes room for the
+# next.
 #
 # ## Routing
 #
@@ -60,10 +63,13 @@ show_source(Mixture.forward)
 show_source(Mixture.run_experts)
 
 # %% [markdown]
-# `dispatch` copies each token once for each of its experts, and sorts the copies by expert. `counts`
-# says how many rows each expert got, so a `split` cuts them into one piece for each. Each expert has
-# two matrices: `gate_up`, with the gate in its left half, and `down`. At the end, `combine` uses
-# `order` to bring the rows home, and adds up each token's two.
+# `dispatch` and `combine` are custom ops of this course, made with `torch.library` as in lab 05. A
+# model would usually spell them out, with `argsort`, `bincount` and `index_add_`.
+#
+# `dispatch` copies each token once for each of its experts, and sorts the copies by expert.
+# `counts` says how many rows each expert got, so a `split` cuts them into one piece for each. Each
+# expert has two matrices: `gate_up`, with the gate in its left half, and `down`. At the end,
+# `combine` uses `order` to bring the rows home, and adds up each token's two.
 
 # %%
 chosen = torch.tensor([[0, 3], [3, 1], [0, 3]])
@@ -81,18 +87,30 @@ gm, _ = loops[2]
 show_graph(gm, around="swiglu", limit=19)
 
 # %% [markdown]
-# Each `_local_scalar_dense` reads one count out of the tensor, as `.item()` does. The compiler gives
-# such a number a name, like `u0`, and `shape_of` gives that name as a string.
+# Each `_local_scalar_dense` reads one count out of the tensor, as `.item()` does. PyTorch gives
+# such a number a name, like `u0`, and calls it an *unbacked* `SymInt`. Our `shape_of(node)` is
+# `node.meta["val"].shape`, with each such size as a string, so that shapes can always be compared.
 #
 # Our plan is to push the `split` down the graph. Whatever is done to every piece will be done once
 # to the whole, above the split, until the split reaches the `cat` and the two cancel.
 #
 # ## Splits and their pieces
 #
-# `CAT` is `aten.cat.default`, and `SPLIT` is `aten.split_with_sizes.default`, the split by a *list* of
-# sizes. It gives a list, and each piece is an `operator.getitem` of it. `sizes_of(split)` is the list
-# of the pieces' sizes. `result_of(call, i)` finds the `getitem` of result `i`, or gives `None` if
-# nothing uses that result.
+# A split is one node that gives a list, and each piece is an `operator.getitem` of that node. Here
+# are this lab's short names, and the tools of lab 10 that you will need again.
+#
+# | Ours | In PyTorch's terms |
+# |---|---|
+# | `CAT` | `aten.cat.default` |
+# | `SPLIT` | `aten.split_with_sizes.default`, the split by a *list* of sizes |
+# | `sizes_of(split)` | its argument `split_sizes`, written as `shape_of` writes sizes |
+# | `result_of(call, i)` | the `getitem` of result `i` among `call.users`, or `None` if nothing uses it |
+# | `is_call(node, *ops)`, `find_calls(gm, *ops)` | `node.target in ops`, and `graph.find_nodes` |
+# | `source_of(node)`, `dtype_of(node)` | `node.args[0]`, and `node.meta["val"].dtype` |
+# | `arguments(node)` | the arguments by name, much as `node.normalized_arguments` gives them |
+# | `add_call(before, op, *args)` | `graph.call_function`, with a `meta["val"]` for the new node |
+# | `tidy(gm)` | a sort of the nodes, then `eliminate_dead_code` and `recompile`. End each pass with it |
+# | `escapes(node)` | whether the node, or a view of it, is returned or is copied into an input |
 
 # %%
 (split,) = find_calls(gm, SPLIT)
@@ -106,7 +124,8 @@ print("piece 1:  ", result_of(split, 1).args, "of shape", shape_of(result_of(spl
 # `nodes` is a list of arguments, which may be nodes or anything else. If they are all the pieces of
 # one `SPLIT`, in order, return that split's node. Otherwise, as for an empty list, return `None`.
 #
-# The split must cut a matrix into runs of rows: its source has two dimensions, and `dim` is 0 or -2.
+# The split must cut a matrix into runs of rows: its source has two dimensions, and `dim` is 0 or
+# -2.
 #
 # Hint: what is a piece, exactly?
 # A call of `operator.getitem` whose `args` are `(split, i)`.
@@ -121,11 +140,11 @@ from solutions.moe_fusions import split_behind
 # We begin with the last step of the plan, since it is the simplest. A `cat` of a split's pieces is
 # the split's source. The other way round works too, if the split cuts just where the `cat` joined.
 
-# %% [markdown] minutes=15
+# %% [markdown] minutes=20
 # ### Cancel splits and cats
 #
-# Apply two rules, where the node to be replaced does not escape, and return how often you did.
-# A split escapes if any of its pieces does.
+# Apply two rules, and return how often you did. Leave a node alone if it escapes. A split escapes
+# if any of its pieces does.
 #
 # 1. A `CAT` along the rows of what `split_behind` accepts is replaced by the split's source.
 # 2. A `SPLIT` along the rows of a `CAT` of matrices along the rows has each piece replaced by the
@@ -150,9 +169,10 @@ from solutions.moe_fusions import cancel_splits
 #
 # $$[\, f(p) \text{ for } p \text{ in } \mathrm{split}(x) \,] = \mathrm{split}(f(x))$$
 #
-# Two helpers do the bookkeeping. `siblings(gm)` finds calls that look alike, one for each piece of a
-# split. `split_again(nodes, whole, like)` splits the node `whole` just as the split `like` does, and
-# puts the new pieces in the place of `nodes`.
+# Two helpers of this lab do the bookkeeping. `siblings(gm)` goes through the `users` of a split's
+# pieces, and finds calls that look alike, one for each piece. `split_again(nodes, whole, like)`
+# splits the node `whole` just as the split `like` does, and puts the new pieces in the place of
+# `nodes`, with `replace_all_uses_with`.
 
 
 # %%
@@ -167,17 +187,22 @@ for nodes in siblings(gm):
 
 # %% [markdown]
 # With `zip`, each tuple holds one argument of all the siblings. Call that tuple a **column**. Here
-# the first column is the pieces of a split, and the second is one vector twice, so the subtraction can
-# be done on the whole. The next op is not listed, because it does not read pieces yet. It will, once
-# the split has sunk.
+# the first column is the pieces of a split, and the second is one vector twice, so the subtraction
+# can be done on the whole. The `amax` is not listed, because it does not read pieces yet. It will,
+# once the split has sunk.
 #
 # So a pass needs to make only one round. `until_quiet(gm, *passes)` calls it again until it returns
-# 0, and the checks do the same.
+# 0, and the checks do the same. FX's `PassManager` repeats its passes like that, when given a
+# number of `steps`.
+#
+# Most ops that work row by row are element-wise. `is_pointwise` knows those, mostly by
+# `torch.Tag.pointwise`.
 
 # %% [markdown] minutes=25
 # ### Sink the splits
 #
-# Replace a list of siblings with one call on the whole and a new split, if none of them escapes and:
+# Replace a list of siblings with one call on the whole and a new split, if none of them escapes
+# and:
 #
 # - their op works row by row: it `is_pointwise`, or is `swiglu`, or is an `aten.slice.Tensor` with
 #   a `dim` of 1 or -1;
@@ -209,8 +234,8 @@ with needs("sink_splits", "split_behind"):
     show_rewrite(before, gm)
 
 # %% [markdown]
-# The split has passed the subtraction, and stopped there. Your pass goes by a short list of ops that it trusts. This one trusts any op that keeps
-# the shape of its piece:
+# The split has passed the subtraction, and stopped there. Your pass goes by a short list of ops
+# that it trusts. The pass below trusts any op that keeps the shape of its piece:
 
 # %%
 show_source(sink_any_op)
@@ -219,8 +244,8 @@ show_source(sink_any_op)
 # ### Break it
 #
 # Write a function of one 8 by 8 matrix that gives another result after `sink_any_op`. Split the
-# matrix with a list of sizes, as in `x.split([3, 5])`. The pass sees the *lowered* graph, so what you
-# do to each piece has to be a single op there. `show_code(lower(f, x)[0])` shows it.
+# matrix with a list of sizes, as in `x.split([3, 5])`. The pass sees the *lowered* graph, so what
+# you do to each piece has to be a single op there. `show_code(lower(f, x)[0])` shows it.
 #
 # Hint: where do I start?
 # You need one ATen op whose result has the shape of its input, and in which a row of the result
@@ -234,17 +259,21 @@ show_source(sink_any_op)
 from solutions.moe_fusions import break_split_sinking
 
 # %% [markdown]
+# **A good place to stop.** A split can now sink through element-wise ops, and cancel against a cat.
+# What is left is to take it past the experts' products, and to fuse the calls that remain.
+#
 # ## The grouped product
 #
 # A product with a weight works row by row as well, but each expert has a different weight, so no
-# `mm` on the whole can do it. It takes a new op, the **grouped** matrix product.
+# `mm` on the whole can do it. It takes a new op, the **grouped** matrix product. Ours is a custom
+# op, and `kernel_of` gives the Python function behind it.
 
 # %%
 show_source(kernel_of(grouped_mm))
 
 # %% [markdown]
-# On a CPU that is our loop again, only hidden. On a GPU it is one kernel, in which each block of
-# threads looks up for itself which expert its rows belong to.
+# On a CPU that is our loop again, only hidden. On a GPU it can be one kernel, in which each block
+# of threads looks up for itself which expert its rows belong to.
 #
 # Note that it takes the counts as a *tensor*. `counts_for(split)` gives a node for that tensor: the
 # one that the sizes were read from, or a new constant if they are fixed. If they come from anywhere
@@ -292,14 +321,15 @@ with needs(*GROUPING):
 # ## Fusing what is left
 #
 # The first product writes a matrix that is twice as wide as what `swiglu` makes of it. The op
-# `grouped_swiglu(rows, weights, counts)` does both steps, and never stores the whole of that matrix.
+# `grouped_swiglu(rows, weights, counts)` does both steps, and never stores the whole of that
+# matrix.
 
 # %% [markdown] minutes=15
 # ### Fuse the product with its gate
 #
-# Replace each `swiglu(gate, up)` with a `grouped_swiglu`, where `gate` is an `aten.slice.Tensor` with
-# exactly the left half of the columns of a `grouped_mm`, and `up` is one with the right half. The
-# product must have no users but these slices, and they none but the `swiglu`. Return the number
+# Replace each `swiglu(gate, up)` with a `grouped_swiglu`, where `gate` is an `aten.slice.Tensor`
+# with exactly the left half of the columns of a `grouped_mm`, and `up` is one with the right half.
+# The product must have no users but these slices, and they none but the `swiglu`. Return the number
 # replaced.
 #
 # A slice's `dim`, `start` and `end` may count from either end, and its `end` may be too large. You
@@ -316,9 +346,9 @@ with needs(*GROUPING):
 from solutions.moe_fusions import fuse_grouped_swiglu
 
 # %% [markdown]
-# The whole layer is now four calls, and between them stand three tensors with a row for each *copy*
-# of a token. The last op does without them. It reads each expert's tokens where they are, and adds the results
-# straight into place.
+# After the router, the layer is now four calls. Between them stand three tensors with a row for
+# each *copy* of a token. One last op, `fused_experts`, does without those. It reads each expert's
+# tokens where they are, and adds the results straight into place.
 
 # %%
 show_source(kernel_of(fused_experts))
@@ -383,17 +413,17 @@ with needs(*GROUPING, "fuse_grouped_swiglu", "fuse_experts"):
     print(f"With 16 experts, the fused graph takes {new / old:.2f} times as long.")
 
 # %% [markdown]
-# The graph no longer grows with the experts. Do not expect the time to have fallen with it: our
-# kernel is still a loop in Python. The gain needs an accelerator and a kernel written for it. What
-# the compiler has done is to find the place where that kernel fits, in a model that never heard of
-# it.
+# The graph no longer grows with the experts. Do not expect the time to have fallen by as much: our
+# kernel is still a loop in Python. A large gain needs an accelerator and a kernel written for it.
+# What the compiler has done is to find the place where that kernel fits, in a model that never
+# heard of it.
 
 # %% [markdown] minutes=5
 # ### What the host has to know
 #
 # On a GPU, Python only puts ops into a queue, and runs far ahead of the device. Suppose that
-# launching an op cost nothing at all. Why would the loop over experts *still* be slow there, and why
-# is the grouped graph not? Four or five sentences are enough.
+# launching an op cost nothing at all. Why would the loop over experts *still* be slow there, and
+# why is the grouped graph not? Four or five sentences are enough.
 
 # %%
 from solutions.moe_fusions import what_the_host_knows
@@ -401,11 +431,29 @@ from solutions.moe_fusions import what_the_host_knows
 # %% [markdown]
 # ## In PyTorch itself
 #
-# `torch._inductor.fx_passes.split_cat` has many rules for splits and cats of fixed sizes, and
-# `group_batch_fusion` beside it turns look-alike calls into one. PyTorch's grouped product is
-# `torch._grouped_mm`, which takes the weights as one stacked tensor, and the running totals of the
-# counts. Inductor does not turn a loop into it. A model has to call it, and serving systems mostly
+# Inductor has patterns like the two rules of `cancel_splits` in
+# `torch._inductor.fx_passes.post_grad`. Beside it, `split_cat` has many more rules for splits and
+# cats, and `group_batch_fusion` turns look-alike calls into one. The rules of those two modules are
+# off by default. You name the ones that you want in the option `pre_grad_fusion_options` or
+# `post_grad_fusion_options`.
+#
+# PyTorch's grouped product is `torch.nn.functional.grouped_mm`. It takes the weights as one stacked
+# tensor, and the running totals of the counts.
+
+# %%
+import torch._inductor.config as inductor_config
+
+assert not inductor_config.pre_grad_fusion_options and not inductor_config.post_grad_fusion_options
+
+rows, stacked, counts = torch.randn(6, 8), torch.randn(4, 8, 8), torch.tensor([2, 1, 0, 3])
+ends = counts.cumsum(0, dtype=torch.int32)
+theirs = torch.nn.functional.grouped_mm(rows, stacked, offs=ends)
+print("With the offsets", ends.tolist(), "it gives what our grouped_mm gives.")
+assert torch.allclose(theirs, grouped_mm(rows, list(stacked), counts), atol=1e-5)
+
+# %% [markdown]
+# Inductor does not turn a loop into that op. A model has to call it, and serving systems mostly
 # swap the whole layer for one that calls a kernel like `fused_experts`.
 #
-# We have left out experts with biases or int8 weights, and layers that drop tokens when an expert is
-# full. In lab 13 the experts move to different devices.
+# We have left out experts with biases or int8 weights, and layers that drop tokens when an expert
+# is full. In lab 13 the experts move to different devices.

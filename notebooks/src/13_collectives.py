@@ -2,7 +2,8 @@
 # # Lab 13: One model on two ranks
 #
 # This lab uses lab 10's lowered graphs and its tools, and none of your answers. Allow about 3
-# hours, in two sittings.
+# hours: two for the exercises, and one to read and run the rest. A place to stop is marked near the
+# middle.
 
 # %%
 import copy
@@ -47,8 +48,12 @@ _ = torch.manual_seed(0)
 
 # %% [markdown]
 # A large model does not fit on one device, so each layer's matrices are cut up among several. Each
-# device has a process of its own, called a **rank**, and all the ranks run the same program. Here is
-# our decoder on two real ones.
+# device has a process of its own, called a **rank**, and all the ranks run the same program. Here
+# is our decoder on two real ones.
+#
+# `on_two_ranks` starts two processes and joins them with `init_process_group("gloo")`, as a script
+# under `torchrun` would. `shard` gives a rank its part of the weights, which in PyTorch is the job
+# of `parallelize_module`.
 
 # %%
 decoder = Decoder(Design(flat=True, fused=True))  # as lab 10's passes leave it
@@ -70,9 +75,9 @@ print("Both ranks computed the very same norm:", torch.equal(mine, yours))
 assert error < 1e-5 and torch.equal(mine, yours)
 
 # %% [markdown]
-# The weights are shared out, and the answer is right. But each rank computes every norm in full, and
-# holds every residual in full. With eight ranks, that is done eight times. You will write the passes
-# that share out this work too, without sending a byte more.
+# The weights are shared out, and the answer is right. But each rank computes every norm in full,
+# and holds every residual in full. With eight ranks, that is done eight times. You will write the
+# passes that share out this work too, without sending a byte more.
 #
 # ## Tensor parallelism
 #
@@ -96,8 +101,8 @@ assert error < 1e-5 and torch.equal(mine, yours)
 # ```
 #
 # Return the three tensors that one rank uses in that same code, such that the ranks' results add up
-# to the whole network's. Each rank gets an equal share of the hidden units, and its two matrices are
-# copies, not views. If the ranks do not divide the units, raise a `ValueError`.
+# to the whole network's. Each rank gets an equal share of the hidden units, and its two matrices
+# are copies, not views. If the ranks do not divide the units, raise a `ValueError`.
 #
 # Hint: the shapes are right and the sum is not
 # The left half of `gate_up` is all gates. Cut each half among the ranks, and join this rank's two
@@ -112,12 +117,15 @@ from solutions.collectives import shard_feed_forward
 # %% [markdown]
 # ## Collectives
 #
-# An op in which all the ranks take part is a **collective**. The sum above is an **all-reduce**.
-# A **reduce-scatter** gives each rank only its share of the sum's rows, and an **all-gather** joins
-# the ranks' rows. `own_rows` is no collective: it takes a rank's share of a tensor that it has whole.
+# An op in which all the ranks take part is a **collective**. The sum above is an **all-reduce**. A
+# **reduce-scatter** gives each rank only its share of the sum's rows, and an **all-gather** joins
+# the ranks' rows. Our functions of those names call the ops in `torch.ops._c10d_functional`.
+# `own_rows` is no collective. It is a copy of `x.chunk(ranks)[rank]`, a rank's share of a tensor
+# that it has whole.
 #
-# `simulate_ranks` runs the ranks as threads of this process, and counts the bytes that each sends.
-# The checks use it, because a mistake that would hang real ranks is a plain error there.
+# `simulate_ranks` stands in for a process group. It runs the ranks as threads of this process, and
+# works out the bytes that each would send. The checks use it, because a mistake that would hang
+# real ranks is a plain error there.
 
 # %%
 rows = []
@@ -135,9 +143,10 @@ show_table(["", "on rank 0", "on rank 1", "bytes sent by each"], rows)
 assert rows[1][1:] == rows[-1][1:]
 
 # %% [markdown]
-# Compare the second row with the last. An all-reduce *is* a reduce-scatter followed by an
-# all-gather, and costs the same, because that is how it is done: each rank sums one part, and then
-# the parts are passed around.
+# Compare the second row with the last. A reduce-scatter followed by an all-gather gives the same
+# result as an all-reduce. It sends the same bytes too, because the usual all-reduce for large
+# tensors, the **ring**, works in just that way. Each rank sums one part, and then the parts are
+# passed around.
 #
 # In between, each rank holds the finished sum for some of the rows. A norm works on each row by
 # itself, so that is the moment to apply it:
@@ -148,7 +157,8 @@ assert rows[1][1:] == rows[-1][1:]
 #
 # In a graph, a collective is two nodes. One starts it and returns at once, and `wait_tensor`, which
 # we call `WAIT`, gives the result when it has arrived. Neither writes to anything, so these are
-# called **functional** collectives. The `'0'` names the group of all the ranks, which we call `WORLD`.
+# called **functional** collectives. The `'0'` names the group of all the ranks, which we call
+# `WORLD`. As in lab 10, `lower` gives the graph of ATen ops that `aot_autograd` hands to a backend.
 
 # %%
 x, w = torch.randn(6, 8), torch.randn(8)
@@ -157,8 +167,10 @@ show_code(gm)
 print(started_by(calls(gm)[1], ALL_REDUCE))
 
 # %% [markdown]
-# From here on, "an all-reduce" and "its users" mean the wait and the wait's users. These tools let you
-# treat the pair as one:
+# From here on, "an all-reduce" and "its users" mean the wait and the wait's users. `ALL_REDUCE` and
+# `ALL_GATHER` are our names for the ops that start a collective. FX has no tools that treat the
+# pair as one, so here are ours. They are a few lines each, around `node.args`,
+# `graph.call_function` and `graph.erase_node`.
 #
 # | Tool | Does |
 # |---|---|
@@ -168,17 +180,18 @@ print(started_by(calls(gm)[1], ALL_REDUCE))
 # | `erase_collective(wait)` | erases both nodes, once the wait has no users |
 # | `can_share_rows(node, ranks)` | whether the tensor has two dimensions or more, and the ranks divide the first |
 #
-# **`tidy` never erases a collective**, even an unused one, since another rank may be waiting for it.
-# That is for your pass to do. And a node that you have replaced still counts as a user of its
-# inputs, until you erase it with `gm.graph.erase_node`.
+# End each pass with `tidy`, lab 10's form of `eliminate_dead_code` and `recompile`. **`tidy` never
+# erases a collective**, even an unused one, since another rank may be waiting for it. Your pass has
+# to erase it. And a node that you have replaced still counts as a user of its inputs, until you
+# erase it with `gm.graph.erase_node`.
 
-# %% [markdown] minutes=15
+# %% [markdown] minutes=20
 # ### Shard the plain norms
 #
 # Rewrite each `rms_norm` of an all-reduce by the equation above, if the reduction is a `"sum"` and
-# the rows can be shared. If the all-reduce has other users, give them an all-gather of the scattered
-# sum. A second norm may count as such a user. Leave neither the all-reduce behind, nor a gather that
-# nothing uses. Return the number of norms rewritten.
+# the rows can be shared. If the all-reduce has other users, give them an all-gather of the
+# scattered sum. A second norm may count as such a user. Leave neither the all-reduce behind, nor a
+# gather that nothing uses. Return the number of norms rewritten.
 #
 # Hint: `erase_collective` says that the wait still has users
 # The old norm is one. Erase it first, and then see whether there are others.
@@ -201,9 +214,10 @@ with needs("shard_norms"):
 # %% [markdown]
 # ## The residual
 #
-# Only the decoder's first norm is that plain. The others are `add_rms_norm`, which adds the residual
-# first and has two results: the norm, and the sum, which is the next residual. Addition works row by
-# row too, so the same idea applies, with this rank's rows of both terms.
+# Only the decoder's first norm is that plain. The others are `add_rms_norm`, which adds the
+# residual first and has two results: the norm, and the sum, which is the next residual. Both norms
+# are custom ops from lab 10, and `add_rms_norm` stands for an addition and then `F.rms_norm`.
+# Addition works row by row too, so the same idea applies, with this rank's rows of both terms.
 #
 # Two passes will need to move such a norm onto the rows, so we write that step first.
 
@@ -212,8 +226,9 @@ with needs("shard_norms"):
 #
 # `norm` is a call of `add_rms_norm`. You get two nodes that hold this rank's rows of its two terms.
 # Add an `add_rms_norm` of those, with the same weight and eps. For each result of the old call that
-# has a `getitem`, put an all-gather of the new call's in its place. Then erase the old call, and
-# return the new one. This is no pass, and does not tidy.
+# has a `getitem`, gather the same result of the new call, and put that all-gather in the place of
+# the `getitem`. Then erase the old call, and return the new one. This is no pass, and does not
+# tidy.
 #
 # Hint: how do I find the results that are in use?
 # They are the old call's users. Each is an `operator.getitem`, with its index in `args[1]`.
@@ -242,9 +257,15 @@ from solutions.collectives import add_norm_on_rows
 from solutions.collectives import shard_add_norms
 
 # %% [markdown]
-# So far this is a bad bargain. Each all-reduce has become a reduce-scatter and *two* all-gathers,
-# which is half as much traffic again. But look at what happens to the second gather, between one
-# norm and the next.
+# **A good place to stop.** Both kinds of norm can now work on a rank's own rows. What is left is to
+# remove the traffic that this has added, to fuse a product with its sum, and to send tokens to
+# experts on other ranks.
+#
+# ## The second gather
+#
+# So far, sharding the norms is a bad bargain. Each all-reduce has become a reduce-scatter and *two*
+# all-gathers, which is half as much traffic again. But look at what happens to the second gather,
+# between one norm and the next.
 
 
 # %%
@@ -263,20 +284,20 @@ with needs("shard_add_norms", "add_norm_on_rows"):
 # rows that this rank had to begin with. Nothing but norms ever reads the residual, so it can stay
 # sharded from the first layer to the last.
 #
-# One kind of norm is still in the way. If a block needs no all-reduce, as when every rank holds all
-# the experts of a mixture, then the norm after it has not been moved, and it reads the gathered
-# residual itself.
+# One kind of norm is still in the way. Some blocks need no all-reduce, such as a mixture whose
+# experts are all on every rank. The norm after such a block has not been moved, so it reads the
+# gathered residual itself.
 #
-# The next check writes `sharded_norm(x, residual, w)` for the calls that your last pass makes of one
-# norm: the first ten in the graph above.
+# The next check's programs call `sharded_norm(x, residual, w)`. That is short for one norm as your
+# last pass leaves it, which is the first ten calls in the graph above.
 
 # %% [markdown] minutes=25
 # ### Keep the residual sharded
 #
 # Go through the `add_rms_norm` calls in order, and take two steps with each.
 #
-# 1. If either term is an all-gather that has no other user, and its rows can be shared, move the norm
-#    onto `own_rows` of both its terms.
+# 1. If either term is an all-gather that has no other user, and its rows can be shared, move the
+#    norm onto `own_rows` of both its terms.
 # 2. Then, whether you moved it or not, look at both terms. Replace one that is `own_rows` of an
 #    all-gather with that gather's input. If the gather has no users left, erase it.
 #
@@ -296,8 +317,10 @@ with needs("shard_add_norms", "add_norm_on_rows"):
 from solutions.collectives import keep_residual_sharded
 
 # %% [markdown]
-# Now for the decoder. We compile each rank's graph here, run them on two real ranks, and compare the
-# logits with those of the model that was never sharded.
+# Now for the decoder. We compile each rank's graph here, run them on two real ranks, and compare
+# the logits with those of the model that was never sharded. `propagate` renews the example values,
+# as `FakeTensorProp` does, and `Traffic` is a `TorchDispatchMode` that counts the bytes of each
+# collective.
 
 # %%
 SHARDING = "shard_norms", "add_norm_on_rows", "shard_add_norms", "keep_residual_sharded"
@@ -342,23 +365,37 @@ with needs(*SHARDING):
     assert done[1] == plain[1] / 2 and done[2] == plain[2] < half_way[2]
 
 # %% [markdown]
-# Each rank's norms do half the work, and the traffic is just what it was. On two CPU cores this buys
-# no time, since there are now twice as many collectives to start. It pays on accelerators with a
-# fast link, for prompts of thousands of tokens.
+# Each rank's norms do half the work, and the traffic is just what it was. On two CPU cores this
+# buys no time, since there are now twice as many collectives to start. It pays on accelerators with
+# a fast link, for prompts of thousands of tokens.
 #
-# ## When there is one row
+# ## When there are few rows
 #
-# While a model generates, a sequence has only one new token, and your passes rightly decline. The
-# all-reduces stay. Nearly all come straight after a product, and the link is idle during the product, as
-# the processor is during the all-reduce. A fused op can overlap the two, by sending the first part
-# of the result while it computes the next.
+# While a model generates, each sequence has only one new token, so there are as many rows as
+# sequences in the batch. Your passes still fire if the ranks divide that number. For any other
+# batch, such as a single sequence, they decline.
+
+# %%
+with needs("shard_norms"):
+    rewrites = {}
+    for batch in (1, 2, 3, 4):
+        gm, _ = lower(lambda x, w: rms_norm(all_reduce(x), w, 1e-5), torch.randn(batch, 8), w)
+        rewrites[batch] = shard_norms(gm, ranks=2)
+    show_table(["sequences", "norms sharded on two ranks"], list(rewrites.items()))
+    assert rewrites == {1: 0, 2: 1, 3: 0, 4: 1}
+
+# %% [markdown]
+# Where they decline, the all-reduces stay. Nearly all of those come straight after a product. The
+# link is idle during the product, and the processor is idle during the all-reduce. A fused op can
+# overlap the two, by sending the first part of the result while it computes the next.
 
 # %%
 show_source(kernel_of(matmul_all_reduce))
 
 # %% [markdown]
-# Ours cuts the rows in two, so it needs two sequences to overlap anything, and on a CPU it is slower
-# than what it replaces. A GPU kernel sends each tile of the result as soon as it is finished.
+# Ours cuts the rows in two, so it needs two sequences to overlap anything, and on a CPU it is
+# slower than what it replaces. A GPU kernel sends each tile of the result as soon as it is
+# finished.
 
 # %% [markdown] minutes=10
 # ### Fuse the product with its sum
@@ -389,10 +426,11 @@ with needs("fuse_matmul_all_reduce", "shard_add_norms"):
 #
 # A mixture of experts can be shared out in another way: each rank holds some of the experts whole,
 # and has tokens of its own. Then it is the *tokens* that travel, each to the rank of its expert and
-# back. This is **expert parallelism**, and its collective is the **all-to-all**, in which every rank
-# sends a different run of rows to each of the others.
+# back. This is **expert parallelism**, and its collective is the **all-to-all**, in which every
+# rank sends a different run of rows to each of the others.
 #
-# `all_to_all(x, send, receive)` takes two lists with a number of rows for each rank, itself included.
+# `all_to_all(x, send, receive)` stands for PyTorch's `all_to_all_single`. Its two lists say how
+# many rows this rank sends to each rank and receives from each, itself included.
 
 
 # %%
@@ -412,16 +450,16 @@ assert received == [[0, 10, 11, 12], [1, 2]]
 # %% [markdown] minutes=25
 # ### Send the tokens to their experts
 #
-# This is a function that every rank runs, not a pass. `rows` are this rank's tokens sorted by expert,
-# and the tensor `counts` says how many there are for each of *all* the experts, as `dispatch` gives
-# them in lab 12. The experts are dealt out in equal runs: with 6 experts on 3 ranks, rank 1 holds
-# experts 2 and 3.
+# This is a function that every rank runs, not a pass. `rows` are this rank's tokens sorted by
+# expert, and the tensor `counts` says how many there are for each of *all* the experts, as
+# `dispatch` gives them in lab 12. The experts are dealt out in equal runs: with 6 experts on 3
+# ranks, rank 1 holds experts 2 and 3.
 #
-# `run_own_experts(rows, counts)` runs this rank's experts. It wants their rows sorted by expert, and
-# a tensor with a count for each of them. Its results may have another number of columns.
+# `run_own_experts(rows, counts)` runs this rank's experts. It wants their rows sorted by expert,
+# and a tensor with a count for each of them. Its results may have another number of columns.
 #
-# Return the result for each of your `rows`, in their order. Call `run_own_experts` exactly once, and
-# send each row only to the rank that needs it.
+# Return the result for each of your `rows`, in their order. Call `run_own_experts` exactly once,
+# and send each row only to the rank that needs it.
 #
 # Hint: how does a rank learn what it will receive?
 # By a first all-to-all, whose sizes everyone knows. `counts.view(ranks, -1)` has one row for each
@@ -469,9 +507,16 @@ from solutions.collectives import what_the_pass_assumes
 # The graph's ops come from `torch.distributed._functional_collectives`. Few people call them by
 # hand: `torch.distributed.tensor.parallel` shards a module by a plan, with `ColwiseParallel`,
 # `RowwiseParallel` and `SequenceParallel`, and DTensor puts in the collectives. Inductor's
-# `fx_passes.micro_pipeline_tp` fuses products with the all-gather before them and the reduce-scatter
-# after them, which is a second reason to cut the all-reduce in two.
-#
+# `fx_passes.micro_pipeline_tp` fuses products with the all-gather before them and the
+# reduce-scatter after them, which is a second reason to cut the all-reduce in two. That pass is off
+# by default, and the option `_micro_pipeline_tp` turns it on.
+
+# %%
+import torch._inductor.config as inductor_config
+
+assert not inductor_config._micro_pipeline_tp
+
+# %% [markdown]
 # We have used one group of all the ranks, where real systems have several. And we declined lengths
 # that the ranks do not divide, where a server would pad them. Every wait in this lab stood right
 # behind its collective, so nothing ran while the bytes travelled. Lab 14 changes that.

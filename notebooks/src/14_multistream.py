@@ -2,7 +2,8 @@
 # # Lab 14: Two things at once
 #
 # This lab uses lab 10's lowered graphs and lab 13's collectives, and none of your answers. Allow
-# about 3 hours, in two sittings.
+# about 3 hours: two for the exercises, and one to read and run the rest. A place to stop is marked
+# near the middle.
 
 # %%
 import copy
@@ -44,8 +45,11 @@ _ = torch.manual_seed(0)
 # %% [markdown]
 # Here are three requests that have nothing to do with each other. Each needs a product, a trip over
 # a link, and another product. `transfer` stands in for a collective: it sleeps for as long as its
-# bytes would take at `SLOW_LINK` bytes a second. An `Execution` holds the values of one run of a graph,
-# and notes when each call ran.
+# bytes would take at `SLOW_LINK` bytes a second.
+#
+# Lab 10's `lower` gives the requests' graph of ATen ops. An `Execution` is a small
+# `torch.fx.Interpreter`: it runs the calls that we hand it, keeps their values, and notes when each
+# ran.
 
 
 # %%
@@ -62,13 +66,14 @@ by_kind = [replace(slot, lane=int(is_call(slot.task, transfer))) for slot in in_
 show_timeline("The graph, run in order", [COMPUTE, LINK], measured=by_kind)
 
 # %% [markdown]
-# At every moment one of the two is idle. The processor could have begun the second request while the
-# first was on the link, but a graph is a list, and the list said otherwise.
+# At every moment either the processor or the link is idle. The processor could have begun the
+# second request while the first was on the link, but a graph is a list, and the list said
+# otherwise.
 #
 # A GPU takes work from several queues at once, which it calls **streams**. We will call them
-# **lanes**, and run each on a thread. A lane does its calls in order, and different lanes run side by
-# side. You will write the compiler's part: predict what each call costs, give it a lane, and make
-# the lanes wait for each other where they must. Then you will prove that they do.
+# **lanes**, and run each on a thread. A lane does its calls in order, and different lanes run side
+# by side. You will write the compiler's part: predict what each call costs, give it a lane, and
+# make the lanes wait for each other where they must. Then you will prove that they do.
 #
 # ## What a call costs
 #
@@ -77,6 +82,10 @@ show_timeline("The graph, run in order", [COMPUTE, LINK], measured=by_kind)
 #
 # $$t = \text{launch} + \text{latency} + \max\left(\frac{\text{flops}}{\text{flops per second}},\;
 #   \frac{\text{bytes moved}}{\text{memory bandwidth}},\; \frac{\text{bytes sent}}{\text{link bandwidth}}\right)$$
+#
+# Our helpers read the amounts from the shapes in `node.meta["val"]`. `flops_of` counts two for each
+# multiply-add of a matrix product, as `torch.utils.flop_counter` does, and `bytes_of` is a tensor's
+# `nbytes`. A `Machine` holds the rates.
 
 # %%
 show_source(Machine)
@@ -84,14 +93,14 @@ show_source(Machine)
 # %% [markdown] minutes=10
 # ### Predict a call's time
 #
-# Return the seconds that a call takes on the machine, by that formula. The latency counts only if it
-# sends anything.
+# Return the seconds that a call takes on the machine, by that formula. The latency counts only if
+# it sends anything.
 #
 # - `flops_of(node)` and `bytes_sent(node, machine.ranks)` give two of the amounts.
 # - The bytes moved are those of the call's result and of each distinct input node. `bytes_of(node)`
 #   is the size of one node's result.
-# - A call that `is_view` takes no time at all. Nor does a call of one of the `COLLECTIVES`, which only
-#   starts one: the time is spent in its wait.
+# - A call that `is_view` takes no time at all. Nor does a call of one of the `COLLECTIVES`, which
+#   only starts one: the time is spent in its wait.
 #
 # Hint: which are the input nodes?
 # `node.all_input_nodes`. It looks inside lists, and has each node once.
@@ -126,14 +135,16 @@ with needs("predict_seconds"):
 
 # %% [markdown]
 # The prediction has a flat part, where the time goes on reading the weight, and a slope, where it
-# goes on arithmetic. The flat part is why servers batch their requests. The roofline is a best case,
-# though, and around its corner a CPU library may take three or four times as long. A scheduler can
-# live with that, since a wrong cost only makes a slower schedule, and never a wrong result.
+# goes on arithmetic. The flat part is why servers batch their requests. The roofline is a best
+# case, though. Where the two parts meet, a CPU library may take three or four times as long. A
+# scheduler can live with that, since a wrong cost only makes a slower schedule, and never a wrong
+# result.
 #
 # ## What is urgent
 #
 # A scheduler needs to know little about a graph. `tasks_of` boils it down to a dictionary, in which
-# every task comes after those that it needs. The keys are nodes, but any name will do.
+# every task comes after those that it needs. The keys are nodes, but any name will do. A `Task` is
+# our small form of a node of Inductor's scheduler, and a `Slot` says where and when one runs.
 
 # %%
 show_source(Task)
@@ -141,8 +152,8 @@ show_source(Slot)
 
 # %% [markdown]
 # When several tasks are ready, which should go first? The one with the most still hanging on it. A
-# task's **rank** (no relation to the ranks of lab 13) is the length of the longest chain that starts
-# with it:
+# task's **rank** (no relation to the ranks of lab 13) is the length of the longest chain that
+# starts with it:
 #
 # $$\mathrm{rank}(t) = \mathrm{seconds}(t) + \max_{u \text{ needs } t} \mathrm{rank}(u)$$
 #
@@ -166,8 +177,9 @@ show_source(Slot)
 from solutions.multistream import critical_ranks
 
 # %% [markdown]
-# To find the best schedule is NP-hard. **List scheduling** is the greedy answer that nearly everyone
-# uses: never let a lane idle while it could work, and when there is a choice, take the highest rank.
+# To find the best schedule is NP-hard. **List scheduling** is the greedy answer that nearly
+# everyone uses: never let a lane idle while it could work, and when there is a choice, take the
+# highest rank.
 
 # %% [markdown] minutes=25
 # ### Schedule the tasks
@@ -187,8 +199,8 @@ from solutions.multistream import critical_ranks
 # When each lane becomes free, and the slot of each task that has one.
 #
 # Hint: how do I choose by two things at once?
-# Make a list of `(start, task, lane)` options, and take its `min` with a `key` that gives a pair.
-# Negate the rank.
+# Make a list of all the slots that could come next, and take its `min` with a `key` that gives a
+# pair. Negate the rank.
 
 # %%
 from solutions.multistream import list_schedule
@@ -196,14 +208,15 @@ from solutions.multistream import list_schedule
 # %% [markdown]
 # A second lane is not free. Each time one lane has to wake another, some microseconds go by, which
 # our slots leave out. For a graph of small ops that can cost more than the overlap gains. And the
-# costs are only estimates. So a compiler should keep the plain order unless it expects a clear gain.
+# costs are only estimates. So a compiler should keep the plain order unless it expects a clear
+# gain.
 
 # %% [markdown] minutes=10
 # ### Is it worth it?
 #
-# Predict the schedule's time as the latest end of any slot, plus `handover` for each task that needs
-# at least one task on another lane. If that is less than 95% of the sum of all the tasks' times,
-# return a list of the slots as they are.
+# Predict the schedule's time as the latest end of any slot, plus `handover` for each task that
+# needs at least one task on another lane. If that is less than 95% of the sum of all the tasks'
+# times, return a list of the slots as they are.
 #
 # Otherwise return the serial schedule: every task on lane 0, in the dictionary's order, from time 0
 # and with no gaps.
@@ -233,15 +246,22 @@ with needs(*PLANNING):
     assert {slot.lane for slot in serial} == {0}
 
 # %% [markdown]
+# **A good place to stop.** You can now cost a graph and plan its lanes. What is left is to make the
+# lanes wait for each other, to prove that they do, and to run them on threads.
+#
 # ## Events
 #
 # The times in a schedule are only a forecast. What the graph keeps of it is an order and a lane for
-# each call: `assign_lanes(gm, slots)` stores those, and `lane_of(node)` reads a lane back. If the
-# forecast is wrong, a lane may reach a call before its input is there.
+# each call: `assign_lanes(gm, slots)` reorders the nodes and notes each lane in `node.meta`, and
+# `lane_of(node)` reads it back. If the forecast is wrong, a lane may reach a call before its input
+# is there.
 #
 # So lanes signal to each other with **events**. One lane *records* an event when it has come to a
-# certain point, and another *waits* until that has happened. Both are nodes in the graph. They take
-# no tensor and give none, so to dead-code elimination they look as dead as can be, unless they are
+# certain point, and another *waits* until that has happened. Our ops `record_event` and
+# `wait_event` stand for the methods of `torch.Stream` with those names. `add_record` and `add_wait`
+# put them into a graph, with `graph.call_function`.
+#
+# The two ops take no tensor and give none. Dead-code elimination would erase them, so they are
 # marked with `torch.fx.node.has_side_effect`.
 
 # %%
@@ -262,23 +282,24 @@ assert len(calls(gm)) == 4
 
 # %% [markdown]
 # The two events have survived, and the unmarked call has not. `sketch` makes a graph from lines of
-# text, and the next checks are written with it. It also gives each call's **needs**.
+# text, and the next checks are written with it. It also gives each call's **needs**, the earlier
+# calls that must have ended before it starts.
 #
-# For a real graph, `dependencies(gm)` does that. Needs are more than inputs: two random draws must
-# keep their order, and a write to the cache must not overtake a read of it. In a sketch, such a need
-# is written `b() after a`.
+# For a real graph, `dependencies(gm)` gives the needs. They are more than `node.all_input_nodes`:
+# two random draws must keep their order, and a write to the cache must not overtake a read of it.
+# In a sketch, such a need is written `b() after a`.
 
 # %% [markdown] minutes=20
 # ### Insert the events
 #
-# The calls of `gm` have their lanes, and `needs` gives for each call the earlier calls that must have
-# ended. Where a need is on another lane, put a record after it with `add_record(need, event)`, and a
-# wait before the call with `add_wait(call, event)`. An event is named by any string, and no name
-# may be recorded twice.
+# The calls of `gm` have their lanes, and `needs` gives for each call the earlier calls that must
+# have ended. Where a need is on another lane, put a record after it with `add_record(need, event)`,
+# and a wait before the call with `add_wait(call, event)`. An event is named by any string, and no
+# name may be recorded twice.
 #
 # Waits cost time. Leave out the wait for a need if, by the time the call starts, its lane will have
-# waited for that need or for a later call on the need's lane. End with `tidy`, and return the number
-# of waits.
+# waited for that need or for a later call on the need's lane. End with `tidy`, and return the
+# number of waits.
 #
 # Hint: what do I have to remember?
 # For each pair of lanes, the latest call of the one that the other has waited for. Number the calls
@@ -302,18 +323,18 @@ from solutions.multistream import insert_events
 #
 # This relation is called **happens-before**. A chain may pass through any number of lanes.
 
-# %% [markdown] minutes=15
+# %% [markdown] minutes=20
 # ### Find the missing waits
 #
 # Return the set of the pairs `(need, call)` in which the need does not happen before the call.
 #
 # The events are the calls of `record_event` and `wait_event`, each with the event's name as its one
-# argument. They are not keys of `needs`. An event is recorded once, and that record stands above its
-# waits in the graph.
+# argument. They are not keys of `needs`. An event is recorded once, and that record stands above
+# its waits in the graph.
 #
 # Hint: do I have to search for chains?
-# No. Go through the calls once, and keep for each lane the set of calls that it knows to have ended.
-# What does a record do with that set, and what does a wait do?
+# No. Go through the calls once, and keep for each lane the set of calls that it knows to have
+# ended. What does a record do with that set, and what does a wait do?
 #
 # Hint: it overlooks a call that comes after the record
 # The event holds the lane's own set, which has grown since. Store a copy.
@@ -322,8 +343,8 @@ from solutions.multistream import insert_events
 from solutions.multistream import missing_waits
 
 # %% [markdown]
-# Now your one function can audit your other. We also take away each wait in turn, to see that none
-# is there for nothing.
+# Now `missing_waits` can audit `insert_events`. We also take away each wait in turn, to see that
+# none is there for nothing.
 
 # %%
 with needs(*PLANNING, "insert_events", "missing_waits"):
@@ -344,8 +365,9 @@ with needs(*PLANNING, "insert_events", "missing_waits"):
 # %% [markdown]
 # ## Real threads
 #
-# Python runs only one thread at a time, but torch lets go of that lock while an op is at work, so
-# ops on two threads do overlap. This is all of `threading` that you need:
+# Python's global interpreter lock lets only one thread run Python at a time. But torch lets go of
+# the lock while an op is at work, so ops on two threads do overlap. This is all of `threading` that
+# you need:
 
 # %%
 ready, heard = threading.Event(), []
@@ -367,9 +389,9 @@ assert heard == ["the caller", "the thread"]
 # %% [markdown] minutes=20
 # ### Run the lanes
 #
-# Start a thread for each lane that has calls. It goes through that lane's calls in the graph's order.
-# It records and waits for the events itself, and calls `execute(node)` for every other call. Return
-# when all the threads have ended.
+# Start a thread for each lane that has calls. It goes through that lane's calls in the graph's
+# order. It records and waits for the events itself, and calls `execute(node)` for every other call.
+# Return when all the threads have ended.
 #
 # If `execute` raises an error, raise that same error in the caller. No lane may then wait for ever,
 # and no call that needed the failed one may be executed. Other calls may be.
@@ -420,14 +442,17 @@ with needs(*EVERYTHING):
 # On an idle computer, expect about 0.7. On a busy one the threads wait for a core, and the gain is
 # lost. Our link is also a `sleep`, which needs no processor.
 #
-# Between two ranks on one computer, the "link" is the same cores copying memory, and there is little
-# to overlap. The gain needs hardware that moves bytes by itself, as the links between GPUs do.
+# Between two ranks on one computer, the "link" is the same cores copying memory, and there is
+# little to overlap. The gain needs hardware that moves bytes by itself, as the links between GPUs
+# do.
 #
 # ## The decoder
 #
 # In a sharded decoder, nearly everything needs the all-reduce just before it, so there is nothing
 # to overlap. Servers therefore cut a batch in two, and let one half compute while the other
-# communicates. Here is what your scheduler makes of both, on one of two ranks.
+# communicates. Here is what your scheduler makes of one request, and of two, on one of two ranks.
+# As in lab 13, `shard` gives a rank its part of the weights, and `run_on_ranks` starts the
+# processes of a gloo group.
 
 # %%
 decoder = Decoder(Design(layers=1, flat=True, fused=True))
@@ -458,16 +483,16 @@ with needs(*EVERYTHING):
 # For one request your `choose_schedule` kept the serial order, with the collectives on lane 0 like
 # everything else. For two, it interleaved them.
 #
-# The two ranks scheduled their graphs separately, and must still start their collectives in the same
-# order, or they would add up the wrong tensors. They do, because they used the same `Machine`. Had
-# each measured its own, they might not.
+# The two ranks scheduled their graphs separately, and must still start their collectives in the
+# same order, or they would add up the wrong tensors. They do, because they used the same `Machine`.
+# Had each measured its own, they might not.
 
 # %% [markdown] minutes=5
 # ### Why not just test it?
 #
 # A colleague has run a scheduled graph a thousand times, always with the right result, and sees no
-# need for `missing_waits`. What do you answer? Then name one kind of race that `missing_waits` would
-# not find either. Four to six sentences are enough.
+# need for `missing_waits`. What do you answer? Then name one kind of race that `missing_waits`
+# would not find either. Four to six sentences are enough.
 
 # %%
 from solutions.multistream import why_not_by_testing
@@ -477,9 +502,19 @@ from solutions.multistream import why_not_by_testing
 #
 # On a GPU the lanes are `torch.Stream` objects, and the events are `torch.Event`. Inductor's
 # `fx_passes.overlap_scheduling` moves collectives earlier and their waits later, by estimated run
-# times, and `torch._inductor.comms` does the like for its finished kernels. We have left out memory:
-# work that starts early holds its tensors for longer, and a real scheduler must keep that within a
-# budget.
+# times, and `torch._inductor.comms` does the like for its finished kernels. Both are off by
+# default, and the cell below names their options. They only reorder the calls, since on a GPU a
+# collective already runs on a stream of its own.
+
+# %%
+import torch._inductor.config as inductor_config
+
+assert not inductor_config.aten_distributed_optimizations.enable_overlap_scheduling
+assert not inductor_config.reorder_for_compute_comm_overlap
+
+# %% [markdown]
+# We have left out memory: work that starts early holds its tensors for longer, and a real scheduler
+# must keep that within a budget.
 #
 # You now have every part of a serving backend. Its order is this:
 #
@@ -491,6 +526,7 @@ from solutions.multistream import why_not_by_testing
 # | | lanes and events | 14 |
 # | last | writes in place | 10 |
 #
-# Lanes come after every pass that adds or removes calls, since the schedule is for these calls and no
-# others. Only the step that puts writes in place comes later. `dependencies` allows for that: it
-# treats an `auto_functionalized_v2` as the write that it is going to be.
+# Lanes come after every pass that adds or removes calls, since the schedule is for these calls and
+# no others. Only the step that puts writes in place comes later. Until then, a custom op that
+# writes is wrapped in an `auto_functionalized_v2` node, and `dependencies` treats that node as the
+# write that it will become.

@@ -1,9 +1,11 @@
 # %% [markdown] track="Kernels" hours=3 after="06, 10" builds="A predictor of Inductor's kernels, a pass inside Inductor, and bias-GELU and FlashAttention in Triton"
 # # Lab 15: Where fusion happens
 #
-# This lab uses the ideas of labs 05, 06 and 10, and none of your answers. Allow about 3 hours, in
-# two sittings. The first half needs a C++ compiler and the second needs Triton, but neither needs a
-# GPU. If one is missing, the cells that use it say so, and the rest still runs.
+# This lab uses the ideas of labs 05, 06 and 10, and none of your answers. Allow about 3 hours: two
+# for the exercises, and one to read and run the rest. A place to stop is marked near the middle.
+#
+# The part on Inductor needs a C++ compiler and the rest needs Triton, but neither needs a GPU. If
+# one is missing, the cells that use it say so, and the rest still runs.
 
 # %%
 import hashlib
@@ -39,7 +41,8 @@ _ = torch.manual_seed(0)
 # %% [markdown]
 # We have "fused" ops in half a dozen labs, and have seldom seen anything get faster. Our fused ops
 # were made of torch ops, so each still made a tensor for every step. Here are six such steps, and
-# what **Inductor**, the default backend of `torch.compile`, does with them.
+# what **Inductor**, the default backend of `torch.compile`, does with them. Our `inductor_code`
+# picks out parts of the code that `TORCH_LOGS=output_code` would print.
 
 
 # %%
@@ -56,9 +59,11 @@ with needs(Requirement.COMPILER):
 # %% [markdown]
 # That is a **kernel**: a function that loops over the elements of its tensors. There is one loop
 # for all six ops. It reads `in_ptr0[x0]` once and writes `out_ptr0[x0]` once, and every `tmp` lives
-# in a register. This is what fusion really is. (We asked for plain loops, which are easier to read.
-# Left to itself, Inductor writes the same loop on vectors of 8 or 16 elements. The lines around the
-# loop only report integer divisions by zero.)
+# in a register. This is what fusion really is.
+#
+# We asked for plain loops, which are easier to read. Left to itself, Inductor writes the same loop
+# on vectors of 4, 8 or 16 floats, depending on the processor. The lines around the loop only report
+# integer divisions by zero.
 #
 # Today you will learn to predict which kernels Inductor writes, and run a pass of your own inside
 # it. Then you will write two kernels yourself, in Triton, and compile them for a GPU.
@@ -91,9 +96,9 @@ with needs(Requirement.COMPILER), torch.no_grad():
 #
 # ## What Inductor does not write
 #
-# Inductor cannot beat a tuned matrix product, and does not try. For that, and for a few other ops,
-# it makes a **library call** to the kernel that eager uses. A generated Python function, the
-# **wrapper**, allocates the buffers and makes the calls in order.
+# A tuned matrix product is hard to beat, and by default Inductor seldom tries. For most products,
+# and for some other ops, it makes a **library call** to the kernel that eager uses. A generated
+# Python function, the **wrapper**, allocates the buffers and makes the calls in order.
 
 # %%
 x, w, b = torch.randn(16, 16), torch.randn(16, 16), torch.randn(16)
@@ -105,7 +110,8 @@ with needs(Requirement.COMPILER):
 # %% [markdown]
 # A library call needs its operands in memory, so no kernel reaches across it. Notice too that `w.T`
 # costs nothing, since `reinterpret_tensor` only gives the buffer other strides, and that the second
-# kernel overwrites the product in place. Here are more programs. Look for the rules.
+# kernel overwrites the product in place. Here are more programs, each with its ATen ops from lab
+# 10's `lower`. Look for the rules.
 
 # %%
 with needs(Requirement.COMPILER):
@@ -119,11 +125,23 @@ with needs(Requirement.COMPILER):
         rows.append((text, ops, ", ".join(inductor_code(program, x, w, b).steps)))
     show_table(["program", "its lowered graph", "what the wrapper calls"], rows)
     assert rows[4][2] == "extern_kernels.addmm"
+    assert "extern_kernels" not in rows[0][2] and "," not in rows[0][2]  # one kernel for it all
+    assert "clone" in rows[2][1]
 
 # %% [markdown]
 # On a CPU, one kernel may hold several loops one after another, so even a reduction does not end
 # it. A reshape that cannot be a view has a `clone` before it, and that is work like any other. And
 # one addition is free: `addmm` is a library call that multiplies and adds.
+#
+# Inductor does write some products itself. A row times a column becomes a multiplication and a sum,
+# as the next cell shows, and a few other thin shapes go the same way. With `mode="max-autotune"` it
+# also times kernels from its own templates against the library's. The exercise has neither case.
+
+# %%
+with needs(Requirement.COMPILER):
+    code = inductor_code(lambda row, column: row @ column, torch.randn(1, 16), torch.randn(16, 1))
+    print("The wrapper calls", code.steps)
+    assert code.counts == (1, 0)
 
 # %% [markdown] minutes=15
 # ### Predict the kernels
@@ -131,14 +149,15 @@ with needs(Requirement.COMPILER):
 # Given a lowered graph, as in lab 10, return the number of kernels that Inductor generates for it
 # and the number of library calls. The check compares that with Inductor itself.
 #
-# - A library call is one whose `op_name` is in `LIBRARY`.
-# - A call for which `is_view` holds is free.
+# - A library call is one whose `op_name` is in `LIBRARY`. The name of `aten.mm.default` is `"mm"`.
+# - A call for which `is_view` holds is free. That is `node.target.is_view`, or a `getitem`.
 # - So is an `aten.add.Tensor` of two tensors, if one of them is an `aten.mm.default` itself.
 # - All the other calls between two library calls make one kernel, if there are any. So do those
 #   before the first, and those after the last.
 #
-# Each program is one line of steps, in which a step uses the result of the one before, and otherwise
-# only inputs. So nothing can be reordered. No sum is larger than the product in it.
+# Each program is one line of steps, in which a step uses the result of the one before, and
+# otherwise only inputs. So nothing can be reordered. An addition never broadcasts a product to a
+# larger shape.
 #
 # Predict, and do not ask: running Inductor, which goes through `compile_fx` or `compile_fx_inner`,
 # earns nothing.
@@ -158,7 +177,9 @@ from solutions.kernels import count_kernels
 #
 # You need not replace Inductor to run a pass. It calls the option `post_grad_custom_pre_pass` on
 # its own lowered graph, before it generates code. This pass replaces $e^x$ with the start of its
-# series, $1 + x (1 + \frac x2 (1 + \frac x3 \dots))$, which Inductor then fuses into one loop.
+# series, $1 + x (1 + \frac x2 (1 + \frac x3 \dots))$, which Inductor then fuses into one loop. It
+# uses lab 10's tools: `find_calls` for `graph.find_nodes`, `add_call` for `graph.call_function`,
+# and `tidy` to erase dead code and recompile.
 
 
 # %%
@@ -212,8 +233,8 @@ with needs(Requirement.COMPILER):
 # %% [markdown] minutes=15
 # ### A hook that is never stale
 #
-# `InductorHook(a_pass, **settings)` runs `a_pass(gm, **settings)` on the module that owns each graph
-# that it is given. Its attribute `rewrites` is the sum of all that the pass has returned.
+# `InductorHook(a_pass, **settings)` runs `a_pass(gm, **settings)` on the module that owns each
+# graph that it is given. Its attribute `rewrites` is the sum of all that the pass has returned.
 #
 # Two hooks must have equal uuids exactly when their passes have the same source text and their
 # settings are the same, in whatever order they were given. That must hold between processes too.
@@ -236,15 +257,16 @@ with needs("InductorHook"):
     assert errors[8] < 1e-4 < errors[2]
 
 # %% [markdown]
-# Your uuid still misses an edit to a helper that the pass calls. Production hooks hash whole files.
+# Your uuid still misses an edit to a helper that the pass calls. PyTorch's `get_hash_for_files`,
+# beside `CustomGraphPass`, hashes whole files for that reason.
 #
 # ## Triton
 #
 # For a GPU, Inductor writes its kernels in **Triton**, and so do most people who need a kernel that
-# it cannot write. A Triton kernel is a Python function that works on **blocks**: small tensors whose
-# sizes are powers of two, known at compile time. A **launch** runs it once for each point of a
-# **grid**. Each such run is a **program**, and on a GPU they run at the same time. A grid has up to
-# three axes, and `tl.program_id(axis)` tells a program where on each it is.
+# it cannot write. A Triton kernel is a Python function that works on **blocks**: small tensors
+# whose sizes are powers of two, known at compile time. A **launch** runs it once for each point of
+# a **grid**. Each such run is a **program**, and on a GPU they run at the same time. A grid has up
+# to three axes, and `tl.program_id(axis)` tells a program where on each it is.
 #
 # A tensor arrives as a pointer to its first element, with no shape and no strides. A pointer plus a
 # block of offsets is a block of pointers, which you can load from and store to.
@@ -267,8 +289,8 @@ with needs(Requirement.TRITON):
 
 # %% [markdown]
 # On a GPU you would write `scale_kernel[grid](...)`. Our `launch` does that for tensors on a GPU.
-# For others it uses Triton's **interpreter**, which runs the programs one after another with NumPy,
-# so you can even `print` a block.
+# For others it uses Triton's **interpreter**, as `TRITON_INTERPRET=1` would. The interpreter runs
+# the programs one after another with NumPy, so you can even `print` a block.
 #
 # Three programs of four elements cover twelve, and we have ten. The **mask** switches off the last
 # two. A GPU would let you forget it, and overwrite whatever lies next in memory. `launch` watches
@@ -333,8 +355,9 @@ from solutions.kernels import bias_gelu_kernel
 
 # %% [markdown]
 # A kernel needs a **launcher**, which checks the arguments, allocates the result and chooses the
-# grid. Made a custom op, it can stand in any graph. Here is one for `scale_kernel`.
-# `triton.cdiv` divides and rounds up.
+# grid. Made a custom op, it can stand in any graph. Here is one for `scale_kernel`. `triton.cdiv`
+# divides and rounds up. Our `recording` notes each launch and what it loads, which on a GPU would
+# take a profiler.
 
 
 # %%
@@ -352,8 +375,8 @@ with needs(Requirement.TRITON), recording() as launches:
 # %% [markdown] minutes=10
 # ### Launch it
 #
-# Return `gelu(x + bias)` as a contiguous tensor on the device of `x`. Use one launch of your kernel,
-# with tiles of 16 by 64, on the smallest grid that covers the matrix.
+# Return `gelu(x + bias)` as a contiguous tensor on the device of `x`. Use one launch of your
+# kernel, with tiles of 16 by 64, on the smallest grid that covers the matrix.
 #
 # - `x` has one dimension or more, and all but the last count as rows. If it is empty, you may skip
 #   the launch.
@@ -377,6 +400,10 @@ with needs("bias_gelu_kernel", "triton_bias_gelu"), recording() as launches:
     assert largest_difference(gm(*inputs)[0], F.gelu(x @ w + b)) < 1e-5
 
 # %% [markdown]
+# **A good place to stop.** You have predicted Inductor's kernels, run a pass inside it, and written
+# and launched a Triton kernel. What is left is attention as one kernel, and a look at what the
+# compiler makes of it for a GPU.
+#
 # ## FlashAttention
 #
 # Lab 06 computed attention in tiles, so that the matrix of scores never existed. There every tile
@@ -389,8 +416,9 @@ with needs("bias_gelu_kernel", "triton_bias_gelu"), recording() as launches:
 #   \mathrm{weighted} = \sum_j e^{s_j - \mathrm{top}} \, v_j.$$
 #
 # At the end, the result is weighted / total. When a new tile raises the top, the old sums shrink by
-# $e^{\text{old top} - \text{new top}}$. We write that step as a function of its own. A `@triton.jit`
-# function that a kernel calls takes blocks and returns blocks, and the compiler inlines it.
+# $e^{\text{old top} - \text{new top}}$. We write that step as a function of its own. A
+# `@triton.jit` function that a kernel calls takes blocks and returns blocks, and the compiler
+# inlines it.
 
 # %% [markdown] minutes=15
 # ### Absorb a tile
@@ -408,8 +436,8 @@ with needs("bias_gelu_kernel", "triton_bias_gelu"), recording() as launches:
 # afterwards. The function must compile for a GPU.
 #
 # Hint: `tl.dot` complains about dtypes
-# Convert the weights with `.to(values.dtype)`. A GPU multiplies float16 blocks many times faster,
-# and still adds up in float32.
+# Convert the weights with `.to(values.dtype)`. A GPU multiplies float16 blocks faster, and still
+# adds up in float32.
 #
 # Hint: I get NaN
 # Where the new top is `float("-inf")`, subtract 0 in its place. Return the true top all the same.
@@ -423,23 +451,24 @@ from solutions.kernels import absorb_tile
 # stop its loop there. A loop may have bounds that are known only at run time, as in
 # `for start in range(0, end, KEYS)`. An `if` on a constexpr is decided by the compiler.
 
-# %% [markdown] minutes=35
+# %% [markdown] minutes=40
 # ### The forward kernel
 #
-# `q`, `k`, `v` and `out` are contiguous, of shape B by `T` by `D`, in float32 or float16. (Heads count
-# as sequences.) Sequence $s$ has `lengths[s]` real positions, from 0 to `T`, and then padding.
+# `q`, `k`, `v` and `out` are contiguous, of shape B by `T` by `D`, in float32 or float16. (Heads
+# count as sequences.) Sequence $s$ has `lengths[s]` real positions, from 0 to `T`, and then
+# padding.
 #
-# The program at $(s, i)$ writes the `QUERIES` rows of `out[s]` that start at $i \cdot$ `QUERIES`, as
-# far as they exist. A real query attends to the real keys of its sequence, with scores
+# The program at $(s, i)$ writes the `QUERIES` rows of `out[s]` that start at $i \cdot$ `QUERIES`,
+# as far as they exist. A real query attends to the real keys of its sequence, with scores
 # `scale * q @ k.T`. If `CAUSAL`, it attends only to those up to its own position. The padding of
-# `out` gets zeros. Go through the keys in tiles of `KEYS`, which may differ from `QUERIES`, and hand
-# each to your `absorb_tile`. Scale the scores and not `q`, which has to keep the dtype of `k`.
+# `out` gets zeros. Go through the keys in tiles of `KEYS`, which may differ from `QUERIES`, and
+# hand each to your `absorb_tile`. Scale the scores and not `q`, which has to keep the dtype of `k`.
 #
 # Loads are counted:
 #
 # - Padding is never loaded, and a program loads nothing twice.
-# - A program loads only its own queries, and only those tiles of keys and values of which one of
-#   its real queries attends to a part.
+# - A program loads only its own queries, and only those tiles of keys and values that it needs. It
+#   needs a tile if one of its real queries attends to a key in it.
 #
 # The kernel must compile for a GPU.
 #
@@ -459,8 +488,10 @@ from solutions.kernels import absorb_tile
 from solutions.kernels import flash_attention_kernel
 
 # %% [markdown]
-# `attention_from` wraps your kernel in a launcher and registers it as a custom op. Here it runs on a
-# ragged batch, and we draw how often it loaded each key.
+# `attention_from` wraps your kernel in a launcher and registers it with `torch.library.custom_op`.
+# Here it runs on a ragged batch, and we draw how often it loaded each key. The result is checked
+# against `padded_attention`, which calls `F.scaled_dot_product_attention` on each sequence's real
+# positions.
 
 # %%
 with needs("absorb_tile", "flash_attention_kernel"):
@@ -485,8 +516,9 @@ with needs("absorb_tile", "flash_attention_kernel"):
 #
 # ## Down to the GPU
 #
-# Compiling needs no GPU, only a target. Ours is `sm_90`, NVIDIA's H100. The first stage is **Triton
-# IR**, a graph of ops on blocks, much like an FX graph with types. Here is all of `scale_kernel`:
+# Compiling needs no GPU, only a target. Ours is `sm_90`, NVIDIA's H100, and `compile_for_sm90`
+# calls `triton.compile` with it. The first stage is **Triton IR**, a graph of ops on blocks, much
+# like an FX graph with types. Here is all of `scale_kernel`:
 
 
 # %%
@@ -501,9 +533,10 @@ with needs(Requirement.TRITON), recording() as launches:
 
 # %% [markdown]
 # `tt.splat` makes a block from one number, and `tt.addptr` adds offsets to pointers. Nothing says
-# yet which of the GPU's threads holds which element. The next stage, **TritonGPU IR**, decides that,
-# and which blocks go through the chip's shared memory. After LLVM comes **PTX**, NVIDIA's assembly
-# language, and then the binary. Let us follow the two products of your attention kernel, in float16.
+# yet which of the GPU's threads holds which element. The next stage, **TritonGPU IR**, decides
+# that, and which blocks go through the chip's shared memory. After LLVM comes **PTX**, NVIDIA's
+# assembly language, and then the binary. Let us follow the two products of your attention kernel,
+# in float16.
 
 # %%
 with needs("absorb_tile", "flash_attention_kernel"), recording() as launches:
@@ -521,8 +554,8 @@ with needs("absorb_tile", "flash_attention_kernel"), recording() as launches:
 # name: 128 threads together multiply a 64 by 16 block with a 16 by 64 one, from `f16` operands into
 # an `f32` sum. You wrote nothing about threads, and that is Triton's bargain.
 #
-# If this machine has an NVIDIA GPU, the next cell runs your two kernels on it, and times them beside
-# PyTorch's own. The interpreter's speed would tell us nothing.
+# If this machine has an NVIDIA GPU, the next cell runs your two kernels on it, and times them
+# beside PyTorch's own. The interpreter's speed would tell us nothing.
 
 
 # %%
@@ -565,13 +598,38 @@ from solutions.kernels import where_fusion_pays
 #
 # Inductor turns each op into a description of a loop in `torch._inductor.lowering`. `Scheduler`, in
 # `torch._inductor.scheduler`, decides which loops to fuse, by the memory traffic that it saves. The
-# code comes from `torch._inductor.codegen.cpp` and `.triton`. Set `TORCH_LOGS=output_code` to see it
-# for any model. On a GPU each kernel is one loop nest, so reductions often do end a kernel there.
+# code comes from `torch._inductor.codegen.cpp` and `.triton`. Set `TORCH_LOGS=output_code` to see
+# it for any model.
+#
+# Your rules for counting are those of a CPU. A GPU kernel can hold several loops too, such as one
+# that sums a row and one that divides it by the sum. But all its work shares one grid, and its
+# programs cannot as a rule wait for each other. So a step that needs the results of other programs
+# starts a new kernel.
 #
 # To Inductor your custom op is a library call. `torch.library.triton_op` registers a launcher that
-# it can see into. `torch.nn.attention.flex_attention` generates a kernel much like yours from a
-# template, for any mask.
+# it can see into. Under `torch.compile`, `torch.nn.attention.flex_attention` becomes a kernel much
+# like yours, made from a template for the mask that you give it. In eager it builds the whole
+# matrix of scores.
 #
 # We left out the backward kernel, offsets beyond 32 bits, and tuning: `triton.autotune` tries block
-# sizes on the real device. Note also that on a GPU `tl.dot` rounds float32 operands to 10 bits of
-# mantissa, unless you pass `input_precision="ieee"`.
+# sizes on the real device.
+#
+# The interpreter also hides a loss of precision. On an NVIDIA GPU such as the H100, `tl.dot` takes
+# float32 operands as **TF32**, which keeps 10 of their 23 bits of mantissa. It may cut off the
+# other bits without rounding, which biases the result. Pass `input_precision="ieee"` to keep them
+# all.
+
+# %%
+@triton.jit
+def square_kernel(x_ptr, out_ptr, PRECISION: tl.constexpr):
+    offsets = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    block = tl.load(x_ptr + offsets)
+    tl.store(out_ptr + offsets, tl.dot(block, block, input_precision=PRECISION))
+
+
+with needs(Requirement.TRITON), recording() as launches:
+    for precision in (None, "ieee"):
+        launch(square_kernel, (1,), torch.randn(16, 16), torch.empty(16, 16), PRECISION=precision)
+        uses_tf32 = ".tf32" in compile_for_sm90(launches[-1])["ptx"]
+        print(f"With input_precision={precision!r}, the PTX has TF32 instructions: {uses_tf32}")
+        assert uses_tf32 == (precision is None)

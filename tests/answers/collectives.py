@@ -26,7 +26,7 @@ ANSWERS = [
     wrong(
         "shard_norms",
         "any length",
-        {" or not can_share_rows(total, ranks)": ""},
+        {"not can_share_rows(total, ranks)": "False"},
         fails="five rows on two ranks",
     ),
     wrong(
@@ -89,31 +89,31 @@ ANSWERS = [
     wrong(
         "shard_add_norms",
         "any reduction",
-        {' and given["reduce_op"] == "sum"': ""},
+        {' or given["reduce_op"] != "sum"': ""},
         fails="a maximum is added",
     ),
     wrong(
         "shard_add_norms",
         "any users",
-        {" and is_private": ""},
+        {"is_private and ": ""},
         fails="the sum has another user",
     ),
     wrong(
         "keep_residual_sharded",
         "the second rule only",
-        {"if any(map(is_gathered_for_one, (x, residual))) and": "if False and"},
+        {"if reads_a_gather and": "if False and"},
         fails="a later norm with no all reduce",
     ),
     wrong(
         "keep_residual_sharded",
         "the gathers stay",
-        {"if not whole.users": "if False"},
+        {"if not wait.users": "if False"},
         fails="two sharded norms in a row",
     ),
     wrong(
         "keep_residual_sharded",
         "every gather is erased",
-        {"if not whole.users": "if True"},
+        {"if not wait.users": "if True"},
         fails="the gathered residual is returned too",
     ),
     wrong(
@@ -149,7 +149,7 @@ ANSWERS = [
     wrong(
         "experts_in_parallel",
         "textbook",
-        {"experts.argsort(stable=True)": "torch.arange(len(arrived))"},
+        {"expert_of_row.argsort(stable=True)": "torch.arange(len(arrived))"},
         fails="two experts on each rank",
         textbook=True,
     ),
@@ -168,7 +168,7 @@ ANSWERS = [
     wrong(
         "experts_in_parallel",
         "counted from the rows",
-        {"incoming.sum(0)": "experts.bincount()"},
+        {"incoming.sum(0)": "expert_of_row.bincount()"},
         fails="three ranks and empty experts",
     ),
     wrong(
@@ -189,7 +189,7 @@ ANSWERS = [
     wrong(
         "keep_residual_sharded",
         "terms are counted",
-        {"bool(idle)": "len(idle)"},
+        {"count += 1": "count += len(round_trips)"},
         fails="both terms are rows of gathers",
     ),
     wrong(

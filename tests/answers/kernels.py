@@ -1,6 +1,5 @@
 from tests.answers import right, shortcut, wrong
 
-KINDS = "kernel_is_open or is_view(node) or joins_a_product(node)"
 DESCRIBED = "inspect.getsource(self.a_pass), sorted(self.settings.items())"
 DIGEST = "hashlib.sha256(repr(described).encode()).hexdigest()"
 SUM = "x.to(tl.float32) + bias.to(tl.float32)"
@@ -22,7 +21,7 @@ ANSWERS = [
     wrong(
         "count_kernels",
         "no addmm",
-        {" or joins_a_product(node))": ")"},
+        {" or joins_a_product(node)": ""},
         fails="additions that join a product",
     ),
     wrong(
@@ -46,7 +45,7 @@ ANSWERS = [
     wrong(
         "count_kernels",
         "a kernel for each op",
-        {KINDS: "is_view(node)"},
+        {" or joins_a_product(node)": "", "not kernel_is_open": "True"},
         fails="a product between pointwise ops",
         textbook=True,
     ),
@@ -336,9 +335,7 @@ ANSWERS = [
     wrong(
         "flash_attention_kernel",
         "a sum that changes its shape",
-        {
-            "total, weighted = tl.zeros([QUERIES], tl.float32), ": "total, weighted = tl.zeros([1], tl.float32), "
-        },
+        {"total = tl.zeros([QUERIES], ": "total = tl.zeros([1], "},
         fails="float16 attention compiles for a gpu",
     ),
     wrong(

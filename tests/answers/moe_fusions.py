@@ -1,6 +1,6 @@
 from tests.answers import right, shortcut, wrong
 
-IS_BY_ROW = "is_pointwise(first) or is_call(first, swiglu) or cuts_columns"
+HALVES = "columns(gate) == left and columns(up) == right"
 
 ANSWERS = [
     wrong(
@@ -12,13 +12,13 @@ ANSWERS = [
     wrong(
         "split_behind",
         "any dimension",
-        {' and arguments(split)["dim"] in (0, -2)': ""},
+        {" and cuts_rows": ""},
         fails="runs of columns",
     ),
     wrong(
         "split_behind",
         "any rank",
-        {" or len(shape_of(source_of(split))) != 2": ""},
+        {"is_matrix and ": ""},
         fails="pieces of a vector",
     ),
     wrong(
@@ -30,7 +30,7 @@ ANSWERS = [
     wrong(
         "cancel_splits",
         "any dimension",
-        {" or dim not in (0, -2)": ""},
+        {" or not is_along_rows(node)": ""},
         fails="rows joined as columns",
     ),
     wrong(
@@ -43,32 +43,32 @@ ANSWERS = [
         "cancel_splits",
         "as many parts as pieces",
         {
-            "[shape_of(part)[0] for part in parts] == sizes_of(node)": "len(parts) == len(sizes_of(node))"
+            "[shape_of(part)[0] for part in parts] == sizes_of(split)": "len(parts) == len(sizes_of(split))"
         },
         fails="a split at another place",
     ),
     wrong(
         "cancel_splits",
         "any dtype",
-        {" and all(dtype_of(part) == dtype_of(source) for part in parts)": ""},
+        {" and same_dtypes": ""},
         fails="parts of two dtypes",
     ),
     wrong(
         "sink_splits",
         "any op",
-        {IS_BY_ROW: "first.target is not aten.mm.default"},
+        {"not works_by_row(first)": "first.target is aten.mm.default"},
         fails="an op that mixes the rows",
     ),
     wrong(
         "sink_splits",
         "any slice",
-        {' and arguments(first)["dim"] in (1, -1)': ""},
+        {'arguments(node)["dim"] in (1, -1)': "True"},
         fails="a slice of rows",
     ),
     wrong(
         "sink_splits",
         "the first piece's vector",
-        {"column.count(column[0]) == len(column) and ": ""},
+        {"all_alike and ": ""},
         fails="a vector for each piece",
     ),
     wrong(
@@ -80,45 +80,43 @@ ANSWERS = [
     wrong(
         "sink_splits",
         "any sizes",
-        {"len({tuple(sizes_of(s)) for s in splits}) == 1": "splits"},
+        {"and same_sizes": "and splits"},
         fails="splits of other sizes",
     ),
     wrong(
         "sink_splits",
         "returned results",
-        {" or any(map(escapes, nodes))": ""},
+        {"any(map(escapes, nodes))": "False"},
         fails="the results are returned",
     ),
     wrong(
         "group_products",
         "any shapes",
-        {" and shape_of(w) == shape_of(weights[0])": ""},
+        {" or not same_shapes": ""},
         fails="experts of different widths",
     ),
     wrong(
         "group_products",
         "any weights",
-        {"is_given(w) and ": ""},
+        {" or not all_given": ""},
         fails="a weight made by another expert",
     ),
     wrong(
         "group_products",
         "counts taken for granted",
-        {"(counts := counts_for(split))": "[counts := counts_for(split)]"},
+        {"counts is None": "False"},
         fails="sizes that are not one tensor",
     ),
     wrong(
         "group_products",
         "returned products",
-        {" or any(map(escapes, nodes))": ""},
+        {"any(map(escapes, nodes))": "False"},
         fails="the products are returned",
     ),
     wrong(
         "fuse_grouped_swiglu",
         "any two slices",
-        {
-            "if (columns(gate), columns(up)) == (range(width // 2), range(width // 2, width))": "if True"
-        },
+        {HALVES: "True"},
         fails="the gate is on the right",
     ),
     wrong(
@@ -136,14 +134,16 @@ ANSWERS = [
     wrong(
         "fuse_grouped_swiglu",
         "any users of the halves",
-        {" and len(h.users) == 1": ""},
+        {" and len(node.users) == 1": ""},
         fails="the product or a half has another user",
     ),
-    wrong("fuse_experts", "any order and counts", {"if belongs and": "if"}, fails="another order"),
+    wrong(
+        "fuse_experts", "any order and counts", {"if same_routing and": "if"}, fails="another order"
+    ),
     wrong(
         "fuse_experts",
         "the first counts only",
-        {"[rows, order, counts, counts_again]": "[rows, order, counts, counts]"},
+        {" and down_counts is counts": ""},
         fails="other counts for one product",
     ),
     wrong(
@@ -155,7 +155,7 @@ ANSWERS = [
     wrong(
         "fuse_experts",
         "private counts",
-        {"(rows, first, second))": "(rows, first, second)) and len(counts.users) == 2"},
+        {"(rows, hidden, results))": "(rows, hidden, results)) and len(counts.users) == 2"},
         fails="the counts are returned too",
     ),
     wrong(
@@ -179,7 +179,7 @@ ANSWERS = [
     wrong(
         "cancel_splits",
         "any rank",
-        {" and len(shape_of(source)) == 2": ""},
+        {" and len(shape_of(cat)) == 2": ""},
         fails="a cat of three dimensions",
     ),
     wrong(
@@ -203,15 +203,13 @@ ANSWERS = [
     wrong(
         "fuse_grouped_swiglu",
         "the gate only",
-        {
-            "(columns(gate), columns(up)) == (range(width // 2), range(width // 2, width))": "columns(gate) == range(width // 2)"
-        },
+        {HALVES: "columns(gate) == left"},
         fails="slices that are not the halves",
     ),
     wrong(
         "fuse_grouped_swiglu",
         "any dimension",
-        {" and dim in (1, -1)": ""},
+        {" if dim in (1, -1) else None": ""},
         fails="halves of the rows or of another op",
     ),
     wrong(
@@ -223,9 +221,7 @@ ANSWERS = [
     wrong(
         "fuse_experts",
         "equal counts",
-        {
-            "[rows, order, counts, counts_again] ==": "counts is counts_again and [rows, order, result_of(start, 2), result_of(start, 2)] =="
-        },
+        {"[rows, order, counts] == dispatched": "[rows, order] == dispatched[:2]"},
         fails="other counts for the first product or for both",
     ),
     right(
@@ -285,7 +281,7 @@ ANSWERS = [
         "one list in each place",
         {
             "add_call(min(nodes), grouped_mm": "add_call(max(nodes), grouped_mm",
-            "split_again(nodes, whole, split)": "split_again(nodes, whole, like=split)\n            tidy(gm)",
+            "split_again(nodes, whole, split)": "split_again(nodes, whole, like=split)\n        tidy(gm)",
         },
     ),
     right(

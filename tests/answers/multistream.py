@@ -1,6 +1,6 @@
 from tests.answers import right, wrong
 
-PRIORITY = "(option[0], -ranks[option[1]])"
+PRIORITY = "(slot.start, -ranks[slot.task])"
 LATEST_FIRST = "sorted(needs[node], key=position.__getitem__, reverse=True)"
 
 ANSWERS = [
@@ -49,19 +49,19 @@ ANSWERS = [
     wrong(
         "list_schedule",
         "first come first served",
-        {PRIORITY: "option[0]"},
+        {PRIORITY: "slot.start"},
         fails="the urgent task is listed last",
     ),
     wrong(
         "list_schedule",
         "longest first",
-        {PRIORITY: "(option[0], -tasks[option[1]].seconds)"},
+        {PRIORITY: "(slot.start, -tasks[slot.task].seconds)"},
         fails="the urgent task is listed last",
     ),
     wrong(
         "list_schedule",
         "rank before start",
-        {PRIORITY: "(-ranks[option[1]], option[0])"},
+        {PRIORITY: "(-ranks[slot.task], slot.start)"},
         fails="a low rank fills a gap",
     ),
     wrong(
@@ -86,7 +86,7 @@ ANSWERS = [
     wrong(
         "choose_schedule",
         "a handover for each pair",
-        {"sum(any(": "sum(sum("},
+        {"handovers += 1": "handovers += sum(lane[need] != lane[name] for need in task.needs)"},
         fails="two needs are one handover",
     ),
     wrong(
@@ -100,7 +100,7 @@ ANSWERS = [
         "textbook",
         {
             LATEST_FIRST: "[n for n in node.all_input_nodes if n in position]",
-            " or position[need] <= seen.get(pair, -1)": "",
+            "position[need] <= seen.get(pair, -1)": "False",
         },
         fails="a need that is no input",
         textbook=True,
@@ -164,7 +164,12 @@ ANSWERS = [
     wrong(
         "run_lanes", "errors are lost", {"raise errors[0]": "pass"}, fails="a call raises an error"
     ),
-    wrong("run_lanes", "on after an error", {" or errors:": ":"}, fails="a call raises an error"),
+    wrong(
+        "run_lanes",
+        "on after an error",
+        {"if errors:\n                    return": "pass"},
+        fails="a call raises an error",
+    ),
     wrong(
         "run_lanes", "no joining", {"thread.join()": "pass"}, fails="both lanes run to their ends"
     ),
