@@ -20,8 +20,9 @@ def dense(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
 def main() -> None:
     torch.manual_seed(0)
     q, k, v = torch.randn(3, *SHAPE)
+    sharp = 20 * q  # so that it loses its bet, and needs the running maximum
     future = torch.full((SHAPE[2], SHAPE[2]), -torch.inf).triu(1)
-    print("threads  mask    dense  tiled  tuned")
+    print("threads  mask    dense  tiled  tuned  tuned, with scores 20 times as large")
     for threads in (1, 2):
         torch.set_num_threads(threads)
         for causal in (False, True):
@@ -30,6 +31,7 @@ def main() -> None:
                 partial(dense, q, k, v, future if causal else None),
                 partial(tiled_attention, q, k, v, 128, causal),
                 partial(tuned_attention, q, k, v, causal),
+                partial(tuned_attention, sharp, k, v, causal),
                 rounds=15,
             )
             ratios = "  ".join(f"{seconds / sdpa:5.2f}" for seconds in others)

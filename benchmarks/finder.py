@@ -7,6 +7,7 @@ import time
 from course_utils import find_miscompile
 from course_utils.fuzzer.programs import SUBJECTS
 from course_utils.harness.catalogue import lab_of
+from solutions.loop_codegen import generate_kernels
 from tests.wrong_passes import wrong_passes
 
 PROGRAMS = 10_000
@@ -27,7 +28,8 @@ def wrong_answers() -> None:
 def references() -> None:
     """A pass whose programs run out leaves its share to those after it."""
     tried, start = 0, time.perf_counter()
-    order = sorted(SUBJECTS, key=lambda name: SUBJECTS[name][0] == "dynamo")
+    passes = [name for name, (graph, _) in SUBJECTS.items() if graph != "decomposed"]
+    order = sorted(passes, key=lambda name: SUBJECTS[name][0] == "dynamo")
     for done, name in enumerate(order):
         a_pass = getattr(importlib.import_module(f"solutions.{lab_of(name).module}"), name)
         share = -((tried - PROGRAMS) // (len(order) - done))
@@ -37,7 +39,13 @@ def references() -> None:
     print(f"{tried} programs in {time.perf_counter() - start:.0f} s.")
 
 
+def code_generator() -> None:
+    start = time.perf_counter()
+    print(find_miscompile(generate_kernels, seconds=7200, most_programs=PROGRAMS))
+    print(f"In {time.perf_counter() - start:.0f} s.")
+
+
 if __name__ == "__main__":
-    for part in (wrong_answers, references):
+    for part in (wrong_answers, references, code_generator):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()

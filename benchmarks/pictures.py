@@ -11,7 +11,7 @@ from course_utils.harness.catalogue import all_labs
 FOLDER = Path("docs/images")
 # Each file is the first picture of the lab's cell that has this text in it.
 PICTURES = {
-    "conv_bn.svg": ("03_conv_bn", "show_rewrite(before, gm)"),
+    "conv_bn.svg": ("03_conv_bn", "show_rewrite(before, gm"),
     "saved_bytes.png": ("05_custom_ops", "Bytes saved for backward"),
     "attention_memory.png": ("06_tiled_attention", "Memory of attention"),
 }

@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.fx import GraphModule
 
-from course_utils.graphs import NamedPass, Pass, Stage, calls, propagate, until_quiet
+from course_utils.graphs import NamedPass, Pass, Stage, calls, op_name, propagate, until_quiet
 from course_utils.labs.freezing import fuse_int8_products
 from course_utils.serving.lanes import Execution, assign_lanes, lane_of
 from course_utils.serving.layouts import note_layouts, reads_raw_memory, restore_layouts
@@ -40,6 +40,11 @@ DEFAULTS = {
     "generate_kernels": False,  # it needs a C compiler
     "writes_in_place": True,
 }
+
+KEEP_STRIDES = (
+    *(cleaning.remove_redundant, freezing.fold_constants, restore_layouts, write_in_place),
+    *(last_stages.pack_weights, last_stages.generate_kernels),
+)
 
 
 class CompilerBackend:
@@ -164,7 +169,10 @@ def _name_of(a_pass: Pass) -> str:
 
 def _run_and_propagate(a_pass: Pass, gm: GraphModule) -> int:
     """Working out the example values again is most of the time that compiling takes."""
-    if rewrites := a_pass(gm):
+    if a_pass is write_in_place and any("auto_functionalized" in op_name(n) for n in calls(gm)):
+        propagate(gm)  # it also needs to know which values share memory
+    rewrites = a_pass(gm)
+    if rewrites and a_pass not in KEEP_STRIDES:
         propagate(gm)
     return rewrites
 

@@ -1,6 +1,5 @@
 """Lab 06: attention that never holds the whole matrix of scores."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from course_utils.graphs import storage_id
 from course_utils.labs.tiled_attention import Allowed
 from course_utils.torch_private import TorchDispatchMode, tree_leaves
+from solutions.tuned_attention import tuned_attention as tuned_attention
 
 # The largest score, the sum of weights and the weighted sum of values, for each query.
 Summary = tuple[Tensor, Tensor, Tensor]
@@ -132,66 +132,6 @@ def attention_backward(
             dq[..., rows, :] += ds @ kj
             dk[..., columns, :] += ds.mT @ qi
     return dq.to(dtype), dk.to(dtype), dv.to(dtype)
-
-
-@torch.no_grad()
-def tuned_attention(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool = False, height: int = 256, width: int = 512
-) -> Tensor:
-    """`tiled_attention`'s result, arranged for speed on a CPU. It is not differentiable.
-
-    Tiles are `height` by `width`, so that the Python loop is short and a tile still fits in the
-    cache. Most of the gain is from a bet: that no score is so far from 0 as to need the running
-    maximum. That saves two of the four passes over a tile. Rows that lose it are done again.
-    """
-    dtype, wide, shape = q.dtype, torch.promote_types(q.dtype, torch.float32), q.shape[:-1]
-    q, k, v = (t.to(wide).flatten(0, -3) for t in (q, k, v))
-    (heads, queries, depth), keys = q.shape, k.shape[1]
-    # Scores in base 2 let the weights use exp2, which torch computes faster than exp on a CPU.
-    q = q * (depth**-0.5 / math.log(2))
-    out, buffer = q.new_zeros(heads, queries, v.shape[-1]), q.new_empty(heads * height * width)
-    if causal and keys and not v.sum().isfinite():
-        # A weight of 0 would not hide such a value. It is added apart, to the rows that see it.
-        seen = torch.arange(queries).clamp(max=keys - 1)
-        out += v.where(~v.isfinite(), 0).cumsum(1)[:, seen]
-        v = v.nan_to_num(0, 0, 0)
-
-    def attend(i: int, with_maximum: bool) -> tuple[Tensor, Tensor]:
-        qi = q[:, i : i + height]
-        rows = qi.shape[1]
-        end = min(keys, i + rows) if causal else keys
-        top = q.new_full((heads, rows, 1), -torch.inf)
-        total, weighted = torch.zeros_like(top), q.new_zeros(heads, rows, v.shape[-1])
-        for j in range(0, end, width):
-            stop = min(j + width, end)
-            scores = buffer[: heads * rows * (stop - j)].view(heads, rows, stop - j)
-            torch.bmm(qi, k[:, j:stop].mT, out=scores)
-            has_future = causal and stop - 1 > i
-            if with_maximum:
-                if has_future:
-                    future = torch.ones(rows, stop - j, dtype=torch.bool).triu_(i - j + 1)
-                    scores.masked_fill_(future, -torch.inf)
-                new_top = torch.maximum(top, scores.amax(dim=-1, keepdim=True))
-                keep, top = top.sub_(new_top).exp2_(), new_top
-                scores.sub_(top)
-                total.mul_(keep)
-                weighted.mul_(keep)
-            weights = scores.exp2_().tril_(i - j) if has_future else scores.exp2_()
-            total.add_(weights.sum(dim=-1, keepdim=True))
-            weighted.baddbmm_(weights, v[:, j:stop])
-        return weighted.div_(total), total
-
-    has_lost = False
-    for i in range(0, queries if keys and out.numel() else 0, height):
-        if not has_lost:
-            result, total = attend(i, with_maximum=False)
-            has_lost = not (
-                total.min() > 2.0**-40 and total.max() < 2.0**100 and result.sum().isfinite()
-            )
-        if has_lost:
-            result, _ = attend(i, with_maximum=True)
-        out[:, i : i + height] += result
-    return out.view(*shape, v.shape[-1]).to(dtype)
 
 
 what_tiling_buys = """

@@ -117,3 +117,13 @@ def test_the_partitioners_of_08_partitioner_take_writes_and_new_sizes(program, p
         inputs = [torch.nn.BatchNorm1d(4), torch.randn(rows, 4, requires_grad=True)]
         assert compare(program, compiled, inputs) is None
     assert len(found) == 2
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("scale", [1, 30])
+def test_tuned_attention_of_06_tiled_attention_on_long_strided_heads(causal, scale):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1, length, 2, 8).transpose(1, 2) for length in (520, 600, 600))
+    expected = F.scaled_dot_product_attention(scale * q, k, v, is_causal=causal)
+    found = tuned_attention(scale * q, k, v, causal, width=250)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

@@ -33,6 +33,7 @@ from course_utils.graphs import (
 )
 from course_utils.requirements import Requirement
 from course_utils.serving.kernels import custom_op, rms_norm, swiglu
+from course_utils.torch_private import give_fake_kernel
 from course_utils.torch_private.inductor import with_real_tensors
 
 _PACKED = WeakIdKeyDictionary()
@@ -190,17 +191,6 @@ def pack_linears(gm: GraphModule) -> int:
     return count
 
 
-@custom_op(fake=lambda x, other, *_: torch.empty_like(other, memory_format=torch.channels_last))
-def packed_conv_add_relu(
-    x: Tensor, other: Tensor, weight: Tensor, bias: Tensor | None, geometry: list[int]
-) -> Tensor:
-    """`relu(conv2d(x) + other)` from oneDNN, whose own op has no fake kernel."""
-    settings = geometry[0:2], geometry[2:4], geometry[4:6], geometry[6]
-    convolve = torch.ops.mkldnn._convolution_pointwise.binary
-    result = convolve(x, other, weight, bias, *settings, "add", None, "relu", [], None)
-    return result.contiguous(memory_format=torch.channels_last)
-
-
 def pack_convolutions(gm: GraphModule) -> int:
     """Give each float32 convolution to oneDNN, with its weight in blocks, and its sum and ReLU."""
     if not Requirement.ONEDNN.is_met or not _may_change_strides(gm):
@@ -231,12 +221,20 @@ def _pack_convolution(conv: Node) -> None:
     user, *others = conv.users
     if user.target is add_relu and not others and len(user.all_input_nodes) == 2:
         other = next(term for term in user.all_input_nodes if term is not conv)
-        geometry = [*padding, *stride, *dilation, groups]
-        replace_with(user, packed_conv_add_relu, x, other, packed, bias, geometry)
+        convolve = onednn._convolution_pointwise.binary
+        # A custom op of ours around it would cost a tenth of ResNet-50's time, in Python.
+        give_fake_kernel(convolve, _like_the_other_term)
+        replace_with(
+            user, convolve, x, other, packed, bias, *settings, "add", None, "relu", [], None
+        )
         return
     last, activation = (user, "relu") if op_name(user) == "relu" and not others else (conv, "none")
     convolve = onednn._convolution_pointwise.default
     replace_with(last, convolve, x, packed, bias, *settings, activation, [], "")
+
+
+def _like_the_other_term(x: Tensor, other: Tensor, *_: object) -> Tensor:
+    return torch.empty_like(other, memory_format=torch.channels_last)
 
 
 def _may_change_strides(gm: GraphModule) -> bool:

@@ -357,7 +357,7 @@ with needs(*SHARDING):
             for rank in range(2):
                 sizes = [ranks[rank][column] / 1e3 for ranks in tried.values()]
                 bars = axes.barh([row + 0.4 * rank - 0.2 for row in range(3)], sizes, 0.4, label=f"rank {rank}")
-                axes.bar_label(bars, fmt="%.1f", padding=3, fontsize=8)
+                axes.bar_label(bars, fmt="%.1f", padding=3, fontsize=9)
             axes.set(yticks=range(3), yticklabels=list(tried), ylim=(2.6, -0.6))
             axes.margins(x=0.3)
     plain, half_way, done = (ranks[0] for ranks in tried.values())

@@ -468,8 +468,7 @@ with needs(*EVERYTHING):
     pairs = [lower(two_requests, shard(decoder, rank, 2), shard(decoder, rank, 2)) for rank in range(2)]
     plans = {"one_request": schedule(alone, Machine()), "two_requests": schedule(pairs[0][0], Machine())}
     schedule(pairs[1][0], Machine())
-    unnamed = {name: [replace(slot, task="") for slot in slots] for name, slots in plans.items()}
-    show_timeline("A decoder layer, as predicted", Machine().lanes, **unnamed)
+    show_timeline("A decoder layer, as predicted", Machine().lanes, **plans)
     assert [len({slot.lane for slot in slots}) for slots in plans.values()] == [1, 2]
     if can_run_ranks():
         results = run_on_ranks(lambda rank: run(*pairs[rank]).outputs())
