@@ -65,8 +65,7 @@ def choose_stored(gm: GraphModule) -> set[Node]:
         if not can_generate(node):
             continue
         homes = {home.get(user) for user in node.users}  # None, for a user that needs memory
-        is_repeated = any(user in home and rows(user) > rows(node) for user in node.users)
-        if len(homes) > 1 or None in homes or is_repeated:
+        if len(homes) > 1 or None in homes or max(map(rows, node.users)) > rows(node):
             home[node] = node
         else:
             home[node] = home[next(iter(node.users))]

@@ -1,14 +1,20 @@
 """`CompilerBackend`: the passes of labs 10 to 14 together, under the real `torch.compile`."""
 
 import copy
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed._functional_collectives as funcol
+from hypothesis import HealthCheck, assume, given, reject, settings
+from hypothesis import strategies as st
 from torch import nn
 
+from course_utils.fuzzer.program_writer import programs
+from course_utils.fuzzer.programs import SUBJECTS
 from course_utils.graphs import compare
+from course_utils.loops.launching import empty_kernel_folder
 from course_utils.ranks import can_run_ranks, run_on_ranks
 from course_utils.serving.decoder import Decoder, Design, shard
 from course_utils.serving.kernels import write_cache
@@ -378,3 +384,44 @@ def test_large_frozen_weights_are_packed(generate_kernels):
     prompts = [[torch.randn(256, 3).T], [torch.randn(2, 1, 256)]]
     counts = fired(model, model, prompts, freezing=True, generate_kernels=generate_kernels)
     assert [each["pack_weights"] for each in counts] == [2, 2]
+
+
+def products_and_pointers(w):
+    """What only the whole backend can get wrong: strides across passes, and its decompositions."""
+    w.tensor("x", (w.pick(4, 1), 4))
+    for name in "mn":
+        w.input(name, "nn.Parameter(torch.randn(4, 4), requires_grad=False)")
+    w.input("c", w.pick("torch.randn(4)", "torch.full((4,), torch.nan)"))
+    for name, weight in zip("ab", "mn", strict=True):
+        scaled = f"torch.addmm(c, x, {weight}, beta={w.pick(0, 1, 2)})"
+        w.line(f"{name} = {w.pick(f'x @ {weight}', scaled, f'F.silu(x.T).T * (x @ {weight})')}")
+    read = "torch.ops.tests.by_pointer({}.contiguous())"
+    return w.finish(*(w.pick(read, read, "{}.sin()").format(name) for name in "ab"))
+
+
+FAMILIES = [
+    f for kind, some in SUBJECTS.values() if kind in ("lowered", "decomposed") for f in some
+]
+
+
+@pytest.mark.parametrize(
+    "families", [[products_and_pointers], FAMILIES], ids=["own", "the fuzzer's"]
+)
+@settings(
+    max_examples=int(os.getenv("PROGRAMS", "15")),
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(data=st.data(), generate_kernels=st.booleans())
+def test_generated_programs(families, data, generate_kernels):
+    program, inputs = data.draw(programs(families)).load()
+    try:
+        program(*copy.deepcopy(inputs))
+    except (RuntimeError, IndexError, TypeError, ValueError):
+        reject()
+    backend = CompilerBackend(freezing=True, generate_kernels=generate_kernels)
+    with fresh_compiler(), empty_kernel_folder():
+        assume(compare(program, torch.compile(program, backend="aot_eager"), inputs) is None)
+        assert compare(program, torch.compile(program, backend=backend), inputs) is None

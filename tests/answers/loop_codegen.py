@@ -71,7 +71,7 @@ ANSWERS = [
     wrong(
         "choose_stored",
         "no broadcast",
-        {" or is_repeated": ""},
+        {" or max(map(rows, node.users)) > rows(node)": ""},
         fails="a value that every row reads",
     ),
     right("choose_stored", "pops the home", {"home[next(iter(node.users))]": "homes.pop()"}),
