@@ -17,6 +17,7 @@ dependencies:
   - nbgrader>=0.9.5,<0.10
   - nbval>=0.11
   - networkx>=3.2
+  - platformdirs>=4
   - psutil>=6
   - pygraphviz>=2
   - rich>=13

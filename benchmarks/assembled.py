@@ -4,18 +4,15 @@ With no folder, it is assembled from the solved notebooks.
 """
 
 import sys
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import nbformat
 import torch
 
-from autograder.build.forms import solved_notebook
-from course_utils.assembly.compiler import STAGES, assemble_and_import
-from course_utils.harness.catalogue import lab_named
+from autograder.build.forms import solved_work_folder
+from course_utils.assembly.compiler import assemble_and_import
 from course_utils.models import TinyTransformer
 from course_utils.timing import best_times
 
@@ -46,7 +43,5 @@ def compare(work: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        for lab in {stage.lab for stage in STAGES}:
-            nbformat.write(solved_notebook(lab_named(lab)), Path(folder) / f"{lab}.ipynb")
-        compare(Path(sys.argv[1] if sys.argv[1:] else folder))
+    with solved_work_folder() as folder:
+        compare(Path(sys.argv[1]) if sys.argv[1:] else folder)

@@ -10,7 +10,7 @@ from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell
 
 from autograder.build.forms import check_cell_id, solved_notebook
-from course_utils.harness.catalogue import all_labs
+from course_utils.harness.catalogue import all_labs, lab_named
 
 PEAK_MEMORY = "import resource; print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
 BYTES_PER_UNIT = 1 if sys.platform == "darwin" else 1024
@@ -24,11 +24,12 @@ def seconds_in(cell: NotebookNode) -> float:
 
 def main() -> None:
     checks: dict[str, float] = {}
-    for lab in all_labs().values():
+    for lab in list(map(lab_named, sys.argv[1:])) or all_labs().values():
         notebook = solved_notebook(lab)
         notebook.cells.append(new_code_cell(PEAK_MEMORY))
-        start = time.perf_counter()
-        NotebookClient(notebook, timeout=600).execute()
+        with solved_work_folder() as folder:
+            start = time.perf_counter()
+            NotebookClient(notebook, timeout=600).execute(cwd=folder)
         elapsed = time.perf_counter() - start
         peak = int(notebook.cells[-1].outputs[0].text) * BYTES_PER_UNIT
         print(f"{lab.name:22} {elapsed:5.1f} s  {peak / 1e9:4.2f} GB")

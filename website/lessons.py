@@ -2,14 +2,13 @@
 
 import hashlib
 import re
-import tempfile
 from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
 from nbformat import NotebookNode
 
-from autograder.build.forms import as_text, solved_notebook, student_notebook
+from autograder.build.forms import as_text, solved_notebook, solved_work_folder, student_notebook
 from course_utils.files import write_atomically
 from course_utils.harness.labs import Lab
 from course_utils.notebook.cells import names_in
@@ -45,7 +44,7 @@ def _executed(lab: Lab, cache: Path) -> NotebookNode:
     path = cache / f"{lab.name}-{hashlib.sha256(ascii(code).encode()).hexdigest()[:12]}.ipynb"
     if not path.exists():
         print(f"Running {lab.name}", flush=True)
-        with tempfile.TemporaryDirectory() as folder:
+        with solved_work_folder() as folder:
             NotebookClient(notebook, timeout=900, shutdown_kernel="immediate").execute(cwd=folder)
         write_atomically(path, as_text(notebook))
     return nbformat.read(path, as_version=4)

@@ -51,6 +51,21 @@ jobs:
           "$BIN/compile-grader" build --solved build/solved
           "$BIN/pytest" --nbval-lax --nbval-current-env --nbval-cell-timeout 900 notebooks/*.ipynb build/solved
 
+  # Lab 20 reads bytecode, which each version of Python spells differently.
+  tracer:
+    strategy:
+      matrix:
+        python: ["3.12", "3.13", "3.14"]
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: make test LAB=20
+      - run: .venv/bin/pytest tests/test_tracer.py
+
   # Each pin has a wheel for each system, on the oldest and the newest Python.
   pins:
     runs-on: ubuntu-latest

@@ -3,7 +3,9 @@
 import copy
 import hashlib
 import json
+import tempfile
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,8 @@ from nbgrader.preprocessors import ClearHiddenTests, ClearSolutions, ComputeChec
 
 from autograder.build.lessons import Passage, Task, read_lesson
 from autograder.build.syllabus import PLACEHOLDER, syllabus
-from course_utils.harness.catalogue import START
+from course_utils.files import write_atomically
+from course_utils.harness.catalogue import START, all_labs
 from course_utils.harness.labs import Lab
 from course_utils.harness.points import Worth
 from course_utils.harness.report import with_code_spans
@@ -139,3 +142,12 @@ def _graded(cell: NotebookNode, grade_id: str, **role: Any) -> NotebookNode:
     cell.id = grade_id
     cell.metadata["nbgrader"] = {**plain, **role, "grade_id": grade_id, "schema_version": 3}
     return cell
+
+
+@contextmanager
+def solved_work_folder() -> Iterator[Path]:
+    """A temporary folder with every lab solved, for lab 21 to assemble a compiler from."""
+    with tempfile.TemporaryDirectory() as folder:
+        for lab in all_labs().values():
+            write_atomically(Path(folder) / f"{lab.name}.ipynb", as_text(solved_notebook(lab)))
+        yield Path(folder)

@@ -1,4 +1,4 @@
-# %% [markdown] track="A compiler of your own" hours=3 after="04, 20" builds="A small Inductor: loop bodies, fusion, C on vectors and threads. Then all your stages as one `compile`"
+# %% [markdown] track="A compiler of your own" hours=3 after="04" builds="A small Inductor: loop bodies, fusion, C on vectors and threads. Then all your stages as one `compile`"
 # # Lab 21: An Inductor of your own
 #
 # This lab uses the ideas of labs 02 and 04. Its last section collects whatever you have finished in
