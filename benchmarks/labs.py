@@ -9,7 +9,7 @@ from nbclient import NotebookClient
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell
 
-from autograder.build.forms import check_cell_id, solved_notebook
+from autograder.build.forms import check_cell_id, solved_notebook, solved_work_folder
 from course_utils.harness.catalogue import all_labs, lab_named
 
 PEAK_MEMORY = "import resource; print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"

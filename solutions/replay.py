@@ -92,7 +92,7 @@ class _Recording:
     def _launch(self, node: Node, out: Tensor) -> None:
         launch: Any = node.target
         if all(each in self._fixed for each in node.all_input_nodes):
-            tensors = list(map_arg(node.args, self._fixed.get))
+            tensors = self._values(node.args)
             if bound := bound_to(launch, tensors, out):
                 self._call(bound, (), {})
                 return
@@ -102,10 +102,13 @@ class _Recording:
         inputs = node.all_input_nodes
         if not is_view(node) or not inputs or not all(each in self._fixed for each in inputs):
             return None
-        args, kwargs = map_arg((node.args, node.kwargs), self._fixed.get)
+        args, kwargs = self._values((node.args, node.kwargs))
         view = node.target(*args, **kwargs)  # type: ignore[operator]
         is_a_copy = node.target is RESHAPE and storage_id(view) != storage_id(args[0])
         return None if is_a_copy else view
+
+    def _values(self, nest: Any) -> Any:
+        return map_arg(nest, self._fixed.get)
 
     def _memory_for(self, node: Node) -> Tensor | None:
         """Fixed memory for the result, if it may have some. It is free after the last read."""
@@ -117,17 +120,15 @@ class _Recording:
             return None
         if not readers or not all(map(_only_reads, readers)):
             return None
-        memory = (
-            self._spare[size].pop() if self._spare[size] else torch.empty(size, dtype=torch.uint8)
-        )
+        spare = self._spare[size]
+        memory = spare.pop() if spare else torch.empty(size, dtype=torch.uint8)
         self._freed_by[max(readers)].append(memory)
         self._fixed[node] = memory.view(fake.dtype).as_strided(fake.shape, fake.stride())
         return self._fixed[node]
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> Node:
-        return self._graph.call_module(
-            self._hold(function), *map_arg((args, kwargs), self._operand)
-        )
+        args, kwargs = map_arg((args, kwargs), self._operand)
+        return self._graph.call_module(self._hold(function), args, kwargs)
 
     def _operand(self, node: Node) -> Node:
         if node not in self._copies:

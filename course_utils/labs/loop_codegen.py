@@ -89,7 +89,7 @@ def show_roofline(generate: Callable[[GraphModule], int], rows: int, columns: in
         axes.annotate(
             "a large product", (corners[2], peak), (0, -14), textcoords="offset points", ha="right"
         )
-        axes.annotate("the speed of a copy", (2 * corners[0], bandwidth * corners[0]))
+        axes.annotate("the speed of a copy", (1.2 * corners[0], bandwidth * corners[0]))
         for program, marker in zip(WORKLOADS, "os^Dv", strict=True):
             args = inputs_for(program, rows, columns)
             before, after = decomposed(program, *args), decomposed(program, *args)

@@ -107,10 +107,8 @@ def plan_call(
     if _can_fold(function, args, kwargs):
         return Plan(Way.FOLD, function, args, kwargs)
     leaves = _leaves((args, tuple(kwargs.values())))
-    on_tensors = function in (*_OPERATORS, operator.setitem) and _has_a_tensor_operand(
-        function, args
-    )
-    if (on_tensors or _is_tensor_op(function)) and all(map(_fits_in_a_graph, leaves)):
+    is_on_tensors = _is_tensor_op(function) or _is_an_operator_on_a_tensor(function, args)
+    if is_on_tensors and all(map(_fits_in_a_graph, leaves)):
         return Plan(Way.RECORD, function, args, kwargs)
     about = "a tensor's values" if any(isinstance(leaf, Node) for leaf in leaves) else "an object"
     raise GraphBreak(f"{name_of(function)}() of {about}")
@@ -243,7 +241,9 @@ def _is_constant(value: Any) -> bool:
     return all(type(leaf) is slice or kind_of(leaf) is Kind.CONSTANT for leaf in _leaves(value))
 
 
-def _has_a_tensor_operand(function: Any, args: tuple[Any, ...]) -> bool:
+def _is_an_operator_on_a_tensor(function: Any, args: tuple[Any, ...]) -> bool:
+    if function not in (*_OPERATORS, operator.setitem) or not args:
+        return False
     if isinstance(args[0], Node):
         return True
     # `[1, 2][index]` and `[x] * count` need the values of the tensor.

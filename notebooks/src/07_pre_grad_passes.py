@@ -117,7 +117,8 @@ assert compare(noisy, with_seeds, [torch.ones(8)]) is not None
 #
 # - A call is changed at most once, even if its replacement is a key too.
 # - If the replacement does not accept a call's arguments, leave that call alone.
-# - With `fallback_random`, also leave alone every call that draws random numbers.
+# - With `fallback_random`, also leave alone every call that draws random numbers. Lab 02's
+#   `draws_random(node)` tells you which do.
 #
 # Hint: how do I know whether a function accepts some arguments, without calling it?
 # `inspect.signature(f).bind(*args, **kwargs)` raises a `TypeError` if it does not. It does not

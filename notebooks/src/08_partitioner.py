@@ -164,19 +164,19 @@ from solutions.partitioner import may_recompute
 # them.
 #
 # The cases all have static shapes. But once your model meets a second batch size, the graph also
-# has nodes whose values are symbolic sizes, as in lab 18. Such a node must cost 0, or no cut exists.
-# For no marks, you can allow for that: `is_size(node)` finds them, and `storage_bytes(value)` gives
-# the bytes at the sizes that were traced.
+# has nodes whose values are symbolic sizes, as in lab 18. Such a node must cost 0, or no cut
+# exists. For no marks, you can allow for that: `is_size(node)` finds them, and
+# `storage_bytes(value)` gives the bytes at the sizes that were traced.
 
 # %% [markdown] minutes=10
 # ### Price a node
 #
 # Return the bytes of the storage of `example_value(node)`. If that is the storage of one of the
-# nodes in `parameters`, return 0. If the value is not a tensor, return `math.inf`.
+# nodes in `parameters`, return 0. If the value is not a tensor, return `math.inf`, or 0 for a size.
+# `storage_id(tensor)` is equal for tensors that share a storage.
 #
 # Hint: how do I get at the storage?
-# `value.untyped_storage().nbytes()` is its size, and `storage_id(value)` is equal for tensors that
-# share one.
+# `value.untyped_storage().nbytes()` is its size.
 #
 # Hint: a transposed weight is not free
 # It is another node than the parameter. Compare storages, not nodes.
@@ -228,7 +228,8 @@ assert total == 3
 # Return an `nx.DiGraph` with the vertices `"source"` and `"sink"`, and for each forward node an
 # edge from `(node, "in")` to `(node, "out")` whose capacity is `cost(node)`. Add the other edges so
 # that a cut is a set that is enough to save, where `recomputable(node)` says what may run again.
-# Use the `recomputable` and `cost` that you are given, and not your `may_recompute` and `saving_cost`.
+# Use the `recomputable` and `cost` that you are given, and not your `may_recompute` and
+# `saving_cost`.
 #
 # The backward half needs the values that backward nodes read. It also needs whatever it returns,
 # which is `gradient_nodes(joint, results)`, where `results` is the number of the function's
@@ -261,7 +262,9 @@ from solutions.partitioner import flow_network
 # ### The partitioner
 #
 # Put your functions together: build the network with `may_recompute` and `saving_cost`, cut it, and
-# return the two halves. `products` is for `may_recompute`. Ignore `inputs` and `options`.
+# return the two halves. `products` is for `may_recompute`, and the placeholders at
+# `static_lifetime_input_indices` are the `parameters` of `saving_cost`. Ignore `inputs` and
+# `options`.
 #
 # Calling PyTorch's `min_cut_rematerialization_partition` or `default_partition` earns nothing.
 #
@@ -368,8 +371,8 @@ with needs("within_budget"):
 # as two floating-point operations, or FLOPs.) Along the bottom, memory is freed with no product
 # repeated. Each step up repeats one of the two wide products. The third is never needed again.
 #
-# Your min-cut keeps fewer bytes than PyTorch's, which is no oversight of theirs. They recompute an
-# op only where they expect Inductor to fuse it, so that the step gets no slower. Given a budget, it
+# Your min-cut keeps fewer bytes than PyTorch's, which is no oversight. PyTorch recomputes an
+# op only where it expects Inductor to fuse it, so that the step gets no slower. Given a budget, it
 # drops that caution, and its choices fall on your line or close to it.
 #
 # ## A careless partitioner

@@ -36,13 +36,13 @@ from course_utils.views import (
     show_code, show_histogram, show_rewrite, show_source, show_steps, show_table,
 )
 
-Pass = NamedPass  # the name that answers to an earlier version of this lab use
+Pass = NamedPass  # an older name, kept for saved notebooks
 _ = torch.manual_seed(0)
 
 # %% [markdown]
-# `Decoder` is a language model in the style of Llama, shrunk to two layers. Each layer has attention
-# and a gated feed-forward network, with a normalisation before each. Nearly all of its arithmetic
-# is in 15 matrix products. Here is a backend that only looks at what else there is.
+# `Decoder` is a language model in the style of Llama, shrunk to two layers. Each layer has
+# attention and a gated feed-forward network, with a normalisation before each. Nearly all of its
+# arithmetic is in 15 matrix products. Here is a backend that only looks at what else there is.
 
 # %%
 decoder, graphs = Decoder(), []
@@ -66,8 +66,8 @@ assert ops["mm"] == 15 and ops.total() > 200
 
 # %% [markdown]
 # Fewer than one call in ten is a product. When a server generates text one token at a time, the
-# tensors are tiny, and starting all those other ops can take longer than the products do. So serving
-# systems such as vLLM bring a backend of their own, which rewrites the graph to call a few
+# tensors are tiny, and starting all those other ops can take longer than the products do. So
+# serving systems such as vLLM bring a backend of their own, which rewrites the graph to call a few
 # hand-written kernels. In this lab and the next four you will build such a backend. Today: the pass
 # manager, three passes that clean up, and two that fuse.
 #
@@ -315,10 +315,10 @@ from solutions.backend_pipeline import remove_redundant
 # ## Patterns
 #
 # Now the way is clear for fusion. We have three custom ops, made as in lab 05. **SwiGLU** is the
-# gate of the feed-forward network, and **RMSNorm** is the norm that you saw above. Nearly every norm
-# comes straight after a residual addition, and `add_rms_norm` does both. These names are the ops
-# themselves: you can call them, and give them to `is_call` and `add_call`. `kernel_of` gives the
-# Python function that we registered with `torch.library.custom_op`.
+# gate of the feed-forward network, and **RMSNorm** is the norm that you saw above. Nearly every
+# norm comes straight after a residual addition, and `add_rms_norm` does both. These names are the
+# ops themselves: you can call them, and give them to `is_call` and `add_call`. `kernel_of` gives
+# the Python function that we registered with `torch.library.custom_op`.
 
 # %%
 for op in (swiglu, rms_norm, add_rms_norm):
@@ -331,8 +331,8 @@ for op in (swiglu, rms_norm, add_rms_norm):
 #
 # A lowered RMSNorm is six nodes, and matching those by hand would be dull. Inductor's **pattern
 # matcher** lets you write what to find and what to put in its place as two Python functions. It
-# traces both on example tensors, whose sizes do not matter. The tracer is `fwd_only`, since we need
-# no gradients. Here it fuses a product with a number into an addition:
+# traces both on example tensors, whose sizes do not matter, though their dtypes may. The tracer is
+# `fwd_only`, since we need no gradients. Here it fuses a product with a number into an addition:
 
 
 # %%
@@ -420,8 +420,8 @@ from solutions.backend_pipeline import fuse_swiglu
 # - the weight's node comes before the sum in the graph. `a < b` tells you that of two nodes.
 #
 # Hint: should the second step be a pattern too?
-# It can be, but it is only two nodes, and shorter by hand. Run it over the `rms_norm` calls that the
-# first step made.
+# It can be, but it is only two nodes, and shorter by hand. Run it over the `rms_norm` calls that
+# the first step made.
 #
 # Hint: how do I use a call with two results?
 # `add_call(before, operator.getitem, call, 0)` picks the first. The sum's place is a good one for
@@ -510,8 +510,8 @@ assert compare(before, gm, inputs) is None
 # %% [markdown]
 # No copy is left. But see what has become of the graph: no edge leads from the write to the `sum`.
 # The node `arg0_1` now means one thing above the write and another below it, and every pass that
-# takes a node for a value has become unsafe. So this step must come **last**. Show that with a plain
-# elimination of repeats:
+# takes a node for a value has become unsafe. So this step must come **last**. Show that with a
+# plain elimination of repeats:
 
 # %%
 show_source(merge_repeats)
@@ -573,8 +573,8 @@ assert sines == {"inference": 2, "training": 1}
 # %% [markdown]
 # Inductor can often afford that, since it merges repeats within each kernel as it writes the code.
 #
-# Inductor needs no pattern for RMSNorm, since it generates fused kernels for such formulas itself. A
-# serving backend uses patterns to reach kernels that no compiler would write, and to give later
+# Inductor needs no pattern for RMSNorm, since it generates fused kernels for such formulas itself.
+# A serving backend uses patterns to reach kernels that no compiler would write, and to give later
 # passes one node to reason about in place of six. Labs 12 and 13 depend on that.
 #
 # We have left out dynamic shapes: our backend compiles once for each shape. Our fused ops also give

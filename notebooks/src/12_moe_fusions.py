@@ -69,7 +69,8 @@ show_source(Mixture.run_experts)
 # `dispatch` copies each token once for each of its experts, and sorts the copies by expert.
 # `counts` says how many rows each expert got, so a `split` cuts them into one piece for each. Each
 # expert has two matrices: `gate_up`, with the gate in its left half, and `down`. At the end,
-# `combine` uses `order` to bring the rows home, and adds up each token's two.
+# `combine` uses `order` to bring the rows home, and adds up each token's two, weighted by their
+# **shares**, the softmax of the router's scores.
 
 # %%
 chosen = torch.tensor([[0, 3], [3, 1], [0, 3]])
@@ -346,9 +347,9 @@ with needs(*GROUPING):
 from solutions.moe_fusions import fuse_grouped_swiglu
 
 # %% [markdown]
-# After the router, the layer is now four calls. Between them stand three tensors with a row for
-# each *copy* of a token. One last op, `fused_experts`, does without those. It reads each expert's
-# tokens where they are, and adds the results straight into place.
+# Apart from the router and the `getitem`s, the layer is now four calls. Between them stand three
+# tensors with a row for each *copy* of a token. One last op, `fused_experts`, does without those.
+# It reads each expert's tokens where they are, and adds the results straight into place.
 
 # %%
 show_source(kernel_of(fused_experts))

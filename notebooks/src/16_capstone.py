@@ -35,7 +35,7 @@ from course_utils.saved_passes import passes_from
 from course_utils.serving.kernels import rms_norm
 from course_utils.views import chart, show_source, show_table
 
-sweep = tidy  # the name that answers to an earlier version of this lab use
+sweep = tidy  # an older name, kept for saved notebooks
 _ = torch.manual_seed(0)
 
 # %% [markdown]
@@ -52,8 +52,9 @@ with needs(Requirement.TRANSFORMERS):
 
 # %% [markdown]
 # You start with a working backend for inference, and four passes that are right and well tested.
-# ResNet-50 has 53 batch norms and 16 residual sums, each followed by a ReLU. SmolLM2 has 61 RMSNorms
-# and 30 SwiGLU gates. There is a pass for each of those. Capturing the two takes a few seconds.
+# ResNet-50 has 53 batch norms and 16 residual sums, each followed by a ReLU. SmolLM2 has 61
+# RMSNorms and 30 SwiGLU gates. There is a pass for each of those. Capturing the two takes a few
+# seconds.
 
 # %%
 with needs(Requirement.TRANSFORMERS):
@@ -80,13 +81,15 @@ show_source(chain_from)
 
 # %% [markdown]
 # All four start from a **chain** like that: a node, its only user, and so on. When a chain breaks
-# off, `chain_from` says only `None`. With well over a thousand calls in the graph, we need a better answer.
+# off, `chain_from` says only `None`. With well over a thousand calls in the graph, we need a better
+# answer.
 
 # %% [markdown] minutes=10
 # ### Ask why
 #
-# Start at every call whose `op_name` is `names[0]`, and follow its users as `chain_from` does. Where
-# the chain breaks off, count the pair of the name that was wanted next and what was there instead:
+# Start at every call whose `op_name` is `names[0]`, and follow its users as `chain_from` does.
+# Where the chain breaks off, count the pair of the name that was wanted next and what was there
+# instead:
 #
 # - `"2 users"`, `"0 users"` and so on, if the last node that matched does not have exactly one;
 # - `"output"`, if its user is the graph's output;
@@ -113,9 +116,9 @@ with needs("why_missed"):
 
 # %% [markdown]
 # Every norm gets as far as its last product, and meets a `to`. In the ResNet, most convolutions are
-# followed by a ReLU, as they should be, and the rest by `add_` where we wanted `add`. (Four of the 16
-# sums have a convolution on both sides.) Now that we know what to look for, the models' own source
-# explains both.
+# followed by a ReLU, as they should be, and the rest by `add_` where we wanted `add`. (Four of the
+# 16 sums have a convolution on both sides.) Now that we know what to look for, the models' own
+# source explains both.
 
 # %%
 with needs(Requirement.TRANSFORMERS):
@@ -151,8 +154,9 @@ assert torch.equal(rms_norm(big, ones, 1e-6)[0], ones)
 # | `replace_with(node, op, *args, **kwargs)` | a new call in the node's place, by `Graph.call_function` and `Node.replace_all_uses_with`. The node is erased |
 # | `tidy(gm)` | nothing. As in lab 10, it erases the calls that have no user and no effect, and recompiles: a careful `Graph.eliminate_dead_code` |
 #
-# `shape_of`, `dtype_of` and `same_kind` work as in lab 10, and `example_value`, `memory_of` and
-# `arguments` as in lab 02. **A pass ends with `tidy(gm)`, and returns its number of rewrites.**
+# `shape_of`, `dtype_of` and `same_kind`, which compares those two, work as in lab 10, and
+# `example_value`, `memory_of` and `arguments` as in lab 02. **A pass ends with `tidy(gm)`, and
+# returns its number of rewrites.**
 
 # %% [markdown] minutes=30
 # ### Absorb the casts
@@ -205,8 +209,8 @@ show_table(["node", "op", "reads", "its memory"], [(n, op_name(n), n.all_input_n
 assert [memory_of(node) for node in calls(gm)[:3]] == ["h"] * 3
 
 # %% [markdown]
-# The ReLU reads the `add_` node, so it would follow a replacement. But the cosine reads `row`, which
-# was made before the write, and it would get the old values.
+# The ReLU reads the `add_` node, so it would follow a replacement. But the cosine reads `row`,
+# which was made before the write, and it would get the old values.
 
 # %% [markdown] minutes=20
 # ### Undo the writes that nobody sees
@@ -244,10 +248,11 @@ with needs("fuse_cast_norms", "undo_inplace_adds"):
 # %% [markdown]
 # ## Two backends
 #
-# `Backend(passes, inductor=True)` hands the rewritten graph to Inductor in place of running it. That
-# changes what is worth doing. To Inductor a custom op is a library call, which ends a kernel, as you
-# saw in lab 15. It would do better with the formula. What it cannot do by default is change the
-# *weights*, since it must allow for their being updated between calls. We can. Four more passes:
+# `Backend(passes, inductor=True)` hands the rewritten graph to Inductor in place of running it.
+# That changes what is worth doing. To Inductor a custom op is a library call, which ends a kernel,
+# as you saw in lab 15. It would do better with the formula. What it cannot do by default is change
+# the *weights*, since it must allow for their being updated between calls. We can. Four more
+# passes:
 
 # %%
 extra = put_channels_last, pack_convolutions, pack_linears, open_kernels
@@ -256,10 +261,11 @@ if not Requirement.ONEDNN.is_met:
     print("This torch has no oneDNN, so here nothing is packed.")
 
 # %% [markdown]
-# oneDNN is the library of CPU kernels that PyTorch carries, and it reads weights fastest in blocks of
-# its own. The passes are careful. `pack_linears`, like `bake_batch_norms`, does nothing in a graph that might write
-# to its constants, and the two for convolutions do nothing in one that might write to anything.
-# `open_kernels` leaves calls of plain Python functions, and no pass can see what those write to.
+# oneDNN is the library of CPU kernels that PyTorch carries, and it reads weights fastest in blocks
+# of its own. The passes are careful. `pack_linears`, like `bake_batch_norms`, does nothing in a
+# graph that might write to its constants, and the two for convolutions do nothing in one that might
+# write to anything. `open_kernels` leaves calls of plain Python functions, and no pass can see what
+# those write to.
 
 # %% [markdown] minutes=5
 # ### Choose the passes
@@ -305,8 +311,8 @@ with needs(*MINE):
         axes.set(xlim=(0, 1.5 * max(backend.rewrites.values())), ylim=(len(backend.rewrites) - 0.5, -0.5))
 
 # %% [markdown]
-# **A good place to stop.** Your backend now fuses all that it should in both models. What is left is
-# to hunt a miscompile, and to time the backend.
+# **A good place to stop.** Your backend now fuses all that it should in both models. What is left
+# is to hunt a miscompile, and to time the backend.
 #
 # ## A miscompile
 #
@@ -331,8 +337,8 @@ with needs(Requirement.TRANSFORMERS):
 # second. Always shrink the model first.
 #
 # Next, do not read the passes. **Bisect** them. Run the first half: if the model is wrong, the
-# culprit is among those, and otherwise among the rest. We always run a *prefix* of the list, and never
-# a pass on its own, because a pass may fire only on what an earlier one has left.
+# culprit is among those, and otherwise among the rest. We always run a *prefix* of the list, and
+# never a pass on its own, because a pass may fire only on what an earlier one has left.
 
 # %% [markdown] minutes=15
 # ### Find the culprit
@@ -341,8 +347,9 @@ with needs(Requirement.TRANSFORMERS):
 # raises an exception, the model is wrong. Once wrong, it stays wrong with more passes.
 #
 # Return the index of the pass with which it first goes wrong, or `None` if it is right with all of
-# them. Raise a `ValueError` if it is wrong with none. Each trial is a compilation, so make at most
-# $\lceil \log_2 N \rceil + 2$ of them for $N$ passes, and at most 2 for none.
+# them. Raise a `ValueError` if it is wrong with none of the passes at all. Each trial is a
+# compilation, so make at most $\lceil \log_2 N \rceil + 2$ of them for $N$ passes, and at most 2
+# for an empty list.
 #
 # Hint: how do I keep the ends straight?
 # Try no passes and all the passes first. Then keep two counts, one known to be right and one known
@@ -389,7 +396,8 @@ with needs("find_culprit"), torch.no_grad():
 # ### Time them fairly
 #
 # `candidates` maps names to functions of `x`. Return a dictionary from each name to two times: that
-# of its first call, and the median of its `rounds` later calls. Read the time with `clock()`.
+# of its first call, and the median of its `rounds` later calls, of which there is at least one.
+# Read the time with `clock()`.
 #
 # - Call each candidate exactly `1 + rounds` times, with grad mode off.
 # - They take turns: none is called again until all the others have been.
@@ -408,8 +416,8 @@ from solutions.capstone import time_fairly
 
 # %% [markdown]
 # Your own passes from labs 02, 03, 07 and 10 can join in. To fetch them from the notebooks in this
-# folder, change the first line below to `earlier = passes_from(".")`. They run after today's, and no
-# mark depends on them.
+# folder, change the first line below to `earlier = passes_from(".")`. They run after today's, and
+# no mark depends on them.
 #
 # The benchmark takes a minute or so. Afterwards, try `example = llama`, which takes two or three.
 
@@ -435,11 +443,11 @@ with needs(*MINE, "time_fairly", Requirement.COMPILER):
         axes.bar_label(bars, [f"{1e3 * t:.3g} ms; first call {first:.1f} s" for first, t in times.values()], padding=4, size=9)
         axes.margins(x=0.65)
         axes.invert_yaxis()
-    print("Rewrites:", dict(+alone.rewrites))
+    print("Your passes:", dict(+alone.rewrites), "\nFor Inductor:", dict(+feeding.rewrites))
 
 # %% [markdown]
-# Inductor does not know here that the weights are fixed, and your backend does. The peer that shares
-# your assumption is `torch.compile(model, options={"freezing": True})`: add it, and see.
+# Inductor does not know here that the weights are fixed, and your backend does. The peer that
+# shares your assumption is `torch.compile(model, options={"freezing": True})`: add it, and see.
 #
 # Do not be surprised if your passes alone gain little. Nearly all of the time goes on convolutions
 # and products, which they leave as they were. Run the cell again, and see how far the bars move by
@@ -461,11 +469,12 @@ from solutions.capstone import what_to_report
 #
 # With `torch._inductor.config.freezing`, Inductor holds the weights too, and then folds batch norms
 # and packs weights much as you did. `torch._inductor.compiler_bisector` bisects a miscompile, first
-# to a backend and then to a single rewrite, and `TORCHDYNAMO_REPRO_AFTER=aot` writes a script that you
-# can then run to shrink the graph. For a wrong result, it also needs `TORCHDYNAMO_REPRO_LEVEL=4`. To
-# see why one of Inductor's patterns misses, set `TORCHINDUCTOR_PATTERN_MATCH_DEBUG` to the name of
-# the node. Writes in place seldom trouble those patterns: `aot_autograd` has removed them, except
-# for a `copy_` at the end for each input that changed.
+# to a backend and then to a single rewrite, and `TORCHDYNAMO_REPRO_AFTER=aot` writes a script that
+# you can then run to shrink the graph. For a wrong result, it also needs
+# `TORCHDYNAMO_REPRO_LEVEL=4`. To see why one of Inductor's patterns misses, set
+# `TORCHINDUCTOR_PATTERN_MATCH_DEBUG` to the name of the node. Writes in place seldom trouble those
+# patterns: `aot_autograd` has removed them, except for a `copy_` at the end for each input that
+# changed.
 #
 # We left out the KV cache, so our language model reads its whole text again for each token. We also
 # left out dynamic shapes, training, and the GPU. Each of them is a project that you now know how to

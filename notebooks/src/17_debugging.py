@@ -340,9 +340,9 @@ assert error > 0.1
 # | `"aot_eager_decomp_partition"` | Inductor's decompositions, and its partitioner |
 # | `"inductor"` | Inductor's passes, and its generated code |
 #
-# A comparison is fair only if both sides start alike. So each run gets its own copies of the inputs,
-# which it may write to, and the same seed. The caches are emptied too: past the recompile limit,
-# every rung would run eagerly and seem to be right.
+# A comparison is fair only if both sides start alike. So each run gets its own copies of the
+# inputs, which it may write to, and the same seed. The caches are emptied too: past the recompile
+# limit, every rung would run eagerly and seem to be right.
 
 
 # %%
@@ -489,9 +489,10 @@ show_source(simplify_roots)
 # ### Mend the pass
 #
 # Write the pass as it should have been. Replace each `sqrt` of a `pow(x, 2)` of floats with one
-# cheaper call, leave no dead code, and return the number of replacements. The graph is like `whole`: it has
-# ATen's operators and no writes. A report is one example of a kind, so your pass must be right for
-# tensors of any dtype, if only by leaving them alone. Ignore squares that overflow or underflow.
+# cheaper call, leave no dead code, and return the number of replacements. The graph is like
+# `whole`: it has ATen's operators and no writes. A report is one example of a kind, so your pass
+# must be right for tensors of any dtype, if only by leaving them alone. Ignore squares that
+# overflow or underflow.
 #
 # `dtype_of(node)` reads a node's example value. `replace_with(node, op, *args)` puts a new call in
 # a node's place, and `tidy(gm)` removes dead code and recompiles.

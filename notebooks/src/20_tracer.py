@@ -52,8 +52,8 @@ assert torch.equal(compiled(x), amplify(x)) and not torch.equal(recorded(x), amp
 
 # %% [markdown]
 # The recording is stale, and cannot know it. No tensor ever saw `gain` being read: all that reached
-# one was the number 2. Dynamo knows, because it never lets Python run your function. It runs the function
-# *itself*, one instruction at a time.
+# one was the number 2. Dynamo knows, because it never lets Python run your function. It runs the
+# function *itself*, one instruction at a time.
 #
 # In this lab you write such a tracer, in about 130 lines. It will unroll loops, inline calls and
 # layers, guard all that it assumes, and carry on past a branch on data. Lab 21 gives it a code
@@ -69,8 +69,9 @@ dis.dis(amplify)
 
 # %% [markdown]
 # Read it aloud: push `x`, replace it with its attribute `sin`, call that, push `gain`, multiply,
-# push 1, add, return. The details change with every version of Python, and keeping up with them is a large part
-# of Dynamo's upkeep. So `code_of` translates them into fifteen instructions that stay the same.
+# push 1, add, return. The details change with every version of Python, and keeping up with them is
+# a large part of Dynamo's upkeep. So `code_of` translates them into fifteen instructions that stay
+# the same.
 
 
 # %%
@@ -122,8 +123,8 @@ show_source(simple_step)
 # `case "OPERATOR", (function, count):`.
 #
 # Hint: the keywords are muddled
-# For `f(a, b, dim=c)` the stack ends with `f, a, b, c`, and the argument is `(3, ("dim",))`. Pop the
-# named values first. There may be none.
+# For `f(a, b, dim=c)` the stack ends with `f, a, b, c`, and the argument is `(3, ("dim",))`. Pop
+# the named values first. There may be none.
 
 # %%
 from solutions.tracer import step
@@ -153,7 +154,8 @@ with needs("step"):
 # is right only for this `n`. So with it we keep a **guard**: a test that a later call's value must
 # pass. A guard that is too weak gives a stale graph. One that is too strict compiles for ever.
 #
-# What must stay the same depends on how the tracer uses the value. `kind_of` tells five kinds apart.
+# What must stay the same depends on how the tracer uses the value. `kind_of` tells five kinds
+# apart.
 #
 # | `Kind` | The tracer | So this must stay |
 # |---|---|---|
@@ -276,9 +278,10 @@ from solutions.tracer import record_op
 # ## Four ways to make a call
 #
 # Now the `call` that turns your interpreter into a tracer. `len(x)` can be **folded**, which is to
-# say answered at once. But `print(x)` and `random.random()` must not be, and no principle tells them apart: someone has to
-# write a list. Ours is `plan_call`. It gets past layers and methods to the function that is really
-# called, uses your `look` on the arguments, and chooses one of four ways.
+# say answered at once. But `print(x)` and `random.random()` must not be, and no principle tells
+# them apart: someone has to write a list. Ours is `plan_call`. It gets past layers and methods to
+# the function that is really called, uses your `look` on the arguments, and chooses one of four
+# ways.
 
 # %%
 with needs("guard_for", "look"):
@@ -334,19 +337,19 @@ with needs("step", "guard_for", "look", "record_op", "trace_call"):
 # %% [markdown]
 # ## Stopping in the middle
 #
-# At `if y.sum() > 0`, your `step` asks for `bool` of a node, and gets a `GraphBreak`. We cannot know
-# which way to go, but we can stop here. The work so far becomes a **segment**. It has the guards,
-# the graph, and the symbolic frame, which says where each of the graph's results belongs.
+# At `if y.sum() > 0`, your `step` asks for `bool` of a node, and gets a `GraphBreak`. We cannot
+# know which way to go, but we can stop here. The work so far becomes a **segment**. It has the
+# guards, the graph, and the symbolic frame, which says where each of the graph's results belongs.
 #
-# `trace.finish(frame, backend, reason)` makes one. As in lab 01, the **backend** gets the graph, and
-# returns a function that runs it. Running a segment
-# runs the graph, and returns a *real* frame, just as if Python had come this far by itself.
+# `trace.finish(frame, backend, reason)` makes one. As in lab 01, the **backend** gets the graph,
+# and returns a function that runs it. Running a segment runs the graph, and returns a *real* frame,
+# just as if Python had come this far by itself.
 
 # %% [markdown] minutes=10
 # ### Trace a segment
 #
-# Make a `Trace` of the real frame. Step its symbolic `trace.frame` with your `trace_call`, until the
-# frame that you are in `is_done`, and return `trace.finish(frame, backend)`. If a step raises
+# Make a `Trace` of the real frame. Step its symbolic `trace.frame` with your `trace_call`, until
+# the frame that you are in `is_done`, and return `trace.finish(frame, backend)`. If a step raises
 # `GraphBreak`, finish with the frame as it was before that instruction, and the break's text as the
 # reason.
 #
@@ -464,10 +467,10 @@ with needs("tiny_compile"):
 # The first three agree. Dynamo needs only two graphs for five sizes, since it makes the size a
 # symbol, as lab 18 shows. It also knows `with`, where yours falls back to eager and says why.
 #
-# But yours gets past a break inside a `for` loop, and Dynamo gives that function up. You resume by handing a frame to
-# your own interpreter. Dynamo hands back to Python's, by writing a new function for the rest of the
-# old one, and it does not write one that starts inside such a loop. In return Dynamo is quicker to
-# call: its guards are C++, and once it has compiled, it interprets nothing.
+# But yours gets past a break inside a `for` loop, and Dynamo gives that function up. You resume by
+# handing a frame to your own interpreter. Dynamo hands back to Python's, by writing a new function
+# for the rest of the old one, and it does not write one that starts inside such a loop. In return
+# Dynamo is quicker to call: its guards are C++, and once it has compiled, it interprets nothing.
 
 # %% [markdown] minutes=5
 # ### Why not just run it once?

@@ -49,8 +49,8 @@ show_table(["work", "ms"], [(name, f"{1000 * t:.2f}") for name, t in zip(jobs, t
 # None of your passes so far could change that, since they only chose among PyTorch's operations.
 #
 # To **fuse** four steps into one pass, someone has to write a new loop. In this lab that is you.
-# You will lower operations to loop bodies, choose what to fuse, write C, and compile it. At the end,
-# all that you have built in this course becomes one `compile` function.
+# You will lower operations to loop bodies, choose what to fuse, write C, and compile it. At the
+# end, all that you have built in this course becomes one `compile` function.
 #
 # We start from a graph of small ATen operators with no writes, as in lab 04. `decomposed` makes
 # one, with big operators such as softmax taken apart.
@@ -216,15 +216,16 @@ show_listing("\n".join(row.as_c()), "c")
 # function's own body. Add lines that compute the value, and return the name of its C variable.
 #
 # Its lines go in the outermost loop that allows it: the last one whose `variable` is among
-# `value.variables`, or else the first. A value that this loop has already computed gets no new line.
+# `value.variables`, or else the first. A value that this loop has already computed gets no new
+# line.
 #
 # Spell a constant with `c_float`, a load with your `offset_of`, and an operation with
 # `FORMULAS[op].format(*names)`. A reduction gets a new `Loop`, as above, and starts from
 # `STARTS[op]`. Leave the list `loops` itself unchanged.
 #
 # Hint: how do I begin?
-# Cut `loops` short, so that it ends with the value's own loop. Look in that loop's `names`, and then
-# `match value:` with a case for each kind. Emit the operands first, inside the shortened list.
+# Cut `loops` short, so that it ends with the value's own loop. Look in that loop's `names`, and
+# then `match value:` with a case for each kind. Emit the operands first, inside the shortened list.
 #
 # Hint: a variable is undeclared in a reduction
 # Emit the body inside your loops *and* the new one. Do that before you add the new loop's text to
@@ -236,11 +237,10 @@ from solutions.loop_codegen import emit_value
 # %% [markdown] minutes=10
 # ### Emit a kernel
 #
-# Return `c_function(kernel, lines)`, where the lines are those of the function's own body.
-# That body is a bare `Loop()`. Inside it go the loops of `kernel.loops`, which has the variable and
-# size of each, from the outside in, and may be empty. The
-# innermost one stores the element `kernel.body` in `out`, a tensor like `kernel.result`, at
-# `kernel.index`.
+# Return `c_function(kernel, lines)`, where the lines are those of the function's own body. That
+# body is a bare `Loop()`. Inside it go the loops of `kernel.loops`, which has the variable and size
+# of each, from the outside in, and may be empty. The innermost one stores the element `kernel.body`
+# in `out`, a tensor like `kernel.result`, at `kernel.index`.
 #
 # Only the outermost loop is shared among threads, by `as_c(threads=True)`, and only if
 # `kernel.is_worth_threads`.
@@ -350,8 +350,8 @@ with needs("generate_kernels"):
 # | `compiler_command` | `-march=native`, and no `-ffast-math` | That flag would drop NaN, infinity and the sign of zero |
 # | `launcher` | A check of each tensor's shape and strides | C would read past the end without a word |
 #
-# Does your generator keep those odd values? The fuzzer writes programs full of them, with broadcasts
-# and strided views. Save your notebook first: wrong C can end the whole process.
+# Does your generator keep those odd values? The fuzzer writes programs full of them, with
+# broadcasts and strided views. Save your notebook first: wrong C can end the whole process.
 
 # %%
 with needs("generate_kernels"):
@@ -360,9 +360,10 @@ with needs("generate_kernels"):
 # %% [markdown] minutes=5
 # ### When does fusion pay?
 #
-# Use the roofline to say why fusing pointwise operations saves time, and why we left matrix products
-# to the library. Predict whether a whole transformer will gain more or less than the five programs,
-# and say why. Then give a case in which inlining makes a program slower. Five sentences are enough.
+# Use the roofline to say why fusing pointwise operations saves time, and why we left matrix
+# products to the library. Predict whether a whole transformer will gain more or less than the five
+# programs, and say why. Then give a case in which inlining makes a program slower. Five sentences
+# are enough.
 
 # %%
 from solutions.loop_codegen import when_fusion_pays
@@ -372,9 +373,9 @@ from solutions.loop_codegen import when_fusion_pays
 #
 # The course has a lab for every stage: the tracer (lab 20), passes (02, 03, 07 and 10), the
 # partitioner that cuts a training step in two (08), and now the code generator. The command
-# `compile-course assemble FOLDER` collects them from the notebooks in a folder, into one module. That
-# is `my_compiler.py`, and is yours to keep and to publish. It checks each stage first. Where one is
-# unfinished, it uses PyTorch's or goes without, and says so.
+# `compile-course assemble FOLDER` collects them from the notebooks in a folder, into one module.
+# That is `my_compiler.py`, and is yours to keep and to publish. It checks each stage first. Where
+# one is unfinished, it uses PyTorch's or goes without, and says so.
 #
 # **Save this notebook**, and run the next cell, which does the same for the current folder. With
 # many labs finished, it takes about a minute.
@@ -409,12 +410,13 @@ with needs("generate_kernels"):
 # Expect a modest gain, since the products take most of the time, and you left those alone. On a
 # few tokens expect a loss: there the cost is that of your guards, which are Python.
 #
-# Unlike `torch.compile`, your `compile` returns a plain function, so keep `model` for its parameters.
-# To see where your tracer breaks, and why, pass `report=lambda segment: print(segment.reason)`.
+# Unlike `torch.compile`, your `compile` returns a plain function, so keep `model` for its
+# parameters. To see where your tracer breaks, and why, pass
+# `report=lambda segment: print(segment.reason)`.
 #
 # If the table of stages says "yours" for the tracer and the code generator, neither Dynamo nor
-# Inductor took part in that. Your code read the bytecode, and your code wrote the C. What is left of
-# PyTorch is its operators, its fake tensors, and aot_autograd for the gradients.
+# Inductor took part in that. Your code read the bytecode, and your code wrote the C. What is left
+# of PyTorch is its operators, its fake tensors, and aot_autograd for the gradients.
 #
 # ## In PyTorch itself
 #
@@ -428,5 +430,5 @@ with needs("generate_kernels"):
 # Inductor's indices are SymPy expressions with division and remainder. So it can inline through a
 # view, where we store, and it can leave sizes symbolic. Its kernels may have several results. It
 # tiles loops for transposes, reduces over any dimensions, reuses buffers, and knows every dtype.
-# Yours leaves bfloat16, integers and rows of over 16,384 elements to the library, so such a model is
-# right and no faster.
+# Yours leaves bfloat16, integers and rows of over 16,384 elements to the library, so such a model
+# is right and no faster.
