@@ -77,7 +77,7 @@ def test_two_labs_may_mean_different_things_by_one_name(tmp_path):
         offset_of="def offset_of(): return 'é helper', helper(), near(0.5), dict(helper=compile())",
     )
     both = {"02_a": excerpt_of(first, ["match_silu"]), "21_b": excerpt_of(second, ["offset_of"])}
-    names = names_of(*kept_apart(both, ["compile"]).values())
+    names = names_of(*kept_apart(both, {"compile": "ours"}).values())
     assert names["match_silu"](None) == (1, 1) and "compile" not in names
     assert names["offset_of"]() == ("é helper", 2, 0, {"helper": 3})
 

@@ -69,7 +69,8 @@ def test_a_mark_given_in_formgrader_reaches_the_export(tmp_path):
         tab.goto(f"formgrader/gradebook/{LAB.name}/{LAB.name}/")
         tab.get_by_role("link", name="Submission #1").click()
         expect(tab.get_by_text("A pass must never be wrong.")).to_be_visible()
-        tab.wait_for_load_state("networkidle")  # its fields are wired up once the marks have come
+        # Its fields are wired up only once the marks and the comments have come.
+        tab.wait_for_function("window.formgrader?.grades?.loaded && formgrader.comments?.loaded")
         for field, text, saved in (
             (f"#{QUESTION}", "1.5", "**/api/grade/*"),
             (f"#{QUESTION}-comment", "And why?", "**/api/comment/*"),

@@ -104,7 +104,8 @@ def _what_each_lacks(stages: list[Stage], notebook: Notebook, workers: Workers) 
 
 def _module_text(finished: Sequence[Stage], excerpts: dict[str, Excerpt], table: str) -> str:
     glue = [_GLUE, Import("", "torch")]
-    excerpts = kept_apart(excerpts, [*glue, "compile", "backend"])
+    reserved = {one.binds: one.meaning for one in glue} | {s.answer: s.lab for s in finished}
+    excerpts = kept_apart(excerpts, reserved | {"compile": "ours", "backend": "ours"})
     own = {
         role: [s.answer for s in finished if s.role == role] for role in {s.role for s in STAGES}
     }

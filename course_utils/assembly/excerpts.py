@@ -4,7 +4,7 @@ import ast
 import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from IPython.core.inputtransformer2 import TransformerManager
@@ -75,18 +75,15 @@ def excerpt_of(notebook: Notebook, answers: Collection[str]) -> Excerpt:
     return Excerpt(used, tuple(each.text for each in statements if each in chosen))
 
 
-def kept_apart(
-    excerpts: dict[str, Excerpt], reserved: Collection[Import | str]
-) -> dict[str, Excerpt]:
-    """Where two labs mean different things by one name, the later one's gets its lab's number."""
-    meanings = dict(
-        (each.binds, each.meaning) if isinstance(each, Import) else (each, "") for each in reserved
-    )
-    result = {}
+def kept_apart(excerpts: dict[str, Excerpt], reserved: Mapping[str, str]) -> dict[str, Excerpt]:
+    """Where two labs mean different things by one name, the later one's gets its lab's number.
+
+    A name means an import's `meaning`, or the lab that defines it. The `reserved` ones come first.
+    """
+    meanings, result = dict(reserved), {}
     for lab, excerpt in excerpts.items():
-        own = {one.binds: one.meaning for one in excerpt.imports} | dict.fromkeys(
-            excerpt.defines, lab
-        )
+        own = {one.binds: one.meaning for one in excerpt.imports}
+        own |= dict.fromkeys(excerpt.defines, lab)
         for name, meaning in sorted(own.items()):
             if meanings.setdefault(name, meaning) != meaning:
                 excerpt = _renamed(excerpt, name, f"{name}_{lab[:2]}")

@@ -147,7 +147,7 @@ ANSWERS = [
     wrong(
         "flow_network",
         "forgets the gradients",
-        {"node in gradients or ": ""},
+        {" or node in gradients": ""},
         fails="a gradient that needs no tangent",
     ),
     wrong(
