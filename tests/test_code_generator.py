@@ -104,3 +104,13 @@ def test_nothing_is_inlined_past_a_write():
 
     gm = torch.fx.experimental.proxy_tensor.make_fx(program, tracing_mode="fake")(torch.ones(3))
     assert generate_kernels(gm) == 2 and compare(program, gm, [torch.ones(3)]) is None
+
+
+def test_another_librarys_op_is_not_taken_for_its_namesake():
+    @torch.library.custom_op("tests::exp", mutates_args=())
+    def exp(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+    exp.register_fake(torch.empty_like)
+    gm, count = generated(lambda x: -exp(x), x := torch.zeros(3) + 2)
+    assert count == 1 and gm(x).tolist() == [-3] * 3

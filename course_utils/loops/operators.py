@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from course_utils.graphs import CAST, arguments, aten, example_value, op_name, source_of
-from course_utils.torch_private import OpOverload, get_decompositions, tree_leaves
+from course_utils.torch_private import get_decompositions, tree_leaves
 
 # Each pointwise operation in C. Every value is a float, and a truth value is 0 or 1.
 FORMULAS = {
@@ -69,7 +69,8 @@ def can_generate(node: Node) -> bool:
 
     Its tensors must be float32 or bool, on the CPU, of fixed sizes, and not empty.
     """
-    if not isinstance(node.target, OpOverload) or not node.users:
+    # Another library's op may be called `exp` too.
+    if getattr(node.target, "namespace", None) not in ("aten", "prims") or not node.users:
         return False
     if not all(_is_plain(example_value(each)) for each in (node, *node.all_input_nodes)):
         return False
