@@ -22,13 +22,13 @@ from course_utils.graphs import (
     dtype_of,
     example_value,
     is_undisturbed,
-    memory_of,
     op_name,
     other_factor,
     replace_with,
     same_kind,
     shape_of,
     tidy,
+    writes_to_inputs,
     written_by,
 )
 from course_utils.requirements import Requirement
@@ -47,8 +47,7 @@ def add_relu(a: Tensor, b: Tensor) -> Tensor:
 
 def constants_stay(gm: GraphModule) -> bool:
     """Whether the graph writes to none of its constants, nor to an input that might be one."""
-    written = (target for node in calls(gm) for target in written_by(node))
-    return all(memory_of(target) != "inputs" for target in written)
+    return not writes_to_inputs(gm)
 
 
 def match_unit(square: Node) -> tuple[Node, float, Node] | None:

@@ -40,6 +40,7 @@ from course_utils.graphs.effects import (
     is_view,
     nodes_between,
     switches_mode,
+    writes_to_inputs,
     written_by,
 )
 from course_utils.graphs.example_values import (

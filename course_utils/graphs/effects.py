@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from course_utils.graphs.calls import CAST, CASTS, arguments, op_name, overloads_of
-from course_utils.graphs.example_values import example_value, shape_of
+from course_utils.graphs.calls import CAST, CASTS, arguments, calls, op_name, overloads_of
+from course_utils.graphs.example_values import example_value, memory_of, shape_of
 from course_utils.torch_private import OpOverload, schemas, storage_id, tree_leaves
 
 _TRANSPARENT_MODULES = ("torch", "_operator", "builtins", "math")
@@ -53,6 +53,12 @@ def written_by(node: Node) -> list[Node]:
     found: list[Node] = []
     map_arg(written, found.append)
     return found
+
+
+def writes_to_inputs(gm: GraphModule) -> bool:
+    """Whether the graph writes to an input or a constant, or to what might be one."""
+    written = (target for node in calls(gm) for target in written_by(node))
+    return any(memory_of(target) == "inputs" for target in written)
 
 
 def draws_random(node: Node) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from course_utils.graphs import Pass, calls, memory_of, propagate, storage_id, written_by
+from course_utils.graphs import Pass, calls, propagate, storage_id, writes_to_inputs
 from course_utils.graphs.capture import Partitioner
 from course_utils.loops.operators import decompositions
 from course_utils.serving.layouts import (
@@ -35,6 +35,10 @@ def through_autograd(
     code generator. If not, the one graph goes through the passes first.
     """
     fix_sizes(example_inputs)
+    # Removing the writes assumes that no inputs share memory, which lab 20 does not guard.
+    writes = writes_to_inputs(gm)
+    if writes and _share_memory(example_inputs):
+        return gm
 
     def partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
         if options.get("static_lifetime_input_indices") is None:  # Dynamo would have named them
@@ -51,11 +55,8 @@ def through_autograd(
         "decompositions": decompositions(),
     }
     compiled = aot_module_simplified(gm, example_inputs, **options)
-    if not any(memory_of(each) == "inputs" for node in calls(gm) for each in written_by(node)):
+    if not writes:
         return compiled
-    # Removing the writes assumed that no inputs share memory, which lab 20 does not guard.
-    if _share_memory(example_inputs):
-        return gm
     return lambda *inputs: gm(*inputs) if _share_memory(inputs) else compiled(*inputs)
 
 

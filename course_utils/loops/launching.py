@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from course_utils.loops.bodies import Kernel
+from course_utils.serving.layouts import copy_into
 from course_utils.torch_private import FakeTensor, empty_strided_cpu, guard_on
 
 _temporary_folders: list[Path] = []
@@ -101,7 +102,4 @@ def _laid_out(tensor: Tensor, shape: Any, strides: Any, dtype: torch.dtype) -> T
         raise ValueError("A kernel has no gradient. Use torch.no_grad(), or aot_autograd's graphs.")
     if all(n == 1 or a == b for n, a, b in zip(shape, strides, tensor.stride(), strict=True)):
         return tensor
-    copy = torch.empty_strided(shape, strides, dtype=dtype)
-    once = tuple(slice(None) if stride else slice(1) for stride in strides)
-    copy[once] = tensor[once]
-    return copy
+    return copy_into(torch.empty_strided(shape, strides, dtype=dtype), tensor)

@@ -50,15 +50,9 @@ def restore_layouts(gm: GraphModule) -> int:
     """Copy each operand that is laid out otherwise by now. Return the number of copies."""
     count = 0
     for node in calls(gm):
-        bases = tree_leaves(node.kwargs.get("_all_bases"))
         for index, old in enumerate(node.meta.get("layouts", ())):
             operand = _operands(node)[index]
-            if _will_do(
-                old,
-                _layout(operand),
-                exactly=operand in bases,
-                same_strides=_is_foreign(_op_of(node)),
-            ):
+            if _will_do(node, operand, old):
                 continue
             node.replace_input_with(operand, _packed(node, operand, old[0]))
             propagate(gm)
@@ -134,12 +128,15 @@ def _op_of(node: Node) -> Any:
     return node.args[0] if op_name(node).startswith("auto_functionalized") else node.target
 
 
-def _will_do(old: Any, new: Any, exactly: bool, same_strides: bool) -> bool:
-    """A functionalised write finds its view in the base by strides and an offset: `exactly`."""
+def _will_do(node: Node, operand: Node, old: Any) -> bool:
+    new = _layout(operand)
     if old is None or new is None or old == new:
         return True
-    if exactly or same_strides:
-        return not exactly and old[0] == new[0]
+    # A functionalised write finds its view in the base by strides and an offset.
+    if operand in tree_leaves(node.kwargs.get("_all_bases")):
+        return False
+    if _is_foreign(_op_of(node)):
+        return old[0] == new[0]
     same_rows = (old[0][-1:] == (1,)) == (new[0][-1:] == (1,))
     return same_rows and _order(old[0]) == _order(new[0])
 
@@ -170,5 +167,11 @@ def _lay_out(results: list[Any], layout: OutputLayout) -> None:
     for index, (strides, offset) in layout.places.items():
         value = results[index]
         results[index] = value.new_empty(0).set_(memory, offset, value.shape, strides)
-        once = tuple(slice(None) if stride else slice(1) for stride in strides)
-        results[index][once] = value[once]
+        copy_into(results[index], value)
+
+
+def copy_into(target: Tensor, value: Tensor) -> Tensor:
+    """`copy_`, for a target that may be expanded. Each element of its memory is written once."""
+    once = tuple(slice(None) if stride else slice(1) for stride in target.stride())
+    target[once] = value[once]
+    return target
