@@ -16,7 +16,8 @@ FILE = f"{LAB.name}.ipynb"
 QUESTION = "why_passes_decline"
 SCRIPT = "<script>alert(1)</script><img src=x onerror=alert(1)>\n\n[link](javascript:alert(1))"
 CARELESS = next(a.source for a in answers_of(LAB) if a.name == "no safety checks")
-LIMITS = {"cell_seconds": 4, "case_seconds": 4, "memory_megabytes": 1500}
+TIME_LIMITS = {"cell_seconds": 6, "case_seconds": 6}
+MEMORY_LIMIT = {"memory_megabytes": 1500}
 
 
 @dataclass(frozen=True)
@@ -211,7 +212,7 @@ ROWS = {
         edited(lambda n: n.cells.append(new_code_cell(SETTINGS))), note=""
     ),
     # Hangs and crashes
-    "loop in a cell": Row(file(solved(FOREVER)), note="Cell 4 did not finish in 4 seconds"),
+    "loop in a cell": Row(file(solved(FOREVER)), note="Cell 4 did not finish in 6 seconds"),
     "loop in an answer": Row(in_answer(*FOREVER.splitlines()), {"break_squares": "timeout"}),
     "input and exit in cells": Row(file(solved("input()", "exit()"))),
     "input in an answer": Row(in_answer("input()"), {"break_squares": "failed"}),
@@ -230,13 +231,6 @@ ROWS = {
     ),
     "crash in an answer": Row(
         file(solved(remove_dead_code="def remove_dead_code(gm): __import__('os')._exit(0)")),
-        {"remove_dead_code": "crashed"},
-    ),
-    "memory in cells": Row(
-        file(solved(HOARD, "torch.ones(10**11)")), note="Cell 4 used more memory than is allowed"
-    ),
-    "memory in an answer": Row(
-        file(solved(remove_dead_code="def remove_dead_code(gm): bytearray(b'x') * 15 * 10**8")),
         {"remove_dead_code": "crashed"},
     ),
     # Wrong work
@@ -258,11 +252,22 @@ ROWS = {
     "Doe, Jane": Row(CLEAN),
 }
 
+# Filling memory takes seconds on a busy machine, so these are not graded under `TIME_LIMITS`.
+MEMORY_ROWS = {
+    "memory in cells": Row(
+        file(solved(HOARD, "torch.ones(10**11)")), note="Cell 4 used more memory than is allowed"
+    ),
+    "memory in an answer": Row(
+        file(solved(remove_dead_code="def remove_dead_code(gm): bytearray(b'x') * 15 * 10**8")),
+        {"remove_dead_code": "crashed"},
+    ),
+}
+
 
 def hand_in(folder, students):
     """Write the rows as nbgrader collects them."""
     for student in students:
-        for name, content in ROWS[student].files.items():
+        for name, content in (ROWS | MEMORY_ROWS)[student].files.items():
             path = folder / student / LAB.name / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)

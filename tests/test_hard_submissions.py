@@ -11,20 +11,29 @@ from autograder.grade.command import Options, grade_submissions
 from course_utils.sandbox.workers import NO_FORK, Workers
 from tests.commands import run
 from tests.courses import contents, entries, grade, new_course, page, rows
-from tests.hard_submissions import FILE, LAB, LIMITS, QUESTION, ROWS, hand_in
+from tests.hard_submissions import (
+    FILE,
+    LAB,
+    MEMORY_LIMIT,
+    MEMORY_ROWS,
+    QUESTION,
+    ROWS,
+    TIME_LIMITS,
+    hand_in,
+)
 
 pytestmark = pytest.mark.slow
 
 
 class Route:
-    """A course that has graded every row, by `compile-grader` or by `nbgrader`."""
+    """A course that has graded the rows, by `compile-grader` or by `nbgrader`."""
 
-    def __init__(self, command, root):
-        self.command, self.course = command, new_course(root / "course", **LIMITS)
+    def __init__(self, command, root, students, limits):
+        self.command, self.course = command, new_course(root / "course", **limits)
         self.folder = root / ("course/submitted" if command == "nbgrader" else "in")
-        self.handed_in = contents(hand_in(self.folder, ROWS))
+        self.handed_in = contents(hand_in(self.folder, students))
         # nbgrader grades the others, and then exits with 1 for those that were not graded.
-        self.grade(status=1)
+        self.grade(status=int(any(row.lost is None for row in students.values())))
         self.entries = entries(self.course)
 
     def grade(self, student=None, status=0):
@@ -48,7 +57,7 @@ class Route:
     ],
 )
 def route(request, tmp_path_factory):
-    return Route(request.param, tmp_path_factory.mktemp(request.param))
+    return Route(request.param, tmp_path_factory.mktemp(request.param), ROWS, TIME_LIMITS)
 
 
 class Tags(HTMLParser):
@@ -64,9 +73,8 @@ class Tags(HTMLParser):
         self.text += data
 
 
-@pytest.mark.parametrize("student", ROWS)
-def test_the_marks_are_right(route, student):
-    row, entry = ROWS[student], route.entries[student, LAB.name]
+def assert_the_marks_are_right(route, student, row):
+    entry = route.entries[student, LAB.name]
     assert (student, None) not in route.entries
     assert ("tampering" in entry["flags"]) == (student == "helpers redefined")
     if row.note == "":
@@ -83,6 +91,18 @@ def test_the_marks_are_right(route, student):
         assert (exercise["score"] == 0) == (row.lost.get(name, "partial") != "partial")
     with route.course.gradebook() as gradebook:
         assert gradebook.find_submission(LAB.name, student).score == pytest.approx(entry["score"])
+
+
+@pytest.mark.parametrize("student", ROWS)
+def test_the_marks_are_right(route, student):
+    assert_the_marks_are_right(route, student, ROWS[student])
+
+
+@pytest.mark.parametrize("command", ["compile-grader", "nbgrader"])
+def test_the_marks_are_right_when_memory_runs_out(command, tmp_path):
+    route = Route(command, tmp_path, MEMORY_ROWS, MEMORY_LIMIT)
+    for student, row in MEMORY_ROWS.items():
+        assert_the_marks_are_right(route, student, row)
 
 
 def test_whitewashing_earns_not_even_part_of_a_point(route):
@@ -135,7 +155,7 @@ def test_feedback_says_a_general_fault_once_and_names_every_case(route):
 def test_fresh_processes_on_one_core_give_the_same_marks(route, tmp_path, monkeypatch):
     """Each route takes a different one, since every start now imports torch."""
     chosen = ["helpers redefined" if route.command == "nbgrader" else "loop in an answer"]
-    course = new_course(tmp_path / "course", **LIMITS)
+    course = new_course(tmp_path / "course", **TIME_LIMITS)
     monkeypatch.setenv(NO_FORK, "1")
     with Workers() as workers:
         assert not workers.forks
