@@ -19,6 +19,7 @@ from course_utils.capstone.passes import (
 )
 from course_utils.errors import CourseError
 from course_utils.harness.catalogue import lab_named
+from course_utils.requirements import Requirement
 from course_utils.saved_passes import passes_from
 from course_utils.torch_private import fresh_compiler
 from solutions.capstone import choose_passes
@@ -74,6 +75,8 @@ def writes_inside_a_gate(x, m):
         lambda x, m: F.silu(x.clone(), inplace=True) * x[0],
         lambda x, m: torch.add(x, x, alpha=2).relu() + (x + 1).relu() + (x + x.sin()).relu(),
         lambda x, m: m.fc(x.mT) + m.fc(x[0, 0, 0]) + m.fc(x[:0]).sum(),
+        lambda x, m: sum(F.linear(x, m.fc.weight, b) for b in (x[0, 0, :, 0], x[0, 0, 0, :1])),
+        lambda x, m: F.conv2d(x, m.conv.weight, x[0, 0, :, 0]),
         lambda x, m: x[0, 0, 0] * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.5)),
         lambda x, m: x[0, 0, 0] * (x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 0.5)),
     ],
@@ -87,6 +90,26 @@ def test_16_capstone_the_whole_pipeline_survives_the_finder():
         return sum(a_pass(gm) for a_pass in choose_passes(for_inductor=True))
 
     assert not find_miscompile(pipeline, seconds=300, graph="held", most_programs=20)
+
+
+@pytest.mark.skipif(
+    not (Requirement.ONEDNN.is_met and Requirement.COMPILER.is_met), reason="It needs both."
+)
+def test_16_capstone_inductor_adds_a_residual_in_place_only_if_nobody_needs_it():
+    m, x = layers(), torch.randn(2, 4, 8, 8)
+
+    def program(x):
+        spent, needed = m.conv(x).relu(), m.conv(x.flip(0)).relu()
+        return (m.conv(m.conv(spent)) + spent).relu(), (m.conv(x) + needed).relu(), needed
+
+    with fresh_compiler(), torch.no_grad():
+        compiled = torch.compile(program, backend=Backend(choose_passes(True), inductor=True))
+        compiled(x)
+        with torch.profiler.profile() as profile:
+            results = compiled(x)
+        torch.testing.assert_close(results, program(x))
+    ops = [event.name for event in profile.events()]
+    assert ops.count("mkldnn::_convolution_pointwise_") == 1
 
 
 def test_16_capstone_each_model_gets_its_own_weights_and_keeps_them():

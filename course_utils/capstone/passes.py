@@ -33,7 +33,6 @@ from course_utils.graphs import (
 )
 from course_utils.requirements import Requirement
 from course_utils.serving.kernels import custom_op, rms_norm, swiglu
-from course_utils.torch_private import give_fake_kernel
 from course_utils.torch_private.inductor import with_real_tensors
 
 _PACKED = WeakIdKeyDictionary()
@@ -132,13 +131,14 @@ def fuse_plain_norms(gm: GraphModule) -> int:
 STARTER = (bake_batch_norms, fuse_add_relu, fuse_plain_norms, fuse_gates)
 
 
-@custom_op(fake=lambda x, weight: x.new_empty(*x.shape[:-1], weight.shape[0]))
-def packed_linear(x: Tensor, weight: Tensor) -> Tensor:
+@custom_op(fake=lambda x, weight, bias=None: x.new_empty(*x.shape[:-1], weight.shape[0]))
+def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` from oneDNN. The first call copies the weight into the blocks that it reads."""
     onednn = torch.ops.mkldnn
     if (packed := _PACKED.get(weight)) is None:
         packed = _PACKED[weight] = onednn._reorder_linear_weight(weight, math.prod(x.shape[:-1]))
-    return onednn._linear_pointwise.default(x, packed, None, "none", [], "")
+    bias = None if bias is None else bias.contiguous()  # oneDNN ignores its strides
+    return onednn._linear_pointwise.default(x, packed, bias, "none", [], "")
 
 
 def open_kernels(gm: GraphModule) -> int:
@@ -173,29 +173,34 @@ def put_channels_last(gm: GraphModule) -> int:
 
 
 def pack_linears(gm: GraphModule) -> int:
-    """Turn each float32 linear layer without a bias into `packed_linear`."""
+    """Turn each float32 linear layer into `packed_linear`."""
     count = 0
     for node in calls(gm) if Requirement.ONEDNN.is_met and constants_stay(gm) else []:
         if op_name(node) != "linear":
             continue
         x, weight, bias, *out = arguments(node).values()
-        if (weight := constant_of(weight)) is None or bias is not None or out:
+        if (weight := constant_of(weight)) is None or out:
             continue
+        if bias is not None and (shape_of(bias), dtype_of(bias)) != (
+            weight.shape[:1],
+            weight.dtype,
+        ):
+            continue  # `F.linear` would broadcast it, and oneDNN does not
         is_plain = weight.is_cpu and weight.dim() == 2 and len(shape_of(x)) > 1
         if is_plain and dtype_of(node) == weight.dtype == torch.float32:
             # A tensor object of this graph's own, so that its packed copy goes when the graph does.
-            replace_with(node, packed_linear, x, add_constant(node, weight))
+            replace_with(node, packed_linear, x, add_constant(node, weight), bias)
             count += 1
     tidy(gm)
     return count
 
 
 def pack_convolutions(gm: GraphModule) -> int:
-    """Give each float32 convolution to oneDNN, with its weight in blocks, and its sum and ReLU."""
+    """Give each float32 convolution to oneDNN, with its weight in blocks."""
     if not Requirement.ONEDNN.is_met or not _may_change_strides(gm):
         return 0
     convs = [node for node in calls(gm) if op_name(node) == "conv2d" and _can_pack(node)]
-    for conv in reversed(convs):
+    for conv in convs:
         _pack_convolution(conv)
     tidy(gm)
     return len(convs)
@@ -206,8 +211,10 @@ def _can_pack(conv: Node) -> bool:
     weight, shape = constant_of(given["weight"]), shape_of(given["input"])
     if weight is None or not weight.is_cpu or isinstance(given["padding"], str):
         return False
+    if given["bias"] is not None and not example_value(given["bias"]).is_contiguous():
+        return False  # oneDNN would ignore its strides
     is_a_batch = len(shape) == 4 and 0 not in shape
-    return is_a_batch and weight.dtype == dtype_of(conv) == torch.float32 and bool(conv.users)
+    return is_a_batch and weight.dtype == dtype_of(conv) == torch.float32
 
 
 def _pack_convolution(conv: Node) -> None:
@@ -217,23 +224,9 @@ def _pack_convolution(conv: Node) -> None:
     with with_real_tensors():
         blocks = onednn._reorder_convolution_weight(constant_of(weight), *settings, shape_of(x))
         packed = add_constant(conv, blocks)
-    user, *others = conv.users
-    if user.target is add_relu and not others and len(user.all_input_nodes) == 2:
-        other = next(term for term in user.all_input_nodes if term is not conv)
-        convolve = onednn._convolution_pointwise.binary
-        # A custom op of ours around it would cost a tenth of ResNet-50's time, in Python.
-        give_fake_kernel(convolve, _like_the_other_term)
-        replace_with(
-            user, convolve, x, other, packed, bias, *settings, "add", None, "relu", [], None
-        )
-        return
-    last, activation = (user, "relu") if op_name(user) == "relu" and not others else (conv, "none")
+    # Inductor knows this op, and moves into it the sum and the ReLU that follow.
     convolve = onednn._convolution_pointwise.default
-    replace_with(last, convolve, x, packed, bias, *settings, activation, [], "")
-
-
-def _like_the_other_term(x: Tensor, other: Tensor, *_: object) -> Tensor:
-    return torch.empty_like(other, memory_format=torch.channels_last)
+    replace_with(conv, convolve, x, packed, bias, *settings, "none", [], "")
 
 
 def _may_change_strides(gm: GraphModule) -> bool:

@@ -110,12 +110,6 @@ def sizes_accepted(function: Any, hint: int, sizes: Iterable[int]) -> list[int]:
         return [n for n in sizes if entry.guard_manager.check(free | {name: torch.zeros(n)})]
 
 
-def give_fake_kernel(op: Any, fake: Callable[..., Any]) -> None:
-    """For one of torch's ops that Inductor brings in only after tracing, and so may have none."""
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "Meta"):
-        torch.library.register_fake(op, fake)
-
-
 def guard_on(*tensors: torch.Tensor) -> Callable[..., bool]:
     """Dynamo's test, in C++, that others have the same types, layouts and need of a gradient."""
     sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]

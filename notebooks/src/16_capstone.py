@@ -277,7 +277,7 @@ if not Requirement.ONEDNN.is_met:
 # - For Inductor: every batch norm is baked, every convolution's weight has its channels last, and the
 #   linear layers are packed. None of `add_relu`, `rms_norm` and `swiglu` is left.
 #
-# `pack_convolutions` is optional. It gains most while the sums are still `add_relu`.
+# `pack_convolutions` is optional. With it, Inductor moves each sum and ReLU into the convolution before it.
 #
 # Hint: the sums are not fused
 # A pass that normalises a spelling has to come before the pass that needs it.
