@@ -1,6 +1,7 @@
 """`CompilerBackend` beside its peer, Inductor with `freezing`: `python -m benchmarks.backend`."""
 
 import copy
+import gc
 import sys
 import time
 from collections.abc import Callable
@@ -24,6 +25,7 @@ DESIGNS = {"dense": Design(), "8 experts": Design(experts=8), "int8": Design(qua
 def first_call(model: nn.Module, args: Any, backend: Any) -> tuple[Callable[[], Any], float]:
     """On a copy, from empty caches. Dynamo reads Inductor's setting too."""
     compiled = torch.compile(copy.deepcopy(model), backend=backend, fullgraph=True, dynamic=False)
+    gc.collect()  # or this call would pay for the garbage of the last
     with (
         empty_cache(),
         empty_kernel_folder(),
@@ -51,7 +53,8 @@ def compare(name: str, model: nn.Module, args: Any, rounds: int) -> None:
 def main(chosen: list[str]) -> None:
     print("| Work | Peer, ms | Eager | Ours | Kernels | Peer's first call, s | Ours | Kernels |")
     small = Decoder(Design(layers=1))
-    for backend in (CompilerBackend(freezing=True), "inductor"):  # imports are nobody's cost
+    # What is done once in a process, such as imports, is nobody's cost.
+    for backend in (CompilerBackend(freezing=True, generate_kernels=True), "inductor"):
         first_call(small, small.prompt(1), backend)
     for name, design in DESIGNS.items() if "decoders" in chosen else ():
         torch.manual_seed(0)

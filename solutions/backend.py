@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,13 +14,11 @@ from course_utils.labs.freezing import fuse_int8_products
 from course_utils.serving.lanes import Execution, assign_lanes, lane_of
 from course_utils.serving.layouts import note_layouts, reads_raw_memory, restore_layouts
 from course_utils.serving.lowering import inference_backend
-from course_utils.serving.tasks import Machine, tasks_of
-from course_utils.torch_private.inductor import write_in_place
+from course_utils.serving.tasks import COMPUTE, Machine, communicates, tasks_of
+from course_utils.torch_private import inductor
 from solutions import backend_pipeline as cleaning
 from solutions import collectives, freezing, last_stages, moe_fusions, multistream, spellings
 from solutions.replay import replayer
-
-Steps = list[tuple[str | None, Pass]]  # each with its switch, if it has one
 
 DEFAULTS = {
     "freezing": False,  # later changes to the weights would be ignored
@@ -41,10 +39,24 @@ DEFAULTS = {
     "writes_in_place": True,
 }
 
-KEEP_STRIDES = (
-    *(cleaning.remove_redundant, freezing.fold_constants, restore_layouts, write_in_place),
-    *(last_stages.pack_weights, last_stages.generate_kernels),
-)
+
+@dataclass(frozen=True)
+class _Step:
+    switch: str | None
+    rewrite: Pass
+    keeps_strides: bool = False
+    counted_as: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.counted_as or getattr(self.rewrite, "func", self.rewrite).__name__
+
+    def run(self, gm: GraphModule) -> int:
+        """Working out the example values again is slow, so it is done only when it must be."""
+        rewrites = self.rewrite(gm)
+        if rewrites and not self.keeps_strides:
+            propagate(gm)
+        return rewrites
 
 
 class CompilerBackend:
@@ -95,10 +107,9 @@ class CompilerBackend:
         is_replayed = is_safe and self.settings["generate_kernels"]
         return freezing.box_frozen(replayer(gm) if is_replayed else gm.forward, kept)
 
-    def _run(self, gm: GraphModule, steps: Steps) -> list[Stage]:
-        chosen = [run for setting, run in steps if setting is None or self.settings[setting]]
-        passes = [NamedPass(_name_of(run), partial(_run_and_propagate, run)) for run in chosen]
-        return cleaning.run_pipeline(gm, passes, {})
+    def _run(self, gm: GraphModule, steps: list[_Step]) -> list[Stage]:
+        chosen = [step for step in steps if step.switch is None or self.settings[step.switch]]
+        return cleaning.run_pipeline(gm, [NamedPass(step.name, step.run) for step in chosen], {})
 
 
 def group_experts(gm: GraphModule) -> int:
@@ -109,6 +120,9 @@ def group_experts(gm: GraphModule) -> int:
 
 def schedule_lanes(gm: GraphModule, machine: Machine) -> int:
     """Spread the calls over lanes if that promises a gain. Return how many leave lane 0."""
+    if machine.lanes.count(COMPUTE) == 1 and not any(map(communicates, calls(gm))):
+        return 0  # there is nothing to choose
+    propagate(gm)  # which values share memory decides what must wait for what
     tasks = tasks_of(gm, partial(multistream.predict_seconds, machine=machine))
     slots = multistream.list_schedule(tasks, machine.lanes)
     slots = multistream.choose_schedule(tasks, slots, machine.handover)
@@ -117,64 +131,61 @@ def schedule_lanes(gm: GraphModule, machine: Machine) -> int:
     return sum(slot.lane != 0 for slot in slots)
 
 
-def _before_freezing(ranks: int) -> Steps:
+def _before_freezing(ranks: int) -> list[_Step]:
     sharding = (
         collectives.shard_norms,
         collectives.shard_add_norms,
         collectives.keep_residual_sharded,
     )
     return [
-        ("patterns", spellings.fuse_half_norms),
-        ("patterns", spellings.fuse_half_swiglu),
-        ("peephole", cleaning.remove_noops),
-        ("peephole", cleaning.sink_views),
-        ("peephole", cleaning.remove_noops),
-        ("redundant_nodes", cleaning.remove_redundant),
-        ("quantization", freezing.lift_quantize),
-        ("quantization", freezing.combine_quantize),
-        ("quantization", fuse_int8_products),
-        ("patterns", spellings.fuse_norms),
-        ("patterns", cleaning.fuse_swiglu),
-        *(("sequence_parallelism", partial(run, ranks=ranks)) for run in sharding if ranks > 1),
+        _Step("patterns", spellings.fuse_half_norms, counted_as="fuse_norms"),
+        _Step("patterns", spellings.fuse_half_swiglu, counted_as="fuse_swiglu"),
+        _Step("peephole", cleaning.remove_noops),
+        _Step("peephole", cleaning.sink_views),
+        _Step("peephole", cleaning.remove_noops),
+        _Step("redundant_nodes", cleaning.remove_redundant, keeps_strides=True),
+        _Step("quantization", freezing.lift_quantize),
+        _Step("quantization", freezing.combine_quantize),
+        _Step("quantization", fuse_int8_products),
+        _Step("patterns", spellings.fuse_norms),
+        _Step("patterns", cleaning.fuse_swiglu),
+        *(
+            _Step("sequence_parallelism", partial(run, ranks=ranks))
+            for run in sharding
+            if ranks > 1
+        ),
     ]
 
 
-def _after_freezing() -> Steps:
+def _after_freezing() -> list[_Step]:
     return [
-        ("merged_linears", freezing.merge_linears),
-        ("constant_folding", freezing.fold_constants),
-        ("redundant_nodes", cleaning.remove_redundant),
-        ("sink_split", group_experts),
-        ("matmul_all_reduce", collectives.fuse_matmul_all_reduce),
-        ("grouped_swiglu", moe_fusions.fuse_grouped_swiglu),
-        ("fused_experts", spellings.fuse_experts),
-        ("packed_weights", last_stages.pack_weights),
-        ("generate_kernels", last_stages.open_fusions),
+        _Step("merged_linears", freezing.merge_linears),
+        _Step("constant_folding", last_stages.join_before_transposing, keeps_strides=True),
+        _Step("constant_folding", freezing.fold_constants, keeps_strides=True),
+        _Step("redundant_nodes", cleaning.remove_redundant, keeps_strides=True),
+        _Step("sink_split", group_experts),
+        _Step("matmul_all_reduce", collectives.fuse_matmul_all_reduce),
+        _Step("grouped_swiglu", moe_fusions.fuse_grouped_swiglu),
+        _Step("fused_experts", spellings.fuse_experts),
+        _Step("packed_weights", last_stages.pack_weights, keeps_strides=True),
+        _Step("generate_kernels", last_stages.open_fusions),
     ]
 
 
-def _at_the_end(machine: Machine) -> Steps:
+def _at_the_end(machine: Machine) -> list[_Step]:
     return [
-        (None, restore_layouts),
-        ("multistream", partial(schedule_lanes, machine=machine)),
-        ("generate_kernels", last_stages.generate_kernels),
-        ("writes_in_place", write_in_place),
+        _Step(None, restore_layouts, keeps_strides=True),
+        _Step("multistream", partial(schedule_lanes, machine=machine), keeps_strides=True),
+        _Step("generate_kernels", last_stages.generate_kernels, keeps_strides=True),
+        _Step("writes_in_place", write_in_place, keeps_strides=True),
     ]
 
 
-def _name_of(a_pass: Pass) -> str:
-    """The two runs of a pattern, for half precision and for the rest, are counted together."""
-    return getattr(a_pass, "func", a_pass).__name__.replace("_half_", "_")
-
-
-def _run_and_propagate(a_pass: Pass, gm: GraphModule) -> int:
-    """Working out the example values again is most of the time that compiling takes."""
-    if a_pass is write_in_place and any("auto_functionalized" in op_name(n) for n in calls(gm)):
-        propagate(gm)  # it also needs to know which values share memory
-    rewrites = a_pass(gm)
-    if rewrites and a_pass not in KEEP_STRIDES:
+def write_in_place(gm: GraphModule) -> int:
+    """Inductor's pass. It asks which values share memory, which steps may leave out of date."""
+    if any("auto_functionalized" in op_name(node) for node in calls(gm)):
         propagate(gm)
-    return rewrites
+    return inductor.write_in_place(gm)
 
 
 def _run_on_lanes(gm: GraphModule, *inputs: Any) -> Any:

@@ -9,12 +9,14 @@ from course_utils.capstone.passes import packed_linear
 from course_utils.graphs import (
     add_call,
     add_constant,
+    arguments,
     aten,
     calls,
     constant_of,
     dtype_of,
     example_value,
     find_calls,
+    is_call,
     result_of,
     shape_of,
     tidy,
@@ -24,13 +26,32 @@ from course_utils.serving.kernels import add_rms_norm, rms_norm, swiglu
 from course_utils.serving.lanes import lane_of
 from solutions import loop_codegen
 
+PRODUCTS = aten.mm.default, aten.addmm.default
 MIN_PACKED_ELEMENTS = 2**16  # oneDNN takes longer to start than a smaller product takes
+
+
+def join_before_transposing(gm: GraphModule) -> int:
+    """Turn `cat([a.T, b.T], 1)` into `cat([a, b]).T`, for the weights that lab 11 has merged.
+
+    A copy that transposes is several times slower, and packing would have to make a second one.
+    """
+    count = 0
+    for joined in find_calls(gm, aten.cat.default):
+        parts, dim = arguments(joined).values()
+        is_a_weight = all(is_call(user, *PRODUCTS) for user in joined.users)
+        if is_a_weight and dim == 1 and all(map(_is_a_transposed_constant, parts)):
+            upright = [add_call(joined, aten.t.default, part) for part in parts]
+            whole = add_call(joined, aten.cat.default, upright)
+            joined.replace_all_uses_with(add_call(joined, aten.t.default, whole))
+            count += 1
+    tidy(gm)
+    return count
 
 
 def pack_weights(gm: GraphModule) -> int:
     """Hand each product with a large constant matrix to oneDNN, which keeps it in blocks."""
     count = 0
-    for node in find_calls(gm, aten.mm.default, aten.addmm.default):
+    for node in find_calls(gm, *PRODUCTS):
         *bias, x, matrix = node.args
         weight = constant_of(matrix)
         if weight is None or weight.numel() < MIN_PACKED_ELEMENTS or node.kwargs:
@@ -68,6 +89,11 @@ def open_fusions(gm: GraphModule) -> int:
 def generate_kernels(gm: GraphModule) -> int:
     """Lab 21's pass. It computes nodes later than they stand, so it leaves lanes alone."""
     return 0 if any(map(lane_of, calls(gm))) else loop_codegen.generate_kernels(gm)
+
+
+def _is_a_transposed_constant(node: Node) -> bool:
+    value = constant_of(node)
+    return value is not None and value.dim() == 2 and value.t().is_contiguous()
 
 
 def _is_float32_on_cpu(node: Node) -> bool:

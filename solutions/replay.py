@@ -28,7 +28,7 @@ from course_utils.graphs import (
     storage_id,
     written_by,
 )
-from course_utils.loops.launching import bound_to, kernel_of
+from course_utils.loops.launching import bound_to, kernel_launched_by
 from course_utils.serving.kernels import without_dispatch
 
 MAX_FIXED_BYTES = 2**20  # past this, allocating is cheap beside the work, and memory is not
@@ -112,7 +112,7 @@ class _Recording:
 
     def _memory_for(self, node: Node) -> Tensor | None:
         """Fixed memory for the result, if it may have some. It is free after the last read."""
-        if node.target not in _WITH_OUT and not kernel_of(node):
+        if node.target not in _WITH_OUT and not kernel_launched_by(node):
             return None
         fake, readers = example_value(node), _readers(node)
         size = fake.untyped_storage().nbytes()
@@ -148,7 +148,7 @@ def _readers(node: Node) -> list[Node]:
 
 def _only_reads(reader: Node) -> bool:
     """Whether the call writes to no result of another, and is done with them when it returns."""
-    if kernel_of(reader):
+    if kernel_launched_by(reader):
         return True
     # The graph's caller, a collective, or another library's op might hold on to it.
     is_known = getattr(reader.target, "namespace", None) in ("aten", "prims", "serving")

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from course_utils.graphs import calls, compare
 from course_utils.graphs.behaviour import zeros_differ
 from course_utils.labs.loop_codegen import WORKLOADS, inputs_for
-from course_utils.loops.launching import empty_kernel_folder, kernel_of
+from course_utils.loops.launching import empty_kernel_folder, kernel_launched_by
 from course_utils.loops.operators import MAX_ROW, decomposed
 from solutions.loop_codegen import generate_kernels
 
@@ -45,7 +45,7 @@ def test_a_workload_keeps_nan_and_zeros_on_threads(program):
     for row, value in enumerate([0.0, -0.0, -math.inf, math.nan]):
         args[0][row], args[0][row + 10, 7], args[0][row + 20, -1] = value, value, value
     gm, _ = generated(program, *args)
-    assert any(kernel_of(node).is_worth_threads for node in calls(gm))
+    assert any(kernel_launched_by(node).is_worth_threads for node in calls(gm))
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     try:

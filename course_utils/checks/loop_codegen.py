@@ -39,7 +39,7 @@ from course_utils.loops.bodies import (
     traffic,
 )
 from course_utils.loops.c_code import HEADER, REQUIRES, Loop, c_function, compiler_command
-from course_utils.loops.launching import c_function_in, empty_kernel_folder, kernel_of
+from course_utils.loops.launching import c_function_in, empty_kernel_folder, kernel_launched_by
 from course_utils.loops.operators import can_generate, decomposed
 
 ODD = [0.0, -0.0, 1.0, -2.0, math.inf, -math.inf, math.nan]
@@ -482,7 +482,7 @@ def generates(kernels: int, floats: int | None = None) -> Judge:
         with empty_kernel_folder() as folder:
             said = apply_pass(answer, gm, program.args)
             libraries = len(list(folder.iterdir()))
-        made = sum(kernel_of(node) is not None for node in calls(gm))
+        made = sum(kernel_launched_by(node) is not None for node in calls(gm))
         expect_equal(made, kernels, "the number of kernels")
         require(said == made, f"It made {made} kernels, and returned {said}.")
         expect(libraries <= min(kernels, 1), f"It compiled {libraries} libraries.")

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from course_utils.graphs import calls, op_name
 from course_utils.loops.bodies import bytes_moved, traffic
-from course_utils.loops.launching import kernel_of
+from course_utils.loops.launching import kernel_launched_by
 from course_utils.loops.operators import decomposed
 from course_utils.timing import best_times
 from course_utils.views import chart
@@ -94,7 +94,9 @@ def show_roofline(generate: Callable[[GraphModule], int], rows: int, columns: in
             args = inputs_for(program, rows, columns)
             before, after = decomposed(program, *args), decomposed(program, *args)
             generate(after)
-            work = sum(kernel.operations for kernel in map(kernel_of, calls(after)) if kernel)
+            work = sum(
+                kernel.operations for kernel in map(kernel_launched_by, calls(after)) if kernel
+            )
             times = best_times(partial(before, *args), partial(after, *args), rounds=10)
             points = (
                 [work / traffic(before), work / traffic(after)],

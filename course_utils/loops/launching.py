@@ -83,7 +83,7 @@ def bound_to(launch: Any, tensors: list[Tensor], out: Tensor) -> Callable[[], No
     return bound
 
 
-def kernel_of(node: Any) -> Kernel | None:
+def kernel_launched_by(node: Any) -> Kernel | None:
     """The kernel that a node launches, if it launches one."""
     return getattr(node.target, "kernel", None) if node.op == "call_function" else None
 
