@@ -12,7 +12,7 @@ from course_utils.torch_private.inductor import config as inductor_config
 from course_utils.torch_private.inductor import empty_cache
 from solutions.capstone import choose_passes, time_fairly
 
-ROUNDS = 41
+ROUNDS = 101
 
 
 def from_a_cold_cache(compiled: Callable[[Tensor], Any], freezing: bool) -> Callable[[Tensor], Any]:
@@ -51,7 +51,10 @@ def main() -> None:
         print(f"{example.name}: {example.describe(expected)}\n  {dict(+feeding.rewrites)}")
         for name, (first, typical) in times.items():
             same = "same" if answer(candidates[name], example) == expected else "ANOTHER"
-            latency = f"{1e3 * typical:.0f} ms, {typical / times['eager'][1]:.2f} of eager's"
+            ratios = (
+                f"{typical / times[other][1]:.2f} of {other}" for other in ("eager", "frozen")
+            )
+            latency = f"{1e3 * typical:.0f} ms, {', '.join(ratios)}"
             print(f"  {name:9} {latency}; first call {first:.1f} s; {same} answer")
 
 

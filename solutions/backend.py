@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,12 +10,22 @@ from typing import Any
 import torch.distributed as dist
 from torch.fx import GraphModule
 
-from course_utils.graphs import NamedPass, Pass, Stage, calls, op_name, propagate, until_quiet
+from course_utils.graphs import (
+    NamedPass,
+    Pass,
+    Stage,
+    calls,
+    communicates,
+    op_name,
+    propagate,
+    until_quiet,
+)
+from course_utils.graphs.editing import updating_layouts
 from course_utils.labs.freezing import fuse_int8_products
 from course_utils.serving.lanes import Execution, assign_lanes, lane_of
 from course_utils.serving.layouts import note_layouts, reads_raw_memory, restore_layouts
 from course_utils.serving.lowering import inference_backend
-from course_utils.serving.tasks import COMPUTE, Machine, communicates, tasks_of
+from course_utils.serving.tasks import COMPUTE, Machine, tasks_of
 from course_utils.torch_private import inductor
 from solutions import backend_pipeline as cleaning
 from solutions import collectives, freezing, last_stages, moe_fusions, multistream, spellings
@@ -52,11 +63,8 @@ class _Step:
         return self.counted_as or getattr(self.rewrite, "func", self.rewrite).__name__
 
     def run(self, gm: GraphModule) -> int:
-        """Working out the example values again is slow, so it is done only when it must be."""
-        rewrites = self.rewrite(gm)
-        if rewrites and not self.keeps_strides:
-            propagate(gm)
-        return rewrites
+        with nullcontext() if self.keeps_strides else updating_layouts(gm):
+            return self.rewrite(gm)
 
 
 class CompilerBackend:

@@ -123,12 +123,14 @@ def _read_unit(mean: Node) -> tuple[Node, float, Node]:
 
 def _read_scaling(unit: Node, width: Any) -> tuple[Node, Node]:
     """The weight that multiplies the unit, perhaps after a cast, and that product."""
+    precision = dtype_of(unit).itemsize
     if is_call(cast := _only_user(unit), CAST):
         _expect(dtype_of(cast).is_floating_point)
         unit = cast
     product = _only_user(unit)
     weight = _before_widening(other_factor(product, unit))
     _expect(shape_of(weight) == (width,) and dtype_of(product).is_floating_point)
+    _expect(dtype_of(product).itemsize <= precision)  # or the whole norm would move to its dtype
     return weight, product
 
 

@@ -334,6 +334,9 @@ class Awkward(nn.Module):
         second = torch.cat([first.t() @ x, first]).exp()[2:6] @ first.t().reshape(4, 4)
         return (second.cos() @ second.t().reshape(16).view(4, 4) + first)[1:]
 
+    def a_weight_that_is_wider_than_its_norm(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.5) * self.a.bias.double()
+
     def both_zeros(self, x):
         return 1 / (x * 0.0), 1 / (x * -0.0)
 

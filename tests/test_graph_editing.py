@@ -24,6 +24,7 @@ from course_utils.graphs import (
     source_of,
     tidy,
 )
+from course_utils.graphs.editing import updating_layouts
 from course_utils.serving.lowering import lower
 from tests.programs import function_of, seeded
 
@@ -100,6 +101,15 @@ def test_propagate_renews_the_values_below_a_change(kind):
     named(gm, "sum").args += (True,)
     propagate(gm)
     assert example_value(named(gm, "cos")).shape == (1, 4)
+
+
+def test_updating_layouts_follows_a_change_as_far_as_it_reaches():
+    gm, _ = graph_of("lowered", "return x.t().sin().cos().sum(0).exp()")
+    beyond = example_value(named(gm, "exp"))
+    with updating_layouts(gm):
+        named(gm, "sin").args = named(gm, "permute").args[:1]
+    assert example_value(named(gm, "cos")).stride() == (4, 1)
+    assert example_value(named(gm, "exp")) is beyond
 
 
 def test_propagate_says_that_a_symbolic_trace_has_nothing_to_start_from():

@@ -4,7 +4,8 @@ These wrap FX's own calls, which each docstring names. They add what FX leaves t
 values for new nodes, and knowledge of the effects that `Node.is_impure` misses.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,10 @@ from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from course_utils.graphs.calls import aten
+from course_utils.graphs.calls import aten, calls
 from course_utils.graphs.effects import has_effect, switches_mode
 from course_utils.graphs.example_values import attribute_of, constant_of, example_value
-from course_utils.torch_private import FakeTensorMode, fake_mode_of, quietly_fake
+from course_utils.torch_private import FakeTensorMode, fake_mode_of, quietly_fake, tree_leaves
 
 
 def add_call(before: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
@@ -83,6 +84,36 @@ def propagate(gm: GraphModule) -> None:
 
 
 propagate_shapes = propagate  # as labs 03 and 07 call it
+
+
+@contextmanager
+def updating_layouts(gm: GraphModule) -> Iterator[None]:
+    """After the block, `propagate` from each call that it edited, as far as any layout changes.
+
+    Inductor has `FakeTensorUpdater` for this. Which values share memory may be left out of date.
+    """
+    before = {node: (node.target, node.args, node.kwargs) for node in calls(gm)}
+    yield
+
+    def stale_calls() -> Iterator[Node]:
+        changed: set[Node] = set()
+        for node in calls(gm):
+            is_edited = before.get(node) != (node.target, node.args, node.kwargs)
+            if is_edited or not changed.isdisjoint(node.all_input_nodes):
+                old = _layouts(node)
+                yield node  # it has been evaluated when we go on
+                if _layouts(node) != old:
+                    changed.add(node)
+
+    _evaluate(gm.graph, stale_calls())
+
+
+def _layouts(node: Node) -> list[str]:
+    """As text, since comparing symbolic sizes would add guards."""
+    return [
+        str((v.shape, v.stride(), v.storage_offset(), v.dtype) if isinstance(v, Tensor) else v)
+        for v in tree_leaves(example_value(node))
+    ]
 
 
 def _free_attribute(node: Node, name: str) -> tuple[GraphModule, str]:

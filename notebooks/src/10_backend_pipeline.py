@@ -463,7 +463,15 @@ with needs(*PASSES):
         counts = {stage.name: stage.rewrites for stage in run_pipeline(gm, pipeline(), switches)}
         rows.append((switches, counts["fuse_norms"], counts["fuse_swiglu"], len(calls(gm))))
     show_table(["switches", "norms fused", "gates fused", "calls left"], rows)
-    assert [row[1] for row in rows] == [5, 1, 5]
+
+# %% [markdown]
+# In the layers' four norms the view stays in the middle of the formula, so the pattern misses them.
+# The model's last norm views its rows in the shape that they have already, and `remove_noops` drops
+# that view. One pass can starve another, with no error and no change in the results.
+
+# %%
+with needs(*PASSES):
+    assert [norms for _, norms, _, _ in rows] == [5, 1, 5]
 
 # %% [markdown]
 # One model is a thin test of five passes. Lab 02's finder knows their patterns too. Lowering a
