@@ -23,7 +23,12 @@ from course_utils.graphs import (
 from course_utils.graphs.editing import updating_layouts
 from course_utils.labs.freezing import fuse_int8_products
 from course_utils.serving.lanes import Execution, assign_lanes, lane_of
-from course_utils.serving.layouts import note_layouts, reads_raw_memory, restore_layouts
+from course_utils.serving.layouts import (
+    copy_complex_views,
+    note_layouts,
+    reads_raw_memory,
+    restore_layouts,
+)
 from course_utils.serving.lowering import inference_backend
 from course_utils.serving.tasks import COMPUTE, Machine, tasks_of
 from course_utils.torch_private import inductor
@@ -104,9 +109,10 @@ class CompilerBackend:
 
     def _compile(self, gm: GraphModule, freeze_weights: Callable[[], list[int]]) -> Any:
         ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-        is_safe = not any(map(reads_raw_memory, calls(gm)))
         note_layouts(gm)
-        stages = self._run(gm, _before_freezing(ranks) if is_safe else [])
+        stages = self._run(gm, [_Step(None, copy_complex_views)])
+        is_safe = not any(map(reads_raw_memory, calls(gm)))
+        stages += self._run(gm, _before_freezing(ranks) if is_safe else [])
         kept = freeze_weights()
         stages += self._run(gm, _after_freezing() if is_safe else [])
         self.stages.append(stages + self._run(gm, _at_the_end(replace(self.machine, ranks=ranks))))

@@ -287,6 +287,15 @@ class Awkward(nn.Module):
     def a_view_as_another_dtype(self, x):
         return (nn.functional.silu(x.t()) * x.t()).t().view(torch.int16)[:, 1::2] // 2**14
 
+    def pairs_as_complex_numbers(self, x):
+        fused, merged = gated(x.t()).t(), self.b(x)[:, 2:]
+        turned = torch.view_as_complex(fused.view(4, 2, 2)) * torch.view_as_complex(merged)[:, None]
+        return torch.view_as_real(turned), self.a(x).sin()
+
+    def a_complex_view_that_is_returned(self, x):
+        fused = gated(x.t()).t()
+        return fused, torch.view_as_complex(fused.view(4, 2, 2))
+
     def attention_needs_whole_rows(self, x):
         q = gated(x.t()).t()[None, None]
         return nn.functional.scaled_dot_product_attention(q, q, q)

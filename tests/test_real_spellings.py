@@ -21,6 +21,14 @@ SIZES = {
     **{"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
     **{"pad_token_id": 0, "eos_token_id": 1, "initializer_range": 0.1},
 }
+# These rotate queries and keys as complex numbers.
+OWN_SIZES = {
+    "deepseek_v2": {
+        **{"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8},
+        **{"v_head_dim": 8, "num_key_value_heads": 4, "n_routed_experts": 4, "n_shared_experts": 1},
+    },
+    "llama4_text": {"intermediate_size_mlp": 48, "num_experts_per_tok": 1},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +39,7 @@ def inference():
 
 
 def tiny(family, dtype, **settings):
-    config = AutoConfig.for_model(family, **SIZES, **settings)
+    config = AutoConfig.for_model(family, **SIZES | OWN_SIZES.get(family, {}), **settings)
     model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     for weight in (weight for weight in model.parameters() if weight.dim() == 1):
         weight.uniform_(0.5, 1.5)
@@ -60,6 +68,8 @@ def fusions(backend):
         ("mixtral", torch.float32, [3, 1, 1]),
         ("qwen2_moe", torch.bfloat16, [3, 2, 1]),
         ("qwen3_moe", torch.bfloat16, [5, 1, 1]),
+        ("deepseek_v2", torch.bfloat16, [5, 2, 1]),
+        ("llama4_text", torch.bfloat16, [3, 2, 0]),  # every expert runs on every token
     ],
     ids=str,
 )

@@ -202,7 +202,7 @@ def both_terms_are_sums(x, y, w):
 
 @shard_add_norms.case(on_ranks(1, all_reduce=0))
 def one_sum_is_both_terms(x, w):
-    """It has one user, and can be erased only once."""
+    """It has one user. Scatter it once, and erase it once."""
     total = all_reduce(x)
     return add_rms_norm(total, total, w, 0.1)
 

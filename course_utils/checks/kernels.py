@@ -70,7 +70,8 @@ def _expect_at_most(run: Launch, name: str, allowed: Tensor | int) -> None:
     limits = torch.as_tensor(allowed).expand_as(loads)
     for place in map(tuple, (loads > limits).nonzero()[:1].tolist()):
         what = f"{name.removesuffix('_ptr')}{list(place)}"
-        expect(False, f"{what} is loaded {loads[place]} time(s). The limit is {limits[place]}.")
+        found = f"The programs together load {what} {loads[place]} time(s)."
+        expect(False, f"{found} The limit is {limits[place]}.")
 
 
 def _expect_written(run: Launch, expected: Tensor) -> None:
@@ -219,7 +220,7 @@ def an_edit_is_seen_and_a_rerun_is_cached(Hook, x, w, b):
 
 @hook.case(ON_ITS_OWN, weight=2)
 def settings_count_but_not_their_order(Hook):
-    """Their names and their values both decide what the pass does."""
+    """Their order must not change the uuid. Each name and each value must."""
     a_pass = run_cell(SCALING)
     uuid = Hook(a_pass, factor=2, shift=3).uuid()
     expect_equal(Hook(a_pass, shift=3, factor=2).uuid(), uuid, "the uuid")
@@ -280,7 +281,7 @@ def float16_is_rounded_once(kernel, x, bias):
 
 @gelu_kernel.case(x=wide(12, 32), bias=wide(32), weight=2)
 def each_element_is_loaded_once(kernel, x, bias):
-    """A tile needs one row of the bias. Broadcast the values, and not the pointers."""
+    """A tile needs one row of the bias. Load that with pointers and a mask of one row."""
     run = gelu_launch(kernel, x, bias, rows=4, columns=16)
     _expect_at_most(run, "x_ptr", 1)
     _expect_at_most(run, "bias_ptr", len(x) // 4)

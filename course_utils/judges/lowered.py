@@ -10,7 +10,17 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from course_utils.graphs import Pass, calls, op_name, propagate, shape_of, storage_id, until_quiet
+from course_utils.graphs import (
+    Pass,
+    calls,
+    find_calls,
+    op_name,
+    propagate,
+    shape_of,
+    source_of,
+    storage_id,
+    until_quiet,
+)
 from course_utils.graphs.behaviour import Behaviour, difference, observe
 from course_utils.harness.expect import (
     Miscompile,
@@ -23,6 +33,7 @@ from course_utils.harness.inputs import describe_inputs
 from course_utils.harness.labs import Judge, Numbers, Program
 from course_utils.harness.outcomes import Fault
 from course_utils.judges.passes import Tracer, apply_pass, run_pass
+from course_utils.serving.collectives import COLLECTIVES
 from course_utils.serving.decoder import Decoder, Design, shard
 from course_utils.serving.lowering import lower
 from course_utils.serving.simulation import simulate_ranks
@@ -156,10 +167,22 @@ def on_ranks(
             return None
         expect_rewrites(counts[0], count, "the number that the pass returns")
         expect_remaining(graphs[0][0], remaining_ops)
+        _expect_no_spare_collective(graphs[0][0])
         return {"rewrites": counts[0], "bytes sent": sent[0]}
 
     caption = f"There are {ranks} ranks. Inputs named x or y differ from rank to rank."
     return Judge(try_on, caption=caption, prepare=prepare).gated("rewrite", opens=bool(count))
+
+
+def _expect_no_spare_collective(gm: GraphModule) -> None:
+    """The grader compares the bytes sent with the reference's, so `check` must notice waste too."""
+    seen = set()
+    for start in find_calls(gm, *COLLECTIVES):
+        what = f"{op_name(start)} of {source_of(start)}"
+        expect(what not in seen, f"The graph sends the same {what} twice.", Fault.WRONG_OPS)
+        is_used = any(wait.users for wait in start.users)
+        expect(is_used, f"Nothing uses the {what}, and it still sends.", Fault.WRONG_OPS)
+        seen.add(what)
 
 
 def _apply(a_pass: Pass, program: Program, repeat: bool) -> int:

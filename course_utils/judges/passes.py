@@ -60,7 +60,8 @@ def run_pass(a_pass: Pass, gm: GraphModule) -> int:
 
 def expect_recompiled(gm: GraphModule) -> None:
     current = gm.code == gm.graph.python_code("self").src
-    require(current, "The graph has changed, but its Python code was not generated again.")
+    stale = "The graph has changed, but its Python code was not generated again."
+    require(current, f"{stale} End the pass with `gm.recompile()`, or with `tidy`, which calls it.")
 
 
 def apply_pass(a_pass: Pass, gm: GraphModule, inputs: list[Any]) -> int:

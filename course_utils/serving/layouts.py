@@ -18,6 +18,7 @@ from course_utils.graphs import (
     calls,
     draws_random,
     dtype_of,
+    escapes,
     example_value,
     is_call,
     op_name,
@@ -38,6 +39,20 @@ def reads_raw_memory(node: Node) -> bool:
     if is_call(node, aten.view.dtype):
         return dtype_of(node).itemsize != dtype_of(source_of(node)).itemsize
     return op_name(node).startswith(("as_strided", "view_as_complex"))
+
+
+def copy_complex_views(gm: GraphModule) -> int:
+    """Turn each `view_as_complex` into a call that takes any strides, if nothing else reads raw
+    memory. Some models rotate their queries and keys as complex numbers.
+    """
+    views = list(filter(reads_raw_memory, calls(gm)))
+    if not all(is_call(view, aten.view_as_complex.default) and not escapes(view) for view in views):
+        return 0
+    for view in views:
+        parts = [add_call(view, aten.select.int, source_of(view), -1, index) for index in (0, 1)]
+        view.replace_all_uses_with(add_call(view, aten.complex.default, *parts))
+    tidy(gm)
+    return len(views)
 
 
 def note_layouts(gm: GraphModule) -> None:

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 from torch.fx import Node
 
-from course_utils.graphs import communicates, op_name
+from course_utils.graphs import communicates
 from course_utils.headless import is_headless
 from course_utils.pictures import show_picture
 
@@ -126,10 +126,8 @@ def _is_communication(task: object, lane: str) -> bool:
 
 
 def _name_bar(axes: Axes, bar: Rectangle, task: object) -> None:
-    """Write the task's name in its bar, across or upright. Failing that, try its op's name."""
-    names = [str(task)]
-    if isinstance(task, Node):
-        names += [op_name(task), op_name(task).replace("_", "\n")]
+    """Write the task's name in its bar, across or upright. Failing that, try it on more lines."""
+    names = [str(task), str(task).replace("_", "\n")]
     x, y = bar.get_center()
     room = bar.get_window_extent()
     for name, angle in product(names, (0, 90)):

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from itertools import filterfalse
 from types import MappingProxyType
 from typing import Any
 
@@ -62,8 +63,8 @@ def show_rewrite(before: GraphModule, after: GraphModule, limit: int = MAX_NODES
     """
     if not _can_show():
         return
-    removed = changed_nodes(before.graph, after.graph)
-    added = changed_nodes(after.graph, before.graph)
+    removed = list(filterfalse(_is_tucked_away, changed_nodes(before.graph, after.graph)))
+    added = list(filterfalse(_is_tucked_away, changed_nodes(after.graph, before.graph)))
     left = _panel(before, f"before: {len(removed)} removed (dashed)", removed, _REMOVED, limit)
     right = _panel(after, f"after: {len(added)} added (bold)", added, _ADDED, limit)
     show_picture(_Drawing(_side_by_side([left, right])))

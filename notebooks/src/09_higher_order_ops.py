@@ -100,6 +100,8 @@ def show_failure(attempt):
     try:
         attempt()
     except (NotImplementedError, KeyError, AssertionError) as error:
+        if not str(error):  # from an answer that is not written yet
+            raise
         message = re.sub(r"<[\w.]+\.(\w+) object .*", r"\1", str(error))
         print(f"{type(error).__name__}: {message}")
     else:
@@ -148,6 +150,9 @@ with needs("run_eagerly"):
     show_failure(lambda: op(subgraph, mode.from_tensor(x), mode.from_tensor(w)))
 
 # %% [markdown]
+# That `KeyError` is how the operator says that it has no rule for this mode. (The real result has no
+# `grad_fn` either, until we give autograd its rule.)
+#
 # In lab 05 you had to work out a fake kernel's shapes by hand. Here the subgraph can do it, because
 # all its ops already run on fake tensors. One thing is new. A mode's rule is called with that mode
 # switched *off*, so that calling the operator again goes down a layer. The rule gets the mode as an
@@ -241,6 +246,9 @@ with needs("run_eagerly", "run_fake", "run_functional"):
 # Hint: where do the results come from?
 # Call `op` on the operands themselves. Tracing is off inside this rule, so that adds nothing to the
 # graph.
+#
+# Hint: "argument of type: GraphModule"
+# A module can be a node's argument only after `register_module`.
 #
 # Hint: the graph gives the old results on new inputs
 # A tensor that is not in the table is taken for a constant. Did you look up the operands, and enter
@@ -345,8 +353,9 @@ from solutions.higher_order_ops import Deferred
 #   of one. It switches PyTorch's dispatch modes off, and a `FakeTensorMode` on, so tensors made
 #   inside the block are fake. It gives fake *twins* of the operands to work on. A tensor's twin has
 #   its shape, strides and `requires_grad`, and an integer is its own twin.
-# - `trace_halves` stands for `make_fx` followed by a partitioner. It returns the two graphs that
-#   `Halves` describes.
+# - `trace_halves` stands for `make_fx` followed by a partitioner. Call it inside that block. Its
+#   `joint` returns *all* the results, and the gradients of the learnable operands only. You get the
+#   two graphs that `Halves` describes.
 
 
 # %%
@@ -367,15 +376,16 @@ show_code(backward)
 #
 # What are the backward half's placements? A gradient is laid out like the tensor that it belongs
 # to. The tangents belong to the results, and go *in*. The gradients belong to the operands, and
-# come *out*. So the two lists change places. (We give no placements for the saved operands and
+# come *out*. So it seems that the two lists change places, and your rule will take them so. We
+# will put that to the test on real ranks. (We give no placements for the saved operands and
 # activations, which never leave their rank.)
 
 # %% [markdown] minutes=35
 # ### The autograd rule
 #
-# Unless `inlining_is_deferred()`, inline the subgraph. Results are cloned as in exercise 1.
+# If `inlining_is_deferred()` is false, inline the subgraph. Results are cloned as in exercise 1.
 #
-# Otherwise make the `Halves`, and return `Deferred.apply` of them. There is one exception. If no
+# If it is true, make the `Halves`, and return `Deferred.apply` of them. There is one exception. If no
 # result requires a gradient, as under `no_grad`, call the operator below autograd, with the
 # subgraph as it is.
 #
@@ -462,6 +472,7 @@ with needs(*RULES, "build_local_map"):
 
     rows = []
     for name, gm in zip(("forward", "backward"), graphs, strict=True):
+        print(f"The {name} graph:")
         show_graph(gm)
         [placements] = [node.meta["placements"] for node in calls(gm) if node.target is op]
         rows.append((name, placements.inputs, placements.outputs))
@@ -470,7 +481,8 @@ with needs(*RULES, "build_local_map"):
 # %% [markdown]
 # ## On two ranks
 #
-# Is that table true? Let us ask the real thing. `run_on_ranks` stands for `torchrun` and
+# The backward node also takes the saved operands and the activation, `getitem_1`, which have no
+# placements. Is the table true? Let us ask the real thing. `run_on_ranks` stands for `torchrun` and
 # `init_process_group`. It starts two processes that talk through gloo, PyTorch's communication
 # library for CPUs. In each, `distribute_tensor` makes a **DTensor**, a local piece with its
 # placement, and PyTorch's `local_map` runs our layer on the pieces. Beside it we run your operator

@@ -105,7 +105,7 @@ show_code(found[-1][0])
 assert [kept for _, kept in found] == [[0, 1, 2], [0, 1, 2], [1, 2]]
 
 # %% [markdown]
-# The first two lines are a trap. It is Dynamo that marks which inputs are the model's own, and puts
+# The first two lines of that output are a trap. It is Dynamo that marks which inputs are the model's own, and puts
 # them first. It does so only if `config.freezing` is on when it starts, and grad mode is off.
 # Otherwise `freeze` finds no weight to freeze, and does not say so.
 #
@@ -205,7 +205,9 @@ assert len(calls(gm)) == 4
 # must be new on each call. And a mask of 100,000 by 100,000 is two lines of code, but ten gigabytes
 # to keep.
 #
-# There are three new tools:
+# Lab 10's tools cover the first two. `has_effect(node)` holds for a write or a random draw, and
+# `escapes(node)` if the node's memory leaves the graph. As there, every pass ends with `tidy(gm)`.
+# Three tools are new:
 #
 # | Tool | Gives | In PyTorch |
 # |---|---|---|
@@ -367,7 +369,7 @@ from solutions.freezing import lift_quantize
 #
 # Replace each `quantize` that does not escape, and whose values the graph already has:
 #
-# - with an earlier `quantize` of the same node, `scale` and `zero`; or
+# - with an earlier `quantize` of the same node, `scale` and `zero`, which may itself escape; or
 # - with `q`, if it reads a `dequantize` of `q` with the same `scale` and `zero`, to float32 or
 #   float64.
 #
@@ -445,15 +447,21 @@ with needs("merge_linears", "box_frozen"):
     )
     with chart("What the frozen decoder stores", x="kB of constants", height=1.8) as axes:
         sizes = [wrong["constants"] / 1e3, right["constants"] / 1e3]
-        axes.bar_label(axes.barh(["int8 pass after freezing", "int8 pass before"], sizes), fmt="%.0f", padding=3)
+        axes.bar_label(axes.barh(["int8 pass after freezing", "int8 pass before freezing"], sizes), fmt="%.0f", padding=3)
+
+# %% [markdown]
+# Each pass works in only one of the two places, and in the other it says nothing.
+
+# %%
+with needs("merge_linears", "box_frozen"):
     assert (right["fuse_int8_products"], wrong["fuse_int8_products"]) == (6, 0)
     assert (right["merge_linears"], wrong["merge_linears"]) == (2, 0)
 
 # %% [markdown] minutes=5
 # ### Why this order?
 #
-# Explain both zeros in the table, and the difference between the bars. Should `fold_constants`
-# run before `merge_linears` or after it, and why? Four to six sentences are enough.
+# Explain both zeros in the table, and the difference between the bars. If `merge_linears`
+# adds a `cat`, should `fold_constants` run before it or after it, and why? Four to six sentences are enough.
 
 # %%
 from solutions.freezing import why_this_order

@@ -174,12 +174,13 @@ print(started_by(calls(gm)[1], ALL_REDUCE))
 #
 # | Tool | Does |
 # |---|---|
-# | `started_by(node, op)` | if the node waits for an `ALL_REDUCE` or `ALL_GATHER`, gives that call's arguments, with its tensor under `"input"`; otherwise `None` |
+# | `started_by(node, op)` | if the node waits for an `ALL_REDUCE` or `ALL_GATHER`, gives that call's arguments, with its tensor under `"input"` and an all-reduce's kind under `"reduce_op"`; otherwise `None` |
 # | `add_reduce_scatter(before, x, ranks)` | inserts both nodes, for a sum, and returns the wait |
 # | `add_all_gather(before, x, ranks)` | likewise |
 # | `erase_collective(wait)` | erases both nodes, once the wait has no users |
 # | `can_share_rows(node, ranks)` | whether the tensor has two dimensions or more, and the ranks divide the first |
 #
+# From lab 10, `find_calls(gm, op)` lists the calls of an op, and `add_call(before, op, *args)` inserts one.
 # End each pass with `tidy`, lab 10's form of `eliminate_dead_code` and `recompile`. **`tidy` never
 # erases a collective**, even an unused one, since another rank may be waiting for it. Your pass has
 # to erase it. And a node that you have replaced still counts as a user of its inputs, until you
@@ -190,8 +191,8 @@ print(started_by(calls(gm)[1], ALL_REDUCE))
 #
 # Rewrite each `rms_norm` of an all-reduce by the equation above, if the reduction is a `"sum"` and
 # the rows can be shared. If the all-reduce has other users, give them an all-gather of the
-# scattered sum. A second norm may count as such a user. Leave neither the all-reduce behind, nor a
-# gather that nothing uses. Return the number of norms rewritten.
+# scattered sum. A second norm of that sum can be treated as one of those, or rewritten too. Leave
+# neither the all-reduce behind, nor a gather that nothing uses. Return the number of norms rewritten.
 #
 # Hint: `erase_collective` says that the wait still has users
 # The old norm is one. Erase it first, and then see whether there are others.
@@ -244,8 +245,8 @@ from solutions.collectives import add_norm_on_rows
 #
 # Call a term of an `add_rms_norm` *scatterable* if it is an all-reduced `"sum"` that has no other
 # user, and its rows can be shared. Move each norm that has such a term onto the rows. A scatterable
-# term becomes a reduce-scatter, and its all-reduce is erased. Of any other term, take
-# `own_rows(term, ranks)`. Return the number of norms moved.
+# term becomes one reduce-scatter, even if it is both terms, and its all-reduce is erased. Of any
+# other term, take `own_rows(term, ranks)`. Return the number of norms moved.
 #
 # Hint: how do I add `own_rows`?
 # It is an op like any other: `add_call(norm, own_rows, term, ranks)`.
@@ -263,9 +264,9 @@ from solutions.collectives import shard_add_norms
 #
 # ## The second gather
 #
-# So far, sharding the norms is a bad bargain. Each all-reduce has become a reduce-scatter and *two*
-# all-gathers, which is half as much traffic again. But look at what happens to the second gather,
-# between one norm and the next.
+# So far, sharding the norms is a bad bargain. Where the sum goes on as the residual, an all-reduce
+# has become a reduce-scatter and *two* all-gathers, which send half as much again. But look at what
+# happens to the second gather, between one norm and the next.
 
 
 # %%
@@ -289,7 +290,7 @@ with needs("shard_add_norms", "add_norm_on_rows"):
 # gathered residual itself.
 #
 # The next check's programs call `sharded_norm(x, residual, w)`. That is short for one norm as your
-# last pass leaves it, which is the first ten calls in the graph above.
+# last pass leaves it, as in the graph above: a reduce-scatter, `own_rows`, the norm, and a gather of each result.
 
 # %% [markdown] minutes=25
 # ### Keep the residual sharded

@@ -132,13 +132,15 @@ with needs("predict_seconds"):
         axes.loglog(lengths, predicted, "s--", label="your prediction")
         axes.set_xticks(lengths, lengths)
         axes.tick_params(axis="x", which="minor", bottom=False)
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.grid(axis="y", which="both", color="#EEEEEE")
 
 # %% [markdown]
 # The prediction has a flat part, where the time goes on reading the weight, and a slope, where it
-# goes on arithmetic. The flat part is why servers batch their requests. The roofline is a best
-# case, though. Where the two parts meet, a CPU library may take three or four times as long. A
-# scheduler can live with that, since a wrong cost only makes a slower schedule, and never a wrong
-# result.
+# goes on arithmetic. The flat part is why servers batch their requests: in principle, a few more
+# tokens are free. The roofline is a best case, though. A CPU library may take twice as long on the
+# slope, and several times as long where the two parts meet. A scheduler can live with that, since a
+# wrong cost only makes a slower schedule, and never a wrong result.
 #
 # ## What is urgent
 #
@@ -241,11 +243,13 @@ def plan(gm, machine):
 
 with needs(*PLANNING):
     slots = plan(original, here)
-    serial = plan(original, replace(here, handover=1.0))
+    serial = plan(original, replace(here, handover=1.0))  # a whole second: no overlap can pay
     show_timeline("Your schedules, as predicted", here.lanes, serial=serial, overlapped=slots)
     assert {slot.lane for slot in serial} == {0}
 
 # %% [markdown]
+# The serial schedule runs its transfers on lane 0 too, since one thread then does everything.
+#
 # **A good place to stop.** You can now cost a graph and plan its lanes. What is left is to make the
 # lanes wait for each other, to prove that they do, and to run them on threads.
 #
@@ -298,8 +302,8 @@ assert len(calls(gm)) == 4
 # name may be recorded twice.
 #
 # Waits cost time. Leave out the wait for a need if, by the time the call starts, its lane will have
-# waited for that need or for a later call on the need's lane. End with `tidy`, and return the
-# number of waits.
+# waited for that need or for a later call on the need's lane. What it could learn by way of a third
+# lane does not count. End with `tidy`, and return the number of waits.
 #
 # Hint: what do I have to remember?
 # For each pair of lanes, the latest call of the one that the other has waited for. Number the calls
@@ -466,10 +470,14 @@ def two_requests(first, second):
 with needs(*EVERYTHING):
     alone, _ = lower(shard(decoder, 0, 2), tokens, positions)
     pairs = [lower(two_requests, shard(decoder, rank, 2), shard(decoder, rank, 2)) for rank in range(2)]
-    plans = {"one_request": schedule(alone, Machine()), "two_requests": schedule(pairs[0][0], Machine())}
+    plans = {
+        "one_request": schedule(alone, Machine()),
+        "two_in_turn": plan(pairs[0][0], Machine(handover=1.0)),
+        "two_at_once": schedule(pairs[0][0], Machine()),
+    }
     schedule(pairs[1][0], Machine())
-    show_timeline("A decoder layer, as predicted", Machine().lanes, **plans)
-    assert [len({slot.lane for slot in slots}) for slots in plans.values()] == [1, 2]
+    show_timeline("A decoder of one layer, as predicted", Machine().lanes, **plans)
+    assert [len({slot.lane for slot in slots}) for slots in plans.values()] == [1, 1, 2]
     if can_run_ranks():
         results = run_on_ranks(lambda rank: run(*pairs[rank]).outputs())
         errors = [*map(largest_difference, results[0] + results[1], 2 * two_requests(decoder, decoder))]
@@ -479,8 +487,9 @@ with needs(*EVERYTHING):
         print(shortfall("Running this schedule", [Requirement.FORK]))
 
 # %% [markdown]
-# For one request your `choose_schedule` kept the serial order, with the collectives on lane 0 like
-# everything else. For two, it interleaved them.
+# A request has three all-reduces: the embedding's, attention's and the feed-forward network's. Their
+# time is spent in `wait_tensor`. For one request your `choose_schedule` kept the serial order. For
+# two it interleaved them, which ends sooner than taking them in turn.
 #
 # The two ranks scheduled their graphs separately, and must still start their collectives in the
 # same order, or they would add up the wrong tensors. They do, because they used the same `Machine`.

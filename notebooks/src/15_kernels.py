@@ -91,8 +91,9 @@ with needs(Requirement.COMPILER), torch.no_grad():
     print(f"Fusion does not pay here at {losing} elements." if losing else "Fusion pays at every size here.")
 
 # %% [markdown]
-# Your curve depends on your machine. Expect little or no gain on the left, and a large one on the
-# right. You will be asked why at the end.
+# Your curve depends on your machine. Expect a large gain on the right, and little or even a loss on
+# the left: each call of a compiled function first checks its guards, whatever the size. You will be
+# asked about both ends later.
 #
 # ## What Inductor does not write
 #
@@ -151,7 +152,7 @@ with needs(Requirement.COMPILER):
 #
 # - A library call is one whose `op_name` is in `LIBRARY`. The name of `aten.mm.default` is `"mm"`.
 # - A call for which `is_view` holds is free. That is `node.target.is_view`, or a `getitem`.
-# - So is an `aten.add.Tensor` of two tensors, if one of them is an `aten.mm.default` itself.
+# - So is an `aten.add.Tensor` of two tensors, if one of them comes straight from an `aten.mm.default`, with no view in between.
 # - All the other calls between two library calls make one kernel, if there are any. So do those
 #   before the first, and those after the last.
 #
@@ -233,7 +234,7 @@ with needs(Requirement.COMPILER):
 # %% [markdown] minutes=15
 # ### A hook that is never stale
 #
-# `InductorHook(a_pass, **settings)` runs `a_pass(gm, **settings)` on the module that owns each
+# `InductorHook(a_pass, **settings)` runs `a_pass(gm, **settings)` on the `owning_module` of each
 # graph that it is given. Its attribute `rewrites` is the sum of all that the pass has returned.
 #
 # Two hooks must have equal uuids exactly when their passes have the same source text and their
@@ -348,7 +349,8 @@ print(torch.arange(2, 4)[:, None] * 10 + torch.arange(4, 8)[None, :])  # rows 2 
 #
 # Hint: my mask is wrong at the edges
 # Compare the rows with the height and the columns with the width, and join the two with `&`. Each
-# comparison needs its own parentheses.
+# comparison needs its own parentheses. The bias needs only the columns' mask: pointers are broadcast to
+# the shape of their mask, so with the whole mask it would be loaded once for each row.
 
 # %%
 from solutions.kernels import bias_gelu_kernel
@@ -478,7 +480,8 @@ from solutions.kernels import absorb_tile
 #
 # Hint: the last tile gives NaN, or is slightly wrong
 # A tile needs two masks. That of the load, with `other=0.0`, keeps you out of the padding. That of
-# the scores sets them to $-\infty$ for the keys that are not there.
+# the scores sets them to $-\infty$ for the keys that are not there. A query that is padding may end as
+# 0/0, so choose its zeros with `tl.where` before the store.
 #
 # Hint: too many loads
 # Work out one `end` before the loop. It is the length at most. It is less if `CAUSAL`, and 0 if the
@@ -503,11 +506,13 @@ with needs("absorb_tile", "flash_attention_kernel"):
             with recording() as launches:
                 out = attend(q, k, v, lengths, causal)
             assert largest_difference(out, padded_attention(q, k, v, lengths, causal)) < 1e-5
-            for length, loads in zip(lengths, launches[0].loads["k_ptr"][:, :, 0], strict=True):
-                axes.stairs(loads, baseline=None, linestyle=style, linewidth=2, label=f"length {length}" + ", causal" * causal)
-        axes.set_xlim(0, 135)
+            for row, length in enumerate(lengths):
+                loads, label = launches[0].loads["k_ptr"][row, :, 0], f"length {length}" + ", causal" * causal
+                axes.stairs(loads[:length], baseline=None, color=("#E69F00", "#0072B2")[row], linestyle=style, linewidth=2, label=label)
+        axes.set(xlim=(0, 145), ylim=(0, None))
     loaded = sum(launches[0].loads[name].sum().item() for name in ("q_ptr", "k_ptr", "v_ptr"))
-    print(f"The causal launch loaded {loaded:,} elements. Its inputs have {3 * q.numel():,}.")
+    real = 3 * lengths.sum().item() * q.shape[-1]
+    print(f"The causal launch loaded {loaded:,} elements. Without their padding, its inputs have {real:,}.")
 
 # %% [markdown]
 # FlashAttention loads its inputs *more* often than dense attention does: each key once for every
@@ -551,8 +556,8 @@ with needs("absorb_tile", "flash_attention_kernel"), recording() as launches:
 
 # %% [markdown]
 # Each `tl.dot` became a few `wgmma` instructions, which run on the H100's matrix units. Read the
-# name: 128 threads together multiply a 64 by 16 block with a 16 by 64 one, from `f16` operands into
-# an `f32` sum. You wrote nothing about threads, and that is Triton's bargain.
+# name: a *warp group* (`wg`), which is 128 threads, multiplies a 64 by 16 block with a 16 by 64 one,
+# from `f16` operands into an `f32` sum. You wrote nothing about threads, and that is Triton's bargain.
 #
 # If this machine has an NVIDIA GPU, the next cell runs your two kernels on it, and times them
 # beside PyTorch's own. The interpreter's speed would tell us nothing.

@@ -413,4 +413,135 @@ ANSWERS = [
             return {name: [t[0], statistics.median(t[1:])] for name, t in log.items()}
         """,
     ),
+    right(
+        "why_missed",
+        "from the lesson alone",
+        """
+        def why_missed(gm: GraphModule, names: Sequence[str]) -> Counter[tuple[str, str]]:
+            missed = Counter()
+            for node in calls(gm):
+                if op_name(node) != names[0]:
+                    continue
+                for wanted in names[1:]:
+                    if len(node.users) != 1:
+                        missed[wanted, f"{len(node.users)} users"] += 1
+                        break
+                    [node] = node.users
+                    found = "output" if node.op == "output" else op_name(node)
+                    if found != wanted:
+                        missed[wanted, found] += 1
+                        break
+            return missed
+        """,
+    ),
+    right(
+        "fuse_cast_norms",
+        "from the lesson alone",
+        """
+        def fuse_cast_norms(gm: GraphModule) -> int:
+            count = 0
+            for node in calls(gm):
+                if not (found := match_unit(node)):
+                    continue
+                up, eps, unit = found
+                if op_name(up) not in CASTS or dtype_of(up) != torch.float32 or len(unit.users) != 1:
+                    continue
+                x, [down] = source_of(up), unit.users
+                if dtype_of(x) not in (torch.float32, torch.bfloat16, torch.float16):
+                    continue
+                if op_name(down) not in CASTS or source_of(down) is not unit or dtype_of(down) != dtype_of(x) or len(down.users) != 1:
+                    continue
+                [product] = down.users
+                weight = other_factor(product, down)
+                if not isinstance(weight, Node) or dtype_of(weight) != dtype_of(x) or shape_of(weight) != shape_of(x)[-1:]:
+                    continue
+                if example_value(product).is_contiguous() and is_undisturbed(up, product):
+                    replace_with(product, rms_norm, x, weight, eps)
+                    count += 1
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "undo_inplace_adds",
+        "from the lesson alone",
+        """
+        def undo_inplace_adds(gm: GraphModule) -> int:
+            count = 0
+            for node in calls(gm):
+                if op_name(node) != "add_":
+                    continue
+                given = arguments(node)
+                given = given if isinstance(given, Mapping) else vars(given)
+                a, b = given["input"], given["other"]
+                if not all(isinstance(t, Node) and isinstance(example_value(t), Tensor) for t in (a, b)):
+                    continue
+                if not same_kind(a, b) or not example_value(a).is_contiguous() or memory_of(a) == "inputs":
+                    continue
+                older = [n for n in gm.graph.nodes if n < node and memory_of(n) == memory_of(a)]
+                if any(node < user for n in older for user in n.users):
+                    continue
+                replace_with(node, torch.add, a, b, alpha=given["alpha"])
+                count += 1
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "choose_passes",
+        "from the lesson alone",
+        """
+        def choose_passes(for_inductor: bool) -> list[Pass]:
+            passes = [undo_inplace_adds, *STARTER, fuse_cast_norms]
+            if for_inductor:
+                passes += [put_channels_last, pack_convolutions, pack_linears, open_kernels]
+            return passes
+        """,
+    ),
+    right(
+        "find_culprit",
+        "from the lesson alone",
+        """
+        def find_culprit(passes: Sequence[Pass], is_right: Callable[[Sequence[Pass]], bool]) -> int | None:
+            def right(n):
+                try:
+                    return is_right(passes[:n])
+                except Exception:
+                    return False
+
+            if not right(0):
+                raise ValueError("The model is wrong with no passes.")
+            if right(len(passes)):
+                return None
+            good, bad = 0, len(passes)
+            while bad - good > 1:
+                middle = (good + bad) // 2
+                good, bad = (middle, bad) if right(middle) else (good, middle)
+            return good
+        """,
+    ),
+    right(
+        "time_fairly",
+        "from the lesson alone",
+        """
+        def time_fairly(
+            candidates: Mapping[str, Callable[[Tensor], Tensor]],
+            x: Tensor,
+            rounds: int,
+            clock: Callable[[], float] = time.perf_counter,
+        ) -> dict[str, tuple[float, float]]:
+            times = {name: [] for name in candidates}
+            with torch.no_grad():
+                for turn in range(1 + rounds):
+                    for place, (name, f) in enumerate(candidates.items()):
+                        start = clock()
+                        result = f(x)
+                        times[name].append(clock() - start)
+                        if turn == 0 and place == 0:
+                            baseline = result
+                        elif turn == 0 and (found := disagreement(baseline, result)) is not None:
+                            raise ValueError(f"{name} returns {found}")
+            return {name: (t[0], statistics.median(t[1:])) for name, t in times.items()}
+        """,
+    ),
 ]

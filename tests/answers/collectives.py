@@ -313,4 +313,138 @@ ANSWERS = [
             return all_to_all(torch.cat([done[e * ranks + s] for s in range(ranks) for e in range(own)]), receive, send)
         """,
     ),
+    right(
+        "shard_feed_forward",
+        "from the lesson alone",
+        """
+        def shard_feed_forward(
+            gate_up: Tensor, down: Tensor, bias: Tensor, rank: int, ranks: int
+        ) -> tuple[Tensor, Tensor, Tensor]:
+            units = down.shape[0]
+            if units % ranks:
+                raise ValueError("ranks must divide the units")
+            gate, up = gate_up.chunk(2, dim=1)
+            mine = torch.cat([gate.chunk(ranks, 1)[rank], up.chunk(ranks, 1)[rank]], 1)
+            return mine, down.chunk(ranks)[rank].clone(), bias / ranks
+        """,
+    ),
+    right(
+        "shard_norms",
+        "from the lesson alone",
+        """
+        def shard_norms(gm: GraphModule, ranks: int) -> int:
+            count = 0
+            for norm in find_calls(gm, rms_norm):
+                wait = norm.args[0]
+                started = started_by(wait, ALL_REDUCE)
+                if not started or started["reduce_op"] != "sum" or not can_share_rows(wait, ranks):
+                    continue
+                rows = add_reduce_scatter(wait, started["input"], ranks)
+                new = add_call(norm, rms_norm, rows, *norm.args[1:])
+                norm.replace_all_uses_with(add_all_gather(norm, new, ranks))
+                gm.graph.erase_node(norm)
+                if wait.users:
+                    wait.replace_all_uses_with(add_all_gather(wait, rows, ranks))
+                erase_collective(wait)
+                count += 1
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "add_norm_on_rows",
+        "from the lesson alone",
+        """
+        def add_norm_on_rows(norm: Node, x_rows: Node, residual_rows: Node, ranks: int) -> Node:
+            new = add_call(norm, add_rms_norm, x_rows, residual_rows, *norm.args[2:])
+            for item in list(norm.users):
+                part = add_call(norm, operator.getitem, new, item.args[1])
+                item.replace_all_uses_with(add_all_gather(norm, part, ranks))
+                norm.graph.erase_node(item)
+            norm.graph.erase_node(norm)
+            return new
+        """,
+    ),
+    wrong(
+        "shard_add_norms",
+        "scatters one sum twice",
+        """
+        def shard_add_norms(gm: GraphModule, ranks: int) -> int:
+            def scatterable(t):
+                s = started_by(t, ALL_REDUCE)
+                return bool(s) and s["reduce_op"] == "sum" and len(t.users) == 1 and can_share_rows(t, ranks)
+            count = 0
+            for norm in find_calls(gm, add_rms_norm):
+                terms = norm.args[:2]
+                good = [t for t in terms if scatterable(t)]
+                if not good:
+                    continue
+                rows = [add_reduce_scatter(norm, started_by(t, ALL_REDUCE)["input"], ranks) if t in good
+                        else add_call(norm, own_rows, t, ranks) for t in terms]
+                add_norm_on_rows(norm, *rows, ranks)
+                for t in set(good):
+                    erase_collective(t)
+                count += 1
+            tidy(gm)
+            return count
+        """,
+        fails="one sum is both terms",
+    ),
+    right(
+        "keep_residual_sharded",
+        "from the lesson alone",
+        """
+        def keep_residual_sharded(gm: GraphModule, ranks: int) -> int:
+            count = 0
+            for norm in find_calls(gm, add_rms_norm):
+                changed = False
+                terms = norm.args[:2]
+                if any(started_by(t, ALL_GATHER) and len(t.users) == 1 and can_share_rows(t, ranks) for t in terms):
+                    norm = add_norm_on_rows(norm, *[add_call(norm, own_rows, t, ranks) for t in terms], ranks)
+                    changed = True
+                for t in norm.args[:2]:
+                    if is_call(t, own_rows) and (s := started_by(t.args[0], ALL_GATHER)):
+                        gather = t.args[0]
+                        t.replace_all_uses_with(s["input"])
+                        gm.graph.erase_node(t)
+                        if not gather.users:
+                            erase_collective(gather)
+                        changed = True
+                count += changed
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "fuse_matmul_all_reduce",
+        "from the lesson alone",
+        """
+        def fuse_matmul_all_reduce(gm: GraphModule) -> int:
+            count = 0
+            for wait in find_calls(gm, WAIT):
+                s = started_by(wait, ALL_REDUCE)
+                if s and s["reduce_op"] == "sum" and is_call(s["input"], aten.mm.default) and len(s["input"].users) == 1:
+                    wait.replace_all_uses_with(add_call(wait, matmul_all_reduce, *s["input"].args, WORLD))
+                    erase_collective(wait)
+                    count += 1
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "experts_in_parallel",
+        "from the lesson alone",
+        """
+        def experts_in_parallel(
+            rows: Tensor, counts: Tensor, run_own_experts: Callable[[Tensor, Tensor], Tensor], ranks: int
+        ) -> Tensor:
+            table = counts.view(ranks, -1)
+            theirs = all_to_all(table, [1] * ranks, [1] * ranks)
+            send, receive = table.sum(1).tolist(), theirs.sum(1).tolist()
+            arrived = all_to_all(rows, send, receive)
+            order = torch.arange(table.shape[1]).repeat(ranks).repeat_interleave(theirs.flatten()).argsort()
+            results = run_own_experts(arrived[order], theirs.sum(0))
+            return all_to_all(results[order.argsort()], receive, send)
+        """,
+    ),
 ]

@@ -386,4 +386,134 @@ ANSWERS = [
         {"if node.kwargs": 'if "alpha" in node.kwargs'},
         fails="a factor for one bias (hidden)",
     ),
+    right(
+        "predict_kept",
+        "from the lesson alone",
+        """
+        def predict_kept(gm, weights):
+            nodes = [n.args[0] for n in find_calls(gm, aten.copy_.default)] + gm.graph.output_node().all_input_nodes
+            used = {storage_id(example_value(n)) for n in nodes if isinstance(example_value(n), torch.Tensor)}
+            return [i for i, n in enumerate(gm.graph.find_nodes(op="placeholder")) if i >= weights or storage_id(example_value(n)) in used]
+        """,
+    ),
+    right(
+        "box_frozen",
+        "from the lesson alone",
+        """
+        def box_frozen(run, kept):
+            def boxed(inputs):
+                args = [inputs[i] for i in kept]
+                inputs.clear()
+                return run(*args)
+            boxed._boxed_call = True
+            return boxed
+        """,
+    ),
+    right(
+        "find_constants",
+        "from the lesson alone",
+        """
+        def find_constants(gm, allowance=65_536):
+            found = set()
+            for n in calls(gm):
+                ins = n.all_input_nodes
+                if all(i in found or constant_of(i) is not None for i in ins) and not has_effect(n) and not escapes(n) and elements(n) <= allowance + sum(map(elements, ins)):
+                    found.add(n)
+            return found
+        """,
+    ),
+    right(
+        "fold_constants",
+        "from the lesson alone",
+        """
+        def fold_constants(gm):
+            found, values, count = find_constants(gm), {}, 0
+            for n in sorted(found):
+                args, kwargs = map_arg((n.args, n.kwargs), lambda i: values[i] if i in values else constant_of(i))
+                values[n] = n.target(*args, **kwargs)
+            for n in sorted(found):
+                if any(u not in found for u in n.users):
+                    n.replace_all_uses_with(add_constant(n, values[n]))
+                    count += 1
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "merge_linears",
+        "from the lesson alone",
+        """
+        def merge_linears(gm):
+            groups = defaultdict(list)
+            for n in calls(gm):
+                if n.target not in (aten.mm.default, aten.addmm.default) or n.kwargs or escapes(n):
+                    continue
+                *bias, x, w = n.args
+                if constant_of(w) is None:
+                    continue
+                if bias and (constant_of(bias[0]) is None or constant_of(bias[0]).shape != (constant_of(w).shape[1],)):
+                    continue
+                groups[n.target, x].append(n)
+            count = 0
+            for (op, _), layers in groups.items():
+                if len(layers) < 2:
+                    continue
+                first = layers[0]
+                w = add_call(first, aten.cat.default, [n.args[-1] for n in layers], 1)
+                bias = [add_call(first, aten.cat.default, [n.args[0] for n in layers], 0)] if op is aten.addmm.default else []
+                whole = add_call(first, op, *bias, first.args[-2], w)
+                start = 0
+                for n in layers:
+                    stop = start + constant_of(n.args[-1]).shape[1]
+                    n.replace_all_uses_with(add_call(n, aten.slice.Tensor, whole, 1, start, stop))
+                    start = stop
+                count += 1
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "lift_quantize",
+        "from the lesson alone",
+        """
+        def lift_quantize(gm):
+            count = 0
+            for n in find_calls(gm, quantize):
+                views, src = [], n.args[0]
+                while src.target in WHOLE_VIEWS:
+                    views.append(src)
+                    src = src.args[0]
+                if not views or escapes(n):
+                    continue
+                new = add_call(n, quantize, src, *n.args[1:])
+                for v in reversed(views):
+                    new = add_call(n, v.target, new, *v.args[1:])
+                n.replace_all_uses_with(new)
+                count += 1
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "combine_quantize",
+        "from the lesson alone",
+        """
+        def combine_quantize(gm):
+            seen, count = {}, 0
+            for n in find_calls(gm, quantize):
+                x, scale, zero = key = tuple(arguments(n).values())
+                same = seen.get(key)
+                if is_call(x, dequantize):
+                    q, s, z, dtype = arguments(x).values()
+                    if (s, z) == (scale, zero) and dtype in (torch.float32, torch.float64):
+                        same = q
+                if same is not None and not escapes(n):
+                    n.replace_all_uses_with(same)
+                    count += 1
+                else:
+                    seen.setdefault(key, n)
+            tidy(gm)
+            return count
+        """,
+    ),
 ]

@@ -358,4 +358,114 @@ ANSWERS = [
             return local_map_hop
         """,
     ),
+    right(
+        "run_eagerly",
+        "from the lesson alone",
+        """
+        def run_eagerly(op, subgraph, *operands):
+            taken = {storage_id(o) for o in operands if isinstance(o, Tensor)}
+            out = []
+            for r in subgraph(*operands):
+                if storage_id(r) in taken:
+                    r = r.clone()
+                taken.add(storage_id(r))
+                out.append(r)
+            return tuple(out)
+        """,
+    ),
+    right(
+        "run_fake",
+        "from the lesson alone",
+        """
+        def run_fake(op, mode, subgraph, *operands):
+            with mode:
+                return run_eagerly(op, subgraph, *operands)
+        """,
+    ),
+    right(
+        "run_functional",
+        "from the lesson alone",
+        """
+        def run_functional(op, ctx, subgraph, *operands):
+            inner = ctx.unwrap_tensors(operands)
+            with ctx.redispatch_to_next():
+                return ctx.wrap_tensors(op(subgraph, *inner))
+        """,
+    ),
+    right(
+        "run_traced",
+        "from the lesson alone",
+        """
+        def run_traced(op, mode, subgraph, *operands):
+            tracer = mode.tracer
+            tracer.root.register_module(tracer.get_fresh_qualname("subgraph"), subgraph)
+            proxy = tracer.create_proxy("call_function", op, (subgraph, *map(tracer.unwrap_proxy, operands)), {})
+            proxy.node.meta["placements"] = subgraph.meta["placements"]
+            return track_tensor_tree(op(subgraph, *operands), proxy, constant=None, tracer=tracer)
+        """,
+    ),
+    right(
+        "Deferred",
+        "from the lesson alone",
+        """
+        class Deferred(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, op, halves, *operands):
+                with below_autograd():
+                    out = op(halves.forward, *operands)
+                results, acts = out[:halves.results], out[halves.results:]
+                save_values_for_backward(ctx, [*operands, *acts])
+                ctx.op, ctx.halves, ctx.n = op, halves, len(operands)
+                ctx.mark_non_differentiable(*(r for i, r in enumerate(results) if i not in halves.tracked))
+                return tuple(results)
+
+            @staticmethod
+            def backward(ctx, *grads):
+                h = ctx.halves
+                tangents = [grads[i].contiguous() for i in h.tracked]
+                with below_autograd():
+                    got = ctx.op(h.backward, *saved_values(ctx), *tangents)
+                by = dict(zip(h.learnable, got))
+                return (None, None, *(by.get(i) for i in range(ctx.n)))
+        """,
+    ),
+    right(
+        "run_autograd",
+        "from the lesson alone",
+        """
+        def run_autograd(op, subgraph, *operands):
+            if not inlining_is_deferred():
+                return run_eagerly(op, subgraph, *operands)
+            learnable = [i for i, o in enumerate(operands) if isinstance(o, Tensor) and o.requires_grad]
+            with stand_ins(operands) as twins:
+                results = subgraph(*twins)
+                tracked = [i for i, r in enumerate(results) if r.requires_grad]
+
+                def joint(primals, tangents):
+                    out = subgraph(*primals)
+                    return out, torch.autograd.grad([out[i] for i in tracked], [primals[i] for i in learnable], tangents, materialize_grads=True)
+
+                if tracked:
+                    tangents = [torch.empty(results[i].shape, dtype=results[i].dtype) for i in tracked]
+                    forward, backward = trace_halves(joint, twins, tangents)
+            if not tracked:
+                with below_autograd():
+                    return op(subgraph, *operands)
+            p = subgraph.meta["placements"]
+            forward.meta["placements"] = p
+            backward.meta["placements"] = Placements(tuple(p.outputs[i] for i in tracked), tuple(p.inputs[i] for i in learnable))
+            return Deferred.apply(op, Halves(forward, backward, len(results), tracked, learnable), *operands)
+        """,
+    ),
+    right(
+        "build_local_map",
+        "from the lesson alone",
+        """
+        def build_local_map():
+            op = make_operator(run_eagerly, run_fake, run_functional, run_traced, run_autograd)
+            for cls in (RecordingMode, ReplayingMode):
+                op.py_impl(cls)(lambda mode, *args: mode.__torch_dispatch__(op, (), args, {}))
+            return op
+        """,
+    ),
 ]

@@ -413,4 +413,148 @@ ANSWERS = [
             return source.count("cpp_pybinding"), source.count("extern_kernels.")
         """,
     ),
+    right(
+        "count_kernels",
+        "from the lesson alone",
+        """
+        def count_kernels(gm: GraphModule) -> tuple[int, int]:
+            kernels = library = 0
+            is_open = False
+            for node in calls(gm):
+                if op_name(node) in LIBRARY:
+                    library += 1
+                    is_open = False
+                elif is_view(node):
+                    continue
+                elif (is_call(node, aten.add.Tensor) and all(isinstance(a, Node) for a in node.args)
+                      and any(is_call(a, aten.mm.default) for a in node.args)):
+                    continue
+                elif not is_open:
+                    kernels += 1
+                    is_open = True
+            return kernels, library
+        """,
+    ),
+    right(
+        "InductorHook",
+        "from the lesson alone",
+        """
+        class InductorHook(CustomGraphPass):
+
+            def __init__(self, a_pass: Callable[..., int], **settings: Any) -> None:
+                self.a_pass, self.settings, self.rewrites = a_pass, settings, 0
+
+            def __call__(self, graph: Graph) -> None:
+                self.rewrites += self.a_pass(graph.owning_module, **self.settings)
+
+            def uuid(self) -> str:
+                return hashlib.sha256(repr((inspect.getsource(self.a_pass), sorted(self.settings.items()))).encode()).hexdigest()
+        """,
+    ),
+    right(
+        "bias_gelu_kernel",
+        "from the lesson alone",
+        """
+        @triton.jit
+        def bias_gelu_kernel(
+            x_ptr: tl.tensor,
+            bias_ptr: tl.tensor,
+            out_ptr: tl.tensor,
+            height: int,
+            width: int,
+            row_stride: int,
+            column_stride: int,
+            ROWS: tl.constexpr,
+            COLUMNS: tl.constexpr,
+        ) -> None:
+            rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+            columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+            inside = (rows < height) & (columns < width)
+            x = tl.load(x_ptr + rows * row_stride + columns * column_stride, mask=inside).to(tl.float32)
+            bias = tl.load(bias_ptr + columns, mask=columns < width).to(tl.float32)
+            z = x + bias
+            tl.store(out_ptr + rows * width + columns, z / 2 * (1 + tl.erf(z / 2**0.5)), mask=inside)
+        """,
+    ),
+    right(
+        "triton_bias_gelu",
+        "from the lesson alone",
+        """
+        @torch.library.custom_op(f"{NAMESPACE}::triton_bias_gelu", mutates_args=())
+        def triton_bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
+            if bias.shape != x.shape[-1:] or bias.dtype != x.dtype:
+                raise ValueError("bad bias")
+            out = x.new_empty(x.shape)
+            if x.numel() == 0:
+                return out
+            m = x.reshape(-1, x.shape[-1])
+            h, w = m.shape
+            launch(bias_gelu_kernel, (triton.cdiv(h, 16), triton.cdiv(w, 64)), m, bias.contiguous(), out, h, w, *m.stride(), ROWS=16, COLUMNS=64)
+            return out
+        """,
+    ),
+    right(
+        "absorb_tile",
+        "from the lesson alone",
+        """
+        @triton.jit
+        def absorb_tile(
+            scores: tl.tensor, values: tl.tensor, top: tl.tensor, total: tl.tensor, weighted: tl.tensor
+        ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+            new_top = tl.maximum(top, tl.max(scores, axis=1))
+            safe = tl.where(new_top == float("-inf"), 0.0, new_top)
+            shrink = tl.exp(top - safe)
+            weights = tl.exp(scores - safe[:, None])
+            total = total * shrink + tl.sum(weights, axis=1)
+            weighted = weighted * shrink[:, None] + tl.dot(weights.to(values.dtype), values)
+            return new_top, total, weighted
+        """,
+    ),
+    right(
+        "flash_attention_kernel",
+        "from the lesson alone",
+        """
+        @triton.jit
+        def flash_attention_kernel(
+            q_ptr: tl.tensor,
+            k_ptr: tl.tensor,
+            v_ptr: tl.tensor,
+            lengths_ptr: tl.tensor,
+            out_ptr: tl.tensor,
+            scale: float,
+            T: int,
+            D: tl.constexpr,
+            QUERIES: tl.constexpr,
+            KEYS: tl.constexpr,
+            CAUSAL: tl.constexpr,
+        ) -> None:
+            s = tl.program_id(0)
+            first = tl.program_id(1) * QUERIES
+            length = tl.load(lengths_ptr + s)
+            rows = first + tl.arange(0, QUERIES)
+            d = tl.arange(0, D)[None, :]
+            q_offsets = (s * T + rows[:, None]) * D + d
+            q = tl.load(q_ptr + q_offsets, mask=rows[:, None] < length, other=0.0)
+            top = tl.full([QUERIES], float("-inf"), tl.float32)
+            total = tl.zeros([QUERIES], tl.float32)
+            weighted = tl.zeros([QUERIES, D], tl.float32)
+            end = length
+            if CAUSAL:
+                end = tl.minimum(end, first + QUERIES)
+            end = tl.where(first < length, end, 0)
+            for start in range(0, end, KEYS):
+                keys = start + tl.arange(0, KEYS)
+                offsets = (s * T + keys[:, None]) * D + d
+                k = tl.load(k_ptr + offsets, mask=keys[:, None] < length, other=0.0)
+                v = tl.load(v_ptr + offsets, mask=keys[:, None] < length, other=0.0)
+                scores = tl.dot(q, tl.trans(k)) * scale
+                allowed = keys[None, :] < length
+                if CAUSAL:
+                    allowed = allowed & (keys[None, :] <= rows[:, None])
+                scores = tl.where(allowed, scores, float("-inf"))
+                top, total, weighted = absorb_tile(scores, v, top, total, weighted)
+            result = tl.where(rows[:, None] < length, weighted / total[:, None], 0.0)
+            tl.store(out_ptr + q_offsets, result, mask=rows[:, None] < T)
+        """,
+    ),
 ]

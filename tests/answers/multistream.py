@@ -333,4 +333,141 @@ ANSWERS = [
                 list(pool.map(run, lanes))
         """,
     ),
+    right(
+        "predict_seconds",
+        "from the lesson alone",
+        """
+        def predict_seconds(node: Node, machine: Machine) -> float:
+            if is_view(node) or is_call(node, *COLLECTIVES):
+                return 0.0
+            sent = bytes_sent(node, machine.ranks)
+            moved = bytes_of(node) + sum(map(bytes_of, node.all_input_nodes))
+            return machine.launch + (machine.latency if sent else 0) + max(flops_of(node) / machine.flops, moved / machine.memory, sent / machine.link)
+        """,
+    ),
+    right(
+        "critical_ranks",
+        "from the lesson alone",
+        """
+        def critical_ranks(tasks: Tasks) -> dict[Any, float]:
+            after, ranks = defaultdict(float), {}
+            for name, task in reversed(tasks.items()):
+                ranks[name] = task.seconds + after[name]
+                for need in task.needs:
+                    after[need] = max(after[need], ranks[name])
+            return ranks
+        """,
+    ),
+    right(
+        "list_schedule",
+        "from the lesson alone",
+        """
+        def list_schedule(tasks: Tasks, lanes: Sequence[str]) -> list[Slot]:
+            if any(t.kind not in lanes for t in tasks.values()):
+                raise ValueError("no lane")
+            ranks, free, done = critical_ranks(tasks), [0.0] * len(lanes), {}
+            while len(done) < len(tasks):
+                options = []
+                for name, t in tasks.items():
+                    if name not in done and all(n in done for n in t.needs):
+                        for lane, kind in enumerate(lanes):
+                            if kind == t.kind:
+                                start = max([free[lane], *(done[n].end for n in t.needs)])
+                                options.append(Slot(name, lane, start, start + t.seconds))
+                best = min(options, key=lambda s: (s.start, -ranks[s.task]))
+                done[best.task], free[best.lane] = best, best.end
+            return list(done.values())
+        """,
+    ),
+    right(
+        "choose_schedule",
+        "from the lesson alone",
+        """
+        def choose_schedule(tasks: Tasks, slots: Sequence[Slot], handover: float) -> list[Slot]:
+            lane = {s.task: s.lane for s in slots}
+            crossing = sum(any(lane[n] != lane[k] for n in t.needs) for k, t in tasks.items())
+            if max((s.end for s in slots), default=0) + handover * crossing < 0.95 * sum(t.seconds for t in tasks.values()):
+                return list(slots)
+            out, now = [], 0.0
+            for k, t in tasks.items():
+                out.append(Slot(k, 0, now, now + t.seconds))
+                now += t.seconds
+            return out
+        """,
+    ),
+    right(
+        "insert_events",
+        "from the lesson alone",
+        """
+        def insert_events(gm: GraphModule, needs: Needs) -> int:
+            place = {n: i for i, n in enumerate(calls(gm))}
+            waited, recorded, count = {}, set(), 0
+            for call in place:
+                for need in sorted(needs[call], key=place.get, reverse=True):
+                    pair = lane_of(call), lane_of(need)
+                    if pair[0] == pair[1] or waited.get(pair, -1) >= place[need]:
+                        continue
+                    if need not in recorded:
+                        add_record(need, need.name)
+                        recorded.add(need)
+                    add_wait(call, need.name)
+                    waited[pair] = place[need]
+                    count += 1
+            tidy(gm)
+            return count
+        """,
+    ),
+    right(
+        "missing_waits",
+        "from the lesson alone",
+        """
+        def missing_waits(gm: GraphModule, needs: Needs) -> set[tuple[Node, Node]]:
+            known, events, missing = defaultdict(set), {}, set()
+            for n in calls(gm):
+                mine = known[lane_of(n)]
+                if is_call(n, record_event):
+                    events[n.args[0]] = set(mine)
+                elif is_call(n, wait_event):
+                    mine |= events[n.args[0]]
+                else:
+                    missing |= {(need, n) for need in needs[n] if need not in mine}
+                    mine.add(n)
+            return missing
+        """,
+    ),
+    right(
+        "run_lanes",
+        "from the lesson alone",
+        """
+        from course_utils.graphs import find_calls
+
+        def run_lanes(gm: GraphModule, execute: Callable[[Node], object]) -> None:
+            lanes, errors = defaultdict(list), []
+            for n in calls(gm):
+                lanes[lane_of(n)].append(n)
+            events = {n.args[0]: threading.Event() for n in find_calls(gm, record_event)}
+            def work(nodes):
+                try:
+                    for n in nodes:
+                        if errors:
+                            return
+                        if is_call(n, record_event):
+                            events[n.args[0]].set()
+                        elif is_call(n, wait_event):
+                            events[n.args[0]].wait()
+                        else:
+                            execute(n)
+                except Exception as e:
+                    errors.append(e)
+                    for event in events.values():
+                        event.set()
+            threads = [threading.Thread(target=work, args=[ns]) for ns in lanes.values()]
+            for t in threads:
+                t.start()
+            for t in threads:
+                t.join()
+            if errors:
+                raise errors[0]
+        """,
+    ),
 ]

@@ -454,4 +454,196 @@ ANSWERS = [
         "sink_carelessly",
         "from course_utils.checks.pre_grad_passes import sink_carelessly as sink_cat_after_pointwise",
     ),
+    right(
+        "replace_functions",
+        "from the lesson alone",
+        """
+        def replace_functions(gm: GraphModule, table: Table, fallback_random: bool = False) -> int:
+            count = 0
+            for node in gm.graph.nodes:
+                if node.op != "call_function" or node.target not in table:
+                    continue
+                if fallback_random and draws_random(node):
+                    continue
+                new = table[node.target]
+                try:
+                    inspect.signature(new).bind(*node.args, **node.kwargs)
+                except TypeError:
+                    continue
+                node.target = new
+                count += 1
+            gm.recompile()
+            return count
+        """,
+    ),
+    right(
+        "remove_identity",
+        "from the lesson alone",
+        """
+        def remove_identity(gm: GraphModule) -> int:
+            count = 0
+            class Remove(Transformer):
+                def call_module(self, target, args, kwargs):
+                    nonlocal count
+                    layer = self.fetch_attr(target)
+                    if type(layer) is nn.Identity and not has_hooks(layer):
+                        count += 1
+                        return args[0] if args else kwargs["input"]
+                    return super().call_module(target, args, kwargs)
+            gm.graph = Remove(gm).transform().graph
+            gm.recompile()
+            return count
+        """,
+    ),
+    right(
+        "sink_cat_after_pointwise",
+        "from the lesson alone",
+        """
+        def sink_cat_after_pointwise(gm: GraphModule) -> int:
+            count = 0
+            views = {"view", "reshape", "flatten", "squeeze", "unsqueeze"}
+            for cat in list(gm.graph.nodes):
+                if op_name(cat) not in {"cat", "concat", "concatenate"}:
+                    continue
+                pieces = arguments(cat)["tensors"]
+                if isinstance(pieces, Node):
+                    continue
+                chain = [cat]
+                while len(chain[-1].users) == 1:
+                    chain.append(next(iter(chain[-1].users)))
+                    if op_name(chain[-1]) not in views:
+                        break
+                op = chain[-1]
+                if op_name(op) not in {"relu", "tanh", "sigmoid"}:
+                    continue
+                values = [example_value(n) for n in (*pieces, *chain)]
+                if any(v is None for v in values) or len({v.dtype for v in values}) != 1:
+                    continue
+                if written_by(cat) or written_by(op) or any(map(switches_mode, nodes_between(cat, op))):
+                    continue
+                with gm.graph.inserting_before(cat):
+                    new = [gm.graph.call_function(getattr(torch, op_name(op)), (p,)) for p in pieces]
+                if cat.args:
+                    cat.update_arg(0, new)
+                else:
+                    cat.update_kwarg("tensors", new)
+                op.replace_all_uses_with(chain[-2])
+                gm.graph.erase_node(op)
+                count += 1
+            gm.recompile()
+            return count
+        """,
+    ),
+    right(
+        "swapped_source",
+        "from the lesson alone",
+        """
+        def swapped_source(node: Node) -> Node | None:
+            name = op_name(node)
+            if name not in {"permute", "transpose", "t", "mT", "T"}:
+                return None
+            source = node.args[0] if node.args else node.kwargs["input"]
+            value = example_value(source)
+            if not isinstance(value, Tensor) or value.ndim < 2:
+                return None
+            n = value.ndim
+            if name == "permute":
+                ok = [d % n for d in arguments(node)["dims"]] == [*range(n - 2), n - 1, n - 2]
+            elif name == "transpose":
+                a = arguments(node)
+                ok = {a["dim0"] % n, a["dim1"] % n} == {n - 2, n - 1}
+            else:
+                ok = name == "mT" or n == 2
+            return source if ok else None
+        """,
+    ),
+    right(
+        "fuse_permutes",
+        "from the lesson alone",
+        """
+        def fuse_permutes(gm: GraphModule) -> int:
+            def quiet(a, b):
+                return not any(written_by(n) or switches_mode(n) for n in nodes_between(a, b))
+            def only(n):
+                return next(iter(n.users)) if len(n.users) == 1 else None
+            def is_swap(n, product):
+                return isinstance(n, Node) and swapped_source(n) is not None and quiet(n, product)
+            def operands(n):
+                a = arguments(n)
+                if op_name(n) == "linear":
+                    return a["input"], a["weight"], a.get("bias")
+                return a["input"], a.get("other", a.get("mat2"))
+            def source(n):
+                return n.args[0] if n.args else n.kwargs["input"]
+            plans, taken = [], set()
+            for n in gm.graph.nodes:
+                if op_name(n) not in {"linear", "matmul", "bmm"} or n.kwargs.get("out") is not None:
+                    continue
+                ops = operands(n)
+                if op_name(n) == "linear":
+                    swap = only(n)
+                    end = only(swap) if swap and swapped_source(swap) is n else None
+                    if end and op_name(end) == "contiguous" and example_value(ops[1]).ndim == 2 and quiet(n, end):
+                        plans.append((n, linear_then_swap, swap))
+                    elif is_swap(ops[0], n):
+                        plans.append((n, swap_then_linear, [True]))
+                elif any(flags := [is_swap(o, n) for o in ops]):
+                    plans.append((n, swap_then_matmul, flags))
+            for n, f, extra in plans:
+                ops = list(operands(n))
+                if f is linear_then_swap:
+                    extra.replace_all_uses_with(n)
+                    gm.graph.erase_node(extra)
+                    swaps = set()
+                else:
+                    swaps = {o for o, flag in zip(ops, extra) if flag}
+                    for i, flag in enumerate(extra):
+                        if flag:
+                            ops[i] = source(ops[i])
+                    if f is swap_then_matmul:
+                        ops += extra
+                n.op, n.target, n.args, n.kwargs = "call_function", f, tuple(ops), {}
+                for s in swaps:
+                    if not s.users:
+                        gm.graph.erase_node(s)
+            gm.recompile()
+            return len(plans)
+        """,
+    ),
+    right(
+        "run_steps",
+        "from the lesson alone",
+        """
+        def run_steps(
+            gm: GraphModule, inputs: Sequence[Any], steps: Sequence[Step], settings: Mapping[str, bool]
+        ) -> dict[str, int]:
+            names, left, order = {s.name for s in steps}, list(steps), []
+            while left:
+                taken = {s.name for s in order}
+                i = next((i for i, s in enumerate(left) if all(a in taken or a not in names for a in s.after)), None)
+                if i is None:
+                    raise ValueError("cycle")
+                order.append(left.pop(i))
+            report = {}
+            for s in order:
+                if s.setting and not settings.get(s.setting):
+                    continue
+                if s.device and any(isinstance(t, Tensor) and t.device.type != s.device for t in inputs):
+                    continue
+                if s.inference_only and (torch.is_grad_enabled() or any(map(switches_mode, gm.graph.nodes))):
+                    continue
+                if s.static_only and any(isinstance(example_value(n), torch.SymInt) for n in gm.graph.find_nodes(op="placeholder")):
+                    continue
+                report[s.name] = s.run(gm)
+            return report
+        """,
+    ),
+    right(
+        "break_sinking",
+        "from the lesson alone",
+        """
+        def break_sinking(x: Tensor) -> Tensor:
+            return torch.cat([x.bfloat16(), x]).tanh()
+        """,
+    ),
 ]
