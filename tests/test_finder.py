@@ -16,6 +16,7 @@ from course_utils.fuzzer.search import MIN_PROGRAMS, Finding
 from course_utils.graphs import aten, find_calls, tidy
 from course_utils.harness.catalogue import all_labs, lab_of
 from course_utils.headless import headless
+from solutions.loop_codegen import generate_kernels
 from tests.answers import answers_of, namespace_with
 
 pytestmark = pytest.mark.slow
@@ -100,6 +101,12 @@ def test_an_error_of_the_pass_is_a_finding_and_a_stub_is_not():
     assert find(lambda gm: 1 / 0, shrinking_seconds=0).fault.startswith("The pass raises ZeroDiv")
     with pytest.raises(NotImplementedError):
         find(stub)
+
+
+def test_a_missing_compiler_is_not_a_finding(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(CourseError, match="needs a C"):
+        find(generate_kernels)
 
 
 @pytest.mark.parametrize(

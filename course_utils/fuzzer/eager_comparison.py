@@ -10,6 +10,7 @@ import torch
 from torch.fx import GraphModule
 
 from course_utils.capstone.backend import take_weights
+from course_utils.errors import CourseError
 from course_utils.graphs import Pass
 from course_utils.graphs.behaviour import difference, observe, zeros_differ
 from course_utils.harness.labs import Program
@@ -104,6 +105,8 @@ def _compiled(a_pass: Pass, program: Callable[..., Any], graph: Graph) -> Callab
 def _blame(failure: _PassFailed) -> str:
     (error,) = failure.args
     if type(error) is NotImplementedError and not error.args:  # an answer that is still a stub
+        raise error from None
+    if isinstance(error, CourseError):  # the machine lacks something, such as a compiler
         raise error from None
     return f"The pass raises {_brief(error)}"
 

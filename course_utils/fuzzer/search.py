@@ -79,9 +79,11 @@ def find_miscompile(
         ends_quietly = contextlib.suppress(_Enough, _Miscompiled)
         with interruptible(sys._getframe(1).f_globals), _leaving_no_trace(), ends_quietly:
             search.run(families, seed)
-    if search.stub:
-        stub = traceback.extract_tb(search.stub.__traceback__)[-1].name
-        raise Unwritten(f"{stub} is not written yet, so there is nothing to try.") from search.stub
+    if isinstance(obstacle := search.obstacle, NotImplementedError):
+        stub = traceback.extract_tb(obstacle.__traceback__)[-1].name
+        raise Unwritten(f"{stub} is not written yet, so there is nothing to try.") from obstacle
+    if obstacle:
+        raise obstacle
     if search.smallest is None:
         return Finding(search.tried)
     source, options = search.smallest, f', graph="{graph}"' * (graph != "dynamo")
@@ -109,7 +111,7 @@ class _Search:
     tried: int = 0
     faults: dict[Source, str | None] = field(default_factory=dict)
     smallest: Source | None = None
-    stub: NotImplementedError | None = None
+    obstacle: Exception | None = None  # why the pass cannot be tried at all
 
     def run(self, families: Sequence[Family], seed: int) -> None:
         @hypothesis.seed(seed)
@@ -141,8 +143,8 @@ class _Search:
             self.faults[source] = try_pass(self.a_pass, program, *inputs, graph=self.graph)
         except BadProgram:
             return
-        except NotImplementedError as error:
-            self.stub = error
+        except (NotImplementedError, CourseError) as error:
+            self.obstacle = error
             raise _Enough from None
         self.tried += self.smallest is None
         if self.faults[source]:
