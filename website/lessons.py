@@ -6,6 +6,7 @@ from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
+from nbconvert.preprocessors import CoalesceStreamsPreprocessor
 from nbformat import NotebookNode
 
 from autograder.build.forms import as_text, solved_notebook, solved_work_folder, student_notebook
@@ -47,4 +48,6 @@ def _executed(lab: Lab, cache: Path) -> NotebookNode:
         with solved_work_folder() as folder:
             NotebookClient(notebook, timeout=900, shutdown_kernel="immediate").execute(cwd=folder)
         write_atomically(path, as_text(notebook))
-    return nbformat.read(path, as_version=4)
+    # A line that was printed in two pieces would be shown as two lines.
+    joined, _ = CoalesceStreamsPreprocessor().preprocess(nbformat.read(path, as_version=4), {})
+    return joined

@@ -180,7 +180,7 @@ count_kernels.rule(
 count_kernels.rule("between two library calls", visible.a_product_between_pointwise_ops)
 count_kernels.rule("a reduction does not end it", visible.reductions_and_pointwise_ops)
 
-hook.rule("the module that owns each graph", visible.the_pass_runs_inside_inductor)
+hook.rule("the `owning_module` of each graph", visible.the_pass_runs_inside_inductor)
 hook.rule(
     "equal uuids exactly when",
     visible.settings_count_but_not_their_order,
