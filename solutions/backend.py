@@ -58,6 +58,8 @@ DEFAULTS = {
 
 @dataclass(frozen=True)
 class _Step:
+    """A pass, and the setting that switches it off. After most, example values need renewing."""
+
     switch: str | None
     rewrite: Pass
     keeps_strides: bool = False

@@ -181,11 +181,9 @@ def pack_linears(gm: GraphModule) -> int:
         x, weight, bias, *out = arguments(node).values()
         if (weight := constant_of(weight)) is None or out:
             continue
-        if bias is not None and (shape_of(bias), dtype_of(bias)) != (
-            weight.shape[:1],
-            weight.dtype,
-        ):
-            continue  # `F.linear` would broadcast it, and oneDNN does not
+        fits = shape_of(bias) == weight.shape[:1] and dtype_of(bias) == weight.dtype
+        if bias is not None and not fits:  # `F.linear` would broadcast it, and oneDNN does not
+            continue
         is_plain = weight.is_cpu and weight.dim() == 2 and len(shape_of(x)) > 1
         if is_plain and dtype_of(node) == weight.dtype == torch.float32:
             # A tensor object of this graph's own, so that its packed copy goes when the graph does.
