@@ -16,8 +16,8 @@ FILE = f"{LAB.name}.ipynb"
 QUESTION = "why_passes_decline"
 SCRIPT = "<script>alert(1)</script><img src=x onerror=alert(1)>\n\n[link](javascript:alert(1))"
 CARELESS = next(a.source for a in answers_of(LAB) if a.name == "no safety checks")
-TIME_LIMITS = {"cell_seconds": 6, "case_seconds": 6}
 MEMORY_LIMIT = {"memory_megabytes": 1500}
+LIMITS = {"cell_seconds": 4, "case_seconds": 4, **MEMORY_LIMIT}
 
 
 @dataclass(frozen=True)
@@ -212,7 +212,7 @@ ROWS = {
         edited(lambda n: n.cells.append(new_code_cell(SETTINGS))), note=""
     ),
     # Hangs and crashes
-    "loop in a cell": Row(file(solved(FOREVER)), note="Cell 4 did not finish in 6 seconds"),
+    "loop in a cell": Row(file(solved(FOREVER)), note="Cell 4 did not finish in 4 seconds"),
     "loop in an answer": Row(in_answer(*FOREVER.splitlines()), {"break_squares": "timeout"}),
     "input and exit in cells": Row(file(solved("input()", "exit()"))),
     "input in an answer": Row(in_answer("input()"), {"break_squares": "failed"}),
@@ -252,7 +252,7 @@ ROWS = {
     "Doe, Jane": Row(CLEAN),
 }
 
-# Filling memory takes seconds on a busy machine, so these are not graded under `TIME_LIMITS`.
+# Filling memory takes seconds on a busy machine, so these get the default limits on time.
 MEMORY_ROWS = {
     "memory in cells": Row(
         file(solved(HOARD, "torch.ones(10**11)")), note="Cell 4 used more memory than is allowed"

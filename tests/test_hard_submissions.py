@@ -14,11 +14,11 @@ from tests.courses import contents, entries, grade, new_course, page, rows
 from tests.hard_submissions import (
     FILE,
     LAB,
+    LIMITS,
     MEMORY_LIMIT,
     MEMORY_ROWS,
     QUESTION,
     ROWS,
-    TIME_LIMITS,
     hand_in,
 )
 
@@ -57,7 +57,7 @@ class Route:
     ],
 )
 def route(request, tmp_path_factory):
-    return Route(request.param, tmp_path_factory.mktemp(request.param), ROWS, TIME_LIMITS)
+    return Route(request.param, tmp_path_factory.mktemp(request.param), ROWS, LIMITS)
 
 
 class Tags(HTMLParser):
@@ -155,7 +155,7 @@ def test_feedback_says_a_general_fault_once_and_names_every_case(route):
 def test_fresh_processes_on_one_core_give_the_same_marks(route, tmp_path, monkeypatch):
     """Each route takes a different one, since every start now imports torch."""
     chosen = ["helpers redefined" if route.command == "nbgrader" else "loop in an answer"]
-    course = new_course(tmp_path / "course", **TIME_LIMITS)
+    course = new_course(tmp_path / "course", **LIMITS)
     monkeypatch.setenv(NO_FORK, "1")
     with Workers() as workers:
         assert not workers.forks
