@@ -33,6 +33,7 @@ from course_utils.requirements import Requirement
 from course_utils.serving.lowering import lower
 from course_utils.timing import best_times
 from course_utils.views import chart, show_code, show_listing, show_table
+from course_utils.views.charts import BLUE, ORANGE
 
 NAMESPACE = "course"
 LIBRARY = ("mm", "addmm", "bmm", "convolution", "cumsum", "sort")
@@ -91,7 +92,7 @@ with needs(Requirement.COMPILER), torch.no_grad():
     print(f"Fusion does not pay here at {losing} elements." if losing else "Fusion pays at every size here.")
 
 # %% [markdown]
-# Your curve depends on your machine. Expect a large gain on the right, and little or even a loss on
+# Your curve depends on your machine. Expect a large gain on the right, and little gain or even a loss on
 # the left: each call of a compiled function first checks its guards, whatever the size. You will be
 # asked about both ends later.
 #
@@ -506,9 +507,10 @@ with needs("absorb_tile", "flash_attention_kernel"):
             with recording() as launches:
                 out = attend(q, k, v, lengths, causal)
             assert largest_difference(out, padded_attention(q, k, v, lengths, causal)) < 1e-5
-            for row, length in enumerate(lengths):
-                loads, label = launches[0].loads["k_ptr"][row, :, 0], f"length {length}" + ", causal" * causal
-                axes.stairs(loads[:length], baseline=None, color=("#E69F00", "#0072B2")[row], linestyle=style, linewidth=2, label=label)
+            for length, colour, loads in zip(lengths, (ORANGE, BLUE), launches[0].loads["k_ptr"][:, :, 0], strict=True):
+                up_to_the_last = loads[: loads.nonzero().max() + 1]
+                label = f"length {length}" + ", causal" * causal
+                axes.stairs(up_to_the_last, baseline=None, color=colour, linestyle=style, linewidth=2, label=label)
         axes.set(xlim=(0, 145), ylim=(0, None))
     loaded = sum(launches[0].loads[name].sum().item() for name in ("q_ptr", "k_ptr", "v_ptr"))
     real = 3 * lengths.sum().item() * q.shape[-1]
