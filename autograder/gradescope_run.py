@@ -42,6 +42,7 @@ def grade(root: Path, lab: str, started: float | None = None) -> Result:
                 settings.trial(root),
                 private=tuple(str((root / name).resolve()) for name in ("source", "submission")),
                 user=USER,
+                must_confine=False,  # the container holds nothing else, and is thrown away
                 deadline=(time.monotonic() if started is None else started) + seconds,
             )
             submission = submission_for(HandIn("student", [root / "submission"]), lab)
@@ -110,9 +111,14 @@ def _visible_part(name: str, exercise: ExerciseResult, cases: int) -> Json:
 
 def _failure(case: FailedCase) -> str:
     title = f"FAILED  {case.name}{' (hidden case)' * case.hidden}"
-    hint = case.hint and f"About this case: {case.hint}"
+    hint = case.hint and f"About {'that' if case.hidden else 'this'} case: {case.hint}"
     rule = case.rule and f"The lesson says: {case.rule}"
-    return "\n".join(filter(None, [title, case.kinship, case.program, case.detail, rule, hint]))
+    parts = (
+        [case.detail, rule, case.kinship, case.program]
+        if case.hidden
+        else [case.program, case.detail]
+    )
+    return "\n".join(filter(None, [title, *parts, hint]))
 
 
 def _for_staff(name: str, output: str, status: str) -> Json:

@@ -120,8 +120,8 @@ class FailedCase:
     def kinship(self) -> str:
         """What kind of program a hidden case is, without giving it away."""
         if self.sibling == self.name:
-            return "It is the visible case of that name, on other inputs."
-        return self.sibling and f'It is a variant of the visible case "{self.sibling}".'
+            return "Its inputs are hidden. Here is the same program with the visible ones:"
+        return self.sibling and f'Its program is hidden. A similar one is "{self.sibling}":'
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from course_utils.harness.catalogue import all_labs, lab_named
 from course_utils.harness.labs import Exercise, Lab
 from course_utils.harness.outcomes import Outcome
 from course_utils.harness.running import PreparedCase, run_case
+from course_utils.harness.syntax import parse
 from course_utils.notebook.references import code_reference
 from course_utils.requirements import shortfall
 from tests.answers import namespace_with
@@ -41,7 +42,7 @@ class Mutant:
 
 def mutants_of(source: str) -> Iterator[Mutant]:
     """The source without each operand of `and` or `or`, each filter, and each guard in turn."""
-    tree = ast.parse(source)
+    tree = parse(source)
     for position, node in enumerate(ast.walk(tree)):
         for index in range(len(conditions(node))):
             mutated = copy.deepcopy(tree)

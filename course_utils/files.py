@@ -33,8 +33,12 @@ def decode(data: bytes, code_page: str = "cp1252") -> str:
     return UnicodeDammit(data, user_encodings=likely).unicode_markup or ""
 
 
-def write_atomically(path: Path, content: str | bytes | Path) -> None:
-    """Write this, or a copy of this file. A failure leaves the old file, and names the path."""
+def write_atomically(path: Path, content: str | bytes | Path, flush: bool = True) -> None:
+    """Write this, or a copy of this file. A failure leaves the old file, and names the path.
+
+    With `flush` it outlasts a power cut. A file that can be made again need not wait for that.
+    """
+    new_folders = [folder for folder in path.parents if not folder.exists()]
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
@@ -42,7 +46,12 @@ def write_atomically(path: Path, content: str | bytes | Path) -> None:
             shutil.copyfile(content, draft)
         else:
             draft.write_bytes(content.encode() if isinstance(content, str) else content)
+        if flush:
+            _flush(draft, os.O_RDWR)
         draft.replace(path)
+        # A name is kept in the folder above it. Windows cannot open a folder.
+        for named in (path, *new_folders) if flush and os.name == "posix" else ():
+            _flush(named.parent, os.O_RDONLY)
     except OSError as error:
         draft.unlink(missing_ok=True)
         raise OSError(error.errno, error.strerror, str(path)) from error
@@ -51,4 +60,12 @@ def write_atomically(path: Path, content: str | bytes | Path) -> None:
 def write_if_changed(path: Path, content: str) -> None:
     """For files that are made again and again, and are mostly the same."""
     if not path.is_file() or path.read_bytes() != content.encode():
-        write_atomically(path, content)
+        write_atomically(path, content, flush=False)
+
+
+def _flush(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -13,6 +13,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 from course_utils.capstone.backend import Lowered
 from course_utils.fuzzer.programs import SUBJECTS
 from course_utils.graphs import Pass
+from course_utils.harness.syntax import parse
 from course_utils.headless import headless, is_headless
 from course_utils.notebook.cell_dependencies import cells_to_run
 from course_utils.notebook.reading import Notebook
@@ -64,7 +65,7 @@ def _definitions(notebook: Notebook) -> dict[str, Any]:
 
 def _statements(source: str) -> list[ast.stmt]:
     try:
-        body = ast.parse(TransformerManager().transform_cell(source)).body
+        body = parse(TransformerManager().transform_cell(source)).body
     except SyntaxError:
         return []
     return [statement for statement in body if isinstance(statement, _DEFINITIONS)]

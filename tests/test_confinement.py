@@ -17,8 +17,10 @@ from course_utils.sandbox.confinement import without
 from course_utils.sandbox.protocol import Limits, Trial
 from course_utils.sandbox.supervisor import Supervisor, plan_for
 from course_utils.sandbox.workers import Workers
-from tests.courses import entries, grade, new_course
-from tests.hard_submissions import hand_in
+from tests.commands import run
+from tests.courses import configure, entries, grade, new_course
+from tests.hard_submissions import LAB, hand_in
+from tests.notebooks import answers_only, save
 
 pytestmark = [
     pytest.mark.slow,
@@ -248,9 +250,26 @@ def without_landlock():
     rules.load()
 
 
-def test_a_system_that_cannot_confine_is_told_once_and_grades(tmp_path):
+def test_a_system_that_cannot_confine_runs_nothing_until_the_course_has_chosen_to(tmp_path):
     course = new_course(tmp_path / "course")
     folder = hand_in(tmp_path / "in", ["clean", "imports solutions"])
+    (line,) = grade(folder, course, preexec_fn=without_landlock, status=2).stderr.splitlines()
+    assert "no Landlock" in line and "container" in line and '"sandbox": "optional"' in line
+    assert not (course.root / "attempts").exists()
+    configure(course.root, sandbox="optional")
     warnings = grade(folder, course, preexec_fn=without_landlock).stderr
     assert warnings.count("student code can read and write your files") == 1
     assert sorted(entry["score"] for entry in entries(course).values()) == [18, 20]
+
+
+def test_nbgrader_too_runs_nothing_where_it_cannot_be_confined(tmp_path):
+    """It is the worker that refuses here, as on a cluster."""
+    course, escaped = new_course(tmp_path / "course"), tmp_path / "escaped"
+    notebook = answers_only(LAB, match_silu=f"match_silu = open({str(escaped)!r}, 'w')")
+    save(notebook, course.notebook("submitted", LAB.name, "s"))
+    line = "nbgrader", "autograde", LAB.name
+    done = run(*line, cwd=course.root, preexec_fn=without_landlock, status=1)
+    assert "no Landlock" in done.stderr and not escaped.exists()
+    configure(course.root, sandbox="optional")
+    run(*line, cwd=course.root, preexec_fn=without_landlock)
+    assert escaped.exists()

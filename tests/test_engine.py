@@ -78,7 +78,7 @@ def test_no_error_that_a_student_sees_can_quote_a_hidden_case(grader, read):
     result = grader.grade("s", read(solved(match_silu=recording, remove_dead_code=telling)))
     failures = result.exercises["remove_dead_code"].failures
     told = {(case.hidden, case.detail.rpartition("\n")[2]) for case in failures}
-    assert told == {(False, "ValueError: False"), (True, "Your answer raised an error.")}
+    assert told == {(False, "ValueError: False"), (True, f"    {telling}")}
 
 
 @pytest.mark.parametrize("fork", [True, False])
@@ -153,3 +153,28 @@ def test_numbers_are_held_to_the_reference_within_the_margin():
     for numbers, passes in [({"bytes": 109}, True), ({"bytes": 111}, False), ({}, False)]:
         held = held_to_reference(case, Outcome("passed", numbers=numbers), reference)
         assert held.passed == passes
+
+
+def hidden_failures(grader, read, source):
+    mark = grader.grade("s", read(solved(rewrite_silu=source))).exercises["rewrite_silu"]
+    return [case for case in mark.failures if case.hidden]
+
+
+def test_a_hidden_crash_gives_the_error_the_line_and_the_inputs_of_the_similar_case(grader, read):
+    failures = hidden_failures(grader, read, "def rewrite_silu(gm):\n    return {}[gm.code]")
+    assert {case.detail for case in failures} == {
+        "Your answer raised KeyError at this line:\n    return {}[gm.code]"
+    }
+    assert {case.hint for case in failures} == {""}
+    of_integers = next(case for case in failures if case.sibling == "integer input")
+    assert "int64 tensor" in of_integers.program
+
+
+def test_an_error_cannot_carry_a_hidden_program_to_the_student(grader, read):
+    smuggling = """\
+def rewrite_silu(gm):
+    __import__("linecache").cache["made up"] = 0, None, [repr(gm.code)], "made up"
+    error = type(gm.code, (ValueError,), {"__module__": "builtins" if len(gm.code) % 2 else "x"})
+    exec(compile("raise error(gm.code)", "made up", "exec"), globals(), locals())"""
+    details = {case.detail for case in hidden_failures(grader, read, smuggling)}
+    assert details == {"Your answer raised an error.", "Your answer raised ValueError."}

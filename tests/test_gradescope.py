@@ -42,9 +42,9 @@ def shown_at_once(results):
     return results["output"], [test for test in results["tests"] if "visibility" not in test]
 
 
-@pytest.mark.parametrize("visibility", ["after_due_date", "after_published", "hidden"])
+@pytest.mark.parametrize("visibility", [None, "after_published", "hidden"])
 def test_until_hidden_cases_show_a_resubmission_tells_nothing_of_them(graded, visibility):
-    settings = Settings(seed=0, gradescope={"visibility": visibility})
+    settings = Settings(seed=0, gradescope={"visibility": visibility} if visibility else {})
     wrong = graded(rewrite_silu=CARELESS)
     mark = wrong.exercises["rewrite_silu"]
     visible = [case for case in mark.failures if not case.hidden]

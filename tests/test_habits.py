@@ -198,3 +198,8 @@ def test_nothing_in_a_written_answer_can_run_or_fetch(text):
     parser.feed(as_html(text, pictures={}))
     assert tags and not {"script", "svg", "style", "iframe"} & {tag for tag, _ in tags}
     assert {name for _, attributes in tags for name in attributes} <= {"display", "rel"}
+
+
+def test_two_prices_are_no_formula():
+    shown = as_html("It costs $5 and $6, or $n^2$ in all.")
+    assert "$5 and $6, or" in shown and shown.count("<math") == 1

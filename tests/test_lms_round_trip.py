@@ -118,11 +118,11 @@ def test_explain_shows_staff_a_hidden_case_that_feedback_only_describes(canvas):
     assert "base.T[1:]" in staff and "other values (largest difference" in staff
     student = text_of(canvas.root / "feedback/student101_101" / LAB.name / f"{LAB.name}.html")
     assert "base.T[1:]" not in student
-    case = student.partition("a write to the base of y (hidden case)")[2].partition("About this")[0]
+    case = student.partition("a write to the base of y (hidden case)")[2].partition("About that")[0]
     assert case.startswith(
         " The rewritten graph returns other values. The lesson says: Return False"
     )
-    assert "the visible case &#34;a write through a view&#34;" in case and "row.add_(1)" in case
+    assert "A similar one is &#34;a write through a view&#34;" in case and "row.add_(1)" in case
 
 
 def test_a_later_download_and_a_persons_mark_reach_the_same_row(canvas, tmp_path):

@@ -1,9 +1,12 @@
 """Notebook files as people save them, and files that are no notebooks."""
 
 import contextlib
+import gc
 import json
 import os
+import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import nbformat
 import pytest
@@ -13,6 +16,7 @@ from hypothesis import strategies as st
 from autograder.build.forms import as_text
 from course_utils.errors import CourseError
 from course_utils.harness.catalogue import all_labs
+from course_utils.notebook.cells import parsed
 from course_utils.notebook.reading import answer_marker, find_notebooks, read_notebook
 from tests.notebooks import cell_of, handed_in, save
 
@@ -158,3 +162,30 @@ def test_checkpoints_and_resource_forks_are_not_work(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     assert [path.name for path in find_notebooks(tmp_path)] == ["a.ipynb", "B.IPYNB"]
+
+
+@pytest.mark.parametrize("name", ["work.ipynb-1.json", "work.IPYNB (2).txt", "work.ipynb.json"])
+def test_a_notebook_is_found_under_the_name_that_a_browser_gives_it(tmp_path, name):
+    for each in (name, "settings.json", "work.ipynb.pdf"):
+        (tmp_path / each).touch()
+    assert find_notebooks(tmp_path) == [tmp_path / name]
+
+
+def test_cells_are_parsed_on_several_threads_at_once():
+    """A collection in the middle of one tree lets another thread begin its own."""
+
+    def let_others_run(phase, info):
+        time.sleep(1e-5)
+
+    def parse_from(depth):
+        return parse_from(depth - 1) if depth else parsed("x = [(a, b), {c: [d]}]\n" * 400)
+
+    thresholds = gc.get_threshold()
+    gc.set_threshold(500, 10**6, 10**6)
+    gc.callbacks.append(let_others_run)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert [len(tree.body) for tree in pool.map(parse_from, range(24))] == [400] * 24
+    finally:
+        gc.callbacks.remove(let_others_run)
+        gc.set_threshold(*thresholds)

@@ -14,6 +14,7 @@ from course_utils.files import write_atomically
 from course_utils.harness.catalogue import LAB_NAME, VISIBLE, all_labs
 from course_utils.harness.labs import Lab
 from course_utils.harness.report import describe_program
+from course_utils.harness.syntax import parse
 from course_utils.own_labs import Part
 
 FIRST_OWN_NUMBER = 50  # those below are kept for the course's later labs
@@ -32,7 +33,7 @@ def write_private_cases(folder: Path, lab: Lab, exercise: str | None) -> list[Pa
         advice = nearest(name, lab.exercises) or f" It has {', '.join(lab.exercises)}."
         raise CourseError(f"{lab.name} has no exercise {name}.{advice}")
     model = lab.exercises[name].cases[0]
-    definition = ast.parse(textwrap.dedent(inspect.getsource(model.function))).body[0]
+    definition = parse(textwrap.dedent(inspect.getsource(model.function))).body[0]
     assert isinstance(definition, ast.FunctionDef)
     body, parameters = describe_program(model), ast.unparse(definition.args)
     text = _TEMPLATES.get_template("private_cases.py.jinja").render(
@@ -65,7 +66,7 @@ def write_own_lab(folder: Path, name: str) -> list[Path]:
 def _imports_for(source: str, lab: Lab) -> list[str]:
     """Of the names that it takes from the module of the lab's visible cases."""
     home = f"{VISIBLE}.{lab.module}"
-    nodes = list(ast.walk(ast.parse(source)))
+    nodes = list(ast.walk(parse(source)))
     parameters = {node.arg for node in nodes if isinstance(node, ast.arg)}
     used = {node.id for node in nodes if isinstance(node, ast.Name)} - parameters
     values = {name: value for name, value in vars(sys.modules[home]).items() if name in used}

@@ -1,11 +1,14 @@
 """What is kept of a failed case: all of it for staff, and for a student what mending it needs."""
 
+import builtins
+
 from autograder.engine.contracts import sentences_with
 from autograder.results import FailedCase
 from course_utils.harness.catalogue import lab_of
 from course_utils.harness.labs import Case, Exercise
-from course_utils.harness.outcomes import STOPPED, Fault, Outcome
-from course_utils.harness.report import describe_program, shown_program
+from course_utils.harness.outcomes import STOPPED, Fault, Outcome, Outcomes
+from course_utils.harness.report import shown_program
+from course_utils.notebook.reading import Notebook
 
 # A hidden case's own message may quote its inputs, or hold whatever the answer put there.
 IN_GENERAL_WORDS = {
@@ -27,21 +30,21 @@ IN_GENERAL_WORDS = {
 }
 
 
-def failed_case(exercise: Exercise, case: Case, outcome: Outcome) -> FailedCase:
+def failed_case(
+    exercise: Exercise, case: Case, outcome: Outcome, reference: Outcomes, notebook: Notebook
+) -> FailedCase:
     hint = case.hint if outcome.hint_applies else ""
     program = shown_program(case, outcome)
     if case.sibling is None:
         return FailedCase(case.name, hint, False, program, outcome.detail, outcome.fault)
-    # The words for a hang or a crash are the grader's own.
-    detail = outcome.detail if outcome.status in STOPPED else IN_GENERAL_WORDS[outcome.fault]
-    in_full = f"{program}\n\n{outcome.detail}"
+    detail, in_full = _without_inputs(outcome, notebook), f"{program}\n\n{outcome.detail}"
     if not outcome.hint_applies:
         return FailedCase(case.name, "", True, "", detail, outcome.fault, in_full=in_full)
     return FailedCase(
         name=case.name,
-        hint=hint,
+        hint="" if outcome.raised else hint,  # which is about a wrong result
         hidden=True,
-        program=describe_program(case.sibling),
+        program=shown_program(case.sibling, reference[case.sibling.id]),
         detail=detail,
         fault=outcome.fault,
         sibling=case.sibling.name,
@@ -55,3 +58,14 @@ def rule_in_full(exercise: Exercise, case: Case) -> str:
     words = exercise.rule_of(case)
     found = sentences_with(words, lab_of(exercise.name).name, exercise.name) if words else []
     return found[0] if len(found) == 1 else ""
+
+
+def _without_inputs(outcome: Outcome, notebook: Notebook) -> str:
+    """An answer can name a class, or make up a line, after its inputs. Neither is passed on."""
+    if outcome.status in STOPPED:  # the words for a hang or a crash are the grader's own
+        return outcome.detail
+    if outcome.raised not in vars(builtins):
+        return IN_GENERAL_WORDS[outcome.fault]
+    lines = {line.strip() for cell in notebook.cells for line in cell.source.splitlines()}
+    where = f" at this line:\n    {outcome.line}" if outcome.line in lines - {""} else "."
+    return f"Your answer raised {outcome.raised}{where}"

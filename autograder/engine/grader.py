@@ -94,9 +94,7 @@ class Grader:
         _expect_room_for_scratch_files()
         reference = self.reference(lab.name)
         exercises = {
-            name: _mark(
-                exercise, run.outcomes[name], reference.outcomes[name], _code(name, notebook, run)
-            )
+            name: _mark(exercise, run, reference.outcomes[name], notebook)
             for name, exercise in run.lab.exercises.items()
         }
         written = {name: notebook.written_answer(name) for name in lab.questions}
@@ -183,7 +181,8 @@ def _code(name: str, notebook: Notebook, run: Run) -> str:
     return cell.source if cell else ""
 
 
-def _mark(exercise: Exercise, outcomes: Outcomes, reference: Outcomes, code: str) -> ExerciseResult:
+def _mark(exercise: Exercise, run: Run, reference: Outcomes, notebook: Notebook) -> ExerciseResult:
+    outcomes = run.outcomes[exercise.name]
     held = {c.id: held_to_reference(c, outcomes[c.id], reference[c.id]) for c in exercise.cases}
     report = Report(exercise, held)
     return ExerciseResult(
@@ -191,6 +190,6 @@ def _mark(exercise: Exercise, outcomes: Outcomes, reference: Outcomes, code: str
         max_score=exercise.points,
         status=report.status,
         tally=report.tally,
-        code=code,
-        failures=[failed_case(exercise, case, outcome) for case, outcome in report.failures],
+        code=_code(exercise.name, notebook, run),
+        failures=[failed_case(exercise, *each, reference, notebook) for each in report.failures],
     )

@@ -32,6 +32,7 @@ from course_utils.errors import CourseError
 from course_utils.harness.catalogue import lab_named
 from course_utils.harness.points import Points
 from course_utils.notes import as_sentences, printable
+from course_utils.sandbox.confinement import expect_confinement, foreseen_gaps
 from course_utils.sandbox.protocol import Trial
 from course_utils.sandbox.supervisor import plan_for
 from course_utils.sandbox.workers import Workers
@@ -55,6 +56,8 @@ def grade_submissions(given: Path, root: Path, workers: Workers, options: Option
         labs = sorted({each.lab for each in submissions if each.lab and each.copies})
         client = options.scheduler and stack.enter_context(cluster.connect(options.scheduler))
         course = open_or_init_course(root)
+        if course.trial.must_confine and not client:
+            expect_confinement(foreseen_gaps())
         private = tuple(str(path.resolve()) for path in (root, given, scratch))
         trial = replace(course.trial, private=private)
         if labs and not client:  # on another core, meanwhile

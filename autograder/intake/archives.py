@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from course_utils.errors import CourseError
 from course_utils.files import decode
+from course_utils.notebook.reading import ends_in
 from course_utils.notes import printable
 
 MAX_GIGABYTES = 5  # unpacked
@@ -14,14 +15,14 @@ MAX_FILES = 50_000
 _NAME_IS_UTF8 = 0x800
 
 
-def unpack(path: Path, folder: Path, only: tuple[str, ...] = ("",)) -> None:
+def unpack(path: Path, folder: Path, only: str = "") -> None:
     """Nothing is written unless every entry is acceptable. A link becomes an ordinary file.
 
-    `only` has the endings of the names to unpack.
+    `only` is a pattern of how the names to unpack end.
     """
     try:
         with zipfile.ZipFile(path) as archive:
-            entries = [e for e in archive.infolist() if e.filename.lower().endswith(only)]
+            entries = [e for e in archive.infolist() if ends_in(e.filename, only)]
             _expect_within_limits(entries)
             for entry, place in [(entry, _place_of(entry)) for entry in entries]:
                 target = folder / place

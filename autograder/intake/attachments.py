@@ -8,12 +8,18 @@ from pathlib import Path
 
 from autograder.intake.archives import unpack
 from course_utils.errors import CourseError
-from course_utils.notebook.reading import OTHER_ENDINGS, find_files, find_notebooks, read_notebook
+from course_utils.notebook.reading import (
+    NOTEBOOK,
+    OTHER_FORMS,
+    find_files,
+    find_notebooks,
+    read_notebook,
+)
 
 
 def in_other_forms(folder: Path) -> Iterator[tuple[Path, Path, Path]]:
     """Each as the file that was handed in, a folder, and the notebook that lies in that folder."""
-    for path in find_files(folder, OTHER_ENDINGS):
+    for path in find_files(folder, OTHER_FORMS):
         if path.is_symlink():
             continue
         if path.suffix.lower() == ".py":
@@ -21,8 +27,8 @@ def in_other_forms(folder: Path) -> Iterator[tuple[Path, Path, Path]]:
             continue
         inside = Path(tempfile.mkdtemp(dir=_scratch().name))
         with contextlib.suppress(CourseError):  # then it is reported as a zip with no notebook
-            unpack(path, inside, only=(".ipynb", ".py"))
-        found = find_notebooks(inside) or _of_a_lab(find_files(inside, (".py",)))
+            unpack(path, inside, only=rf"{NOTEBOOK}|\.py")
+        found = find_notebooks(inside) or _of_a_lab(find_files(inside, r"\.py"))
         yield from ((path, inside, notebook) for notebook in found)
 
 

@@ -103,7 +103,7 @@ class LabSettings(_Section):
 
 class GradescopeSettings(_Section):
     minutes: Annotated[float, Field(strict=True, ge=1, le=600)] = 10
-    visibility: Literal["visible", "after_due_date", "after_published", "hidden"] = "visible"
+    visibility: Literal["visible", "after_due_date", "after_published", "hidden"] = "after_due_date"
 
 
 class Settings(_Section):
@@ -112,6 +112,7 @@ class Settings(_Section):
     case_seconds: float = Limits.case_seconds
     notebook_seconds: float = Limits.notebook_seconds
     memory_megabytes: float = Limits.memory_megabytes
+    sandbox: Literal["required", "optional"] = "required"
     time_zone: str | None = None
     lms_time_zone: str | None = None  # of the times in Blackboard's and Brightspace's names
     late: LatePolicy | None = None
@@ -123,7 +124,8 @@ class Settings(_Section):
         return Limits(**{limit.name: getattr(self, limit.name) for limit in fields(Limits)})
 
     def trial(self, root: Path) -> Trial:
-        return Trial(HIDDEN, self.seed, self.limits, private=(str(root.resolve()),))
+        private, must_confine = (str(root.resolve()),), self.sandbox == "required"
+        return Trial(HIDDEN, self.seed, self.limits, private, must_confine=must_confine)
 
     def of(self, lab: str | None) -> LabSettings:
         return self.labs.get(lab or "", _AS_SHIPPED)

@@ -59,7 +59,9 @@ def as_html(text: str, pictures: Mapping[str, str] | None = None) -> Markup:
 def _markdown() -> MarkdownIt:
     """Anything like a tag stays text, since FX prints targets as `<built-in function mul>`."""
     markdown = MarkdownIt("commonmark", {"html": False}).enable("table")
-    return markdown.use(dollarmath_plugin, renderer=_formula, double_inline=True)
+    # A price is no formula: in "$5 and $6" a space comes before the second sign, and a digit after.
+    no_prices: dict[str, Any] = {"allow_space": False, "allow_digits": False}
+    return markdown.use(dollarmath_plugin, renderer=_formula, double_inline=True, **no_prices)
 
 
 def _formula(latex: str, options: dict[str, Any]) -> str:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from IPython.core.inputtransformer2 import TransformerManager
 
+from course_utils.harness.syntax import parse
 from course_utils.notebook.cell_dependencies import cells_to_run
 from course_utils.notebook.cells import names_in, parsed
 from course_utils.notebook.reading import Notebook
@@ -175,7 +176,7 @@ def _with_name(statement: str, old: str, new: str) -> str:
     lines = statement.encode().split(b"\n")
     places = [
         (node.lineno - 1, node.col_offset)
-        for node in ast.walk(ast.parse(statement))
+        for node in ast.walk(parse(statement))
         if isinstance(node, ast.Name | ast.arg)
         and old == (node.id if isinstance(node, ast.Name) else node.arg)
     ]

@@ -57,6 +57,8 @@ class Outcome:
     inputs: str = ""
     fault: Fault = Fault.CONTRACT  # if it did not pass
     numbers: Numbers = field(default_factory=dict)
+    raised: str = ""  # the built-in class of the error, if the answer raised one
+    line: str = ""  # the text of the student's last line on the way to it
 
     @property
     def passed(self) -> bool:

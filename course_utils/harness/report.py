@@ -19,6 +19,7 @@ from course_utils.harness.outcomes import (
     status,
 )
 from course_utils.harness.points import Worth
+from course_utils.harness.syntax import parse
 
 FAILURES_IN_FULL = 3
 
@@ -135,7 +136,7 @@ def with_code_spans(text: str) -> Markup:
 def describe_program(case: Case) -> str:
     """The body of the case's function, without its docstring."""
     source = textwrap.dedent(inspect.getsource(case.function))
-    definition = ast.parse(source).body[0]
+    definition = parse(source).body[0]
     assert isinstance(definition, ast.FunctionDef)
     first = definition.body[0]
     start = first.end_lineno if ast.get_docstring(definition) else first.lineno - 1

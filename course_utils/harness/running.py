@@ -26,6 +26,7 @@ from course_utils.requirements import shortfall
 from course_utils.torch_private import BackendCompilerFailed, fresh_compiler
 
 MAX_DETAIL_CHARS = 2000
+MAX_LINE_CHARS = 500
 
 MAX_FRAMES = 5
 MAX_MESSAGE_LINES = 6
@@ -73,7 +74,7 @@ class PreparedCase:
                     numbers = self._judge.try_on(namespace[name], self._program)
             except (Exception, SystemExit) as error:
                 return self._failure(error, name, namespace)
-        return Outcome(Status.PASSED, numbers=numbers or {})
+        return Outcome(Status.PASSED, inputs=self._inputs, numbers=numbers or {})
 
     def _failure(self, error: BaseException, name: str, namespace: Mapping[str, Any]) -> Outcome:
         if is_out_of_memory(error):
@@ -86,11 +87,17 @@ class PreparedCase:
             detail = f"It calls {stub}, which is not written yet."
             return Outcome(Status.FAILED, detail, fault=Fault.GENERAL)
         if isinstance(error, Failure):
-            detail, fault = str(error), error.fault
-        else:
-            detail = explain(error, namespace)
-            fault = Fault.UNDEFINED_NAME if isinstance(error, NameError) else Fault.RAISED
-        return Outcome(Status.FAILED, detail[:MAX_DETAIL_CHARS], self._inputs, fault)
+            return Outcome(Status.FAILED, str(error)[:MAX_DETAIL_CHARS], self._inputs, error.fault)
+        detail = explain(error, namespace)[:MAX_DETAIL_CHARS]
+        fault = Fault.UNDEFINED_NAME if isinstance(error, NameError) else Fault.RAISED
+        error = _unwrapped(error)
+        raised = next(
+            kind.__name__ for kind in type(error).__mro__ if kind.__module__ == "builtins"
+        )
+        lines = [_source_line(*step)[:MAX_LINE_CHARS] for step in _own_steps(error, namespace)]
+        return Outcome(
+            Status.FAILED, detail, self._inputs, fault, raised=raised, line="".join(lines[-1:])
+        )
 
 
 def unwritten(error: BaseException, namespace: Mapping[str, Any]) -> str | None:
@@ -147,12 +154,20 @@ def _unwrapped(error: BaseException) -> BaseException:
     return error.inner_exception if isinstance(error, BackendCompilerFailed) else error
 
 
-def _own_frames(error: BaseException, namespace: Mapping[str, Any]) -> list[str]:
+def _own_steps(error: BaseException, namespace: Mapping[str, Any]) -> list[tuple[FrameType, int]]:
     steps = traceback.walk_tb(error.__traceback__)
-    return [_describe_frame(f, line) for f, line in steps if f.f_globals is namespace][-MAX_FRAMES:]
+    return [(frame, line) for frame, line in steps if frame.f_globals is namespace]
+
+
+def _own_frames(error: BaseException, namespace: Mapping[str, Any]) -> list[str]:
+    return [_describe_frame(*step) for step in _own_steps(error, namespace)[-MAX_FRAMES:]]
 
 
 def _describe_frame(frame: FrameType, line: int) -> str:
-    code = frame.f_code
-    place = "this cell" if code.co_qualname == "<module>" else code.co_qualname
-    return f"In {place}, line {line}:\n    {linecache.getline(code.co_filename, line).strip()}"
+    name = frame.f_code.co_qualname
+    place = "this cell" if name == "<module>" else name
+    return f"In {place}, line {line}:\n    {_source_line(frame, line)}"
+
+
+def _source_line(frame: FrameType, line: int) -> str:
+    return linecache.getline(frame.f_code.co_filename, line).strip()

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from course_utils.files import decode
+from course_utils.harness.syntax import parse
 from course_utils.notebook.scripts import cells_of_script
 from course_utils.notes import Note, NoteKind, Refused
 
@@ -72,7 +73,7 @@ def names_in(source: str) -> Names:
 def parsed(source: str) -> ast.Module | None:
     """A cell's syntax tree, or None if it is not plain Python."""
     try:
-        return ast.parse(textwrap.dedent(source), _FILE)
+        return parse(textwrap.dedent(source), _FILE)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
 
@@ -81,7 +82,7 @@ def _only_deleted(source: str) -> set[str]:
     """To Python's symbol table, `del name` is an assignment too."""
     if not re.search(r"\bdel\b", source):
         return set()
-    nodes = list(ast.walk(ast.parse(source, _FILE)))
+    nodes = list(ast.walk(parse(source, _FILE)))
     names = [node for node in nodes if isinstance(node, ast.Name)]
     defined = {getattr(node, "name", None) for node in nodes}
     stored = {node.id for node in names if isinstance(node.ctx, ast.Store)}

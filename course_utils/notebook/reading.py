@@ -16,8 +16,9 @@ from course_utils.notes import Note, NoteKind, Refused
 
 UNANSWERED = "YOUR ANSWER HERE"
 HIDDEN_PREFIXES = (".", "__MACOSX")  # how the names of files and folders that are not work begin
-_ENDINGS = (".ipynb", ".ipynb.json", ".ipynb.txt")  # a browser may add the second
-OTHER_ENDINGS = (".py", ".zip")
+# Patterns of how a name ends. A browser may save work.ipynb as work.ipynb-1.json.
+NOTEBOOK = r"\.ipynb(.*\.(json|txt))?"
+OTHER_FORMS = r"\.py|\.zip"
 _FORBIDDEN_IMPORT = re.compile(
     r"^[ \t]*(?:from|import)[ \t]+(solutions|autograder)\b", re.MULTILINE
 )
@@ -107,11 +108,11 @@ def answer_marker(question: str) -> str:
 
 def find_notebooks(folder: Path) -> list[Path]:
     """The notebook files under a folder, without checkpoints and other hidden copies."""
-    return find_files(folder, _ENDINGS)
+    return find_files(folder, NOTEBOOK)
 
 
-def find_files(folder: Path, endings: tuple[str, ...]) -> list[Path]:
-    found = (path for path in folder.rglob("*") if path.name.lower().endswith(endings))
+def find_files(folder: Path, ending: str) -> list[Path]:
+    found = (path for path in folder.rglob("*") if ends_in(path.name, ending))
     return sorted(
         path
         for path in found
@@ -122,8 +123,12 @@ def find_files(folder: Path, endings: tuple[str, ...]) -> list[Path]:
 
 def holds_notebooks(path: Path) -> bool:
     """Whether it is a notebook file, one that may be a notebook in another form, or has either."""
-    endings = (*_ENDINGS, *OTHER_ENDINGS)
-    return bool(find_files(path, endings)) if path.is_dir() else path.name.lower().endswith(endings)
+    ending = f"{NOTEBOOK}|{OTHER_FORMS}"
+    return bool(find_files(path, ending)) if path.is_dir() else ends_in(path.name, ending)
+
+
+def ends_in(name: str, pattern: str) -> bool:
+    return re.search(f"({pattern})$", name, re.IGNORECASE) is not None
 
 
 def read_notebook(path: Path) -> Notebook:

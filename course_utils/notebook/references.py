@@ -8,6 +8,7 @@ from pathlib import Path
 from course_utils import own_labs
 from course_utils.errors import CourseError
 from course_utils.files import SOLUTIONS
+from course_utils.harness.syntax import parse
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,6 @@ def _parsed(module: str) -> tuple[str, list[ast.stmt]]:
         raise CourseError(f"solutions/{module}.py is missing.")
     text = path.read_text("utf-8-sig")
     try:
-        return text, ast.parse(text).body
+        return text, parse(text).body
     except SyntaxError as error:
         raise CourseError(f"{path}, line {error.lineno}: {error.msg}.") from None

@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from course_utils.errors import CourseError
 from course_utils.files import CLONE, PACKAGE, WITHHELD
 from course_utils.requirements import Requirement, find_compiler
 from course_utils.sandbox import linux
@@ -36,6 +37,29 @@ _SYSTEM = (
     *("/etc/nsswitch.conf", "/etc/os-release", "/etc/passwd"),
 )
 
+# What student code can do where the system lacks something. Any other gap is only told of.
+_NOT_LINUX = "read and write your files and use the network (the sandbox needs Linux)"
+_NO_LANDLOCK = "read and write your files (the kernel has no Landlock)"
+_NO_SECCOMP = "use the network and change file modes (seccomp is not available)"
+_NO_NAMESPACES = "use the network in labs with ranks (user namespaces are switched off)"
+_UNSAFE = (_NOT_LINUX, _NO_LANDLOCK, _NO_SECCOMP, _NO_NAMESPACES)
+
+
+def foreseen_gaps() -> list[str]:
+    """Those that show without confining a process."""
+    if sys.platform != "linux":
+        return [_NOT_LINUX]
+    return [_NO_LANDLOCK] * (not _landlock()) + [_NO_SECCOMP] * (not _seccomp())
+
+
+def expect_confinement(gaps: Iterable[str]) -> None:
+    if unsafe := [gap for gap in gaps if gap in _UNSAFE]:
+        raise CourseError(
+            f"No notebook was run, since here student code could {', and '.join(unsafe)}. "
+            "Grade on Linux 5.13 or later, on Gradescope, or in the container of docs/grading.md. "
+            'Or take that risk, with "sandbox": "optional" in course.json.'
+        )
+
 
 class Confinement:
     """Made once for a lab, which loads the libraries, and then applied in each worker."""
@@ -50,23 +74,23 @@ class Confinement:
     ) -> list[str]:
         """Confine this process. Return what it can still do, because the system lacks the means."""
         if sys.platform != "linux":
-            return ["read and write your files and use the network (confinement needs Linux)"]
+            return [_NOT_LINUX]
         gaps = []
         _limit_resources(memory_bytes)
         needed = [Path(os.__file__), *package_folders(), PACKAGE, scratch]
         if user and os.geteuid() == 0 and not linux.become(user, scratch, needed):
             gaps.append(f"run as root ({user} cannot read this Python, or cannot be switched to)")
         if self._loopback and not linux.enter_own_network():
-            gaps.append("use the network in labs with ranks (user namespaces are switched off)")
+            gaps.append(_NO_NAMESPACES)
         linux.drop_capabilities()
         if not _landlock():
-            gaps.append("read and write your files (the kernel has no Landlock)")
+            gaps.append(_NO_LANDLOCK)
         else:
             self._restrict_files(scratch, private)
             if _landlock().get_abi_version() < _SIGNALS_ABI:
                 gaps.append("send signals to your processes (Linux is older than 6.12)")
         if not self._restrict_calls():
-            gaps.append("use the network and change file modes (seccomp is not available)")
+            gaps.append(_NO_SECCOMP)
         return gaps
 
     def _restrict_files(self, scratch: Path, private: Collection[str]) -> None:

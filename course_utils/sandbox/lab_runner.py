@@ -30,7 +30,7 @@ from course_utils.harness.outcomes import OUT_OF_MEMORY, Fault, Outcome, Status
 from course_utils.harness.running import PreparedCase, is_out_of_memory
 from course_utils.headless import headless
 from course_utils.sandbox import guard
-from course_utils.sandbox.confinement import Confinement
+from course_utils.sandbox.confinement import Confinement, expect_confinement
 from course_utils.sandbox.protocol import Job, Plan, signer
 from course_utils.sandbox.shell import make_shell
 from course_utils.sandbox.side_effects import Shadowing, Snapshot
@@ -88,7 +88,9 @@ class LabRunner:
             write(replies, sign(text) + text + b"\n")
 
         try:
-            send({"pid": pid, "gaps": self._enter_sandbox(job, scratch)})
+            send({"pid": pid, "gaps": (gaps := self._enter_sandbox(job, scratch))})
+            if job.must_confine:
+                expect_confinement(gaps)
             for outcome, tampering in self._steps(job, scratch):
                 outcome = OUT_OF_MEMORY if _peak_bytes() > job.memory_bytes else outcome
                 send(asdict(outcome) | {"tampering": tampering[:MAX_REASONS]})

@@ -34,6 +34,7 @@ class Trial:
     limits: Limits = Limits()
     private: tuple[str, ...] = ()  # kept from student code, even if inside a system folder
     user: str | None = None  # to run student code as, if the grader is root
+    must_confine: bool = False  # run nothing where it could reach files or the network
     deadline: float | None = (
         None  # by `time.monotonic`. Cases that are not run by then earn nothing
     )
@@ -61,6 +62,7 @@ class Job:
     private: tuple[str, ...]
     checked_after: dict[str, int] = field(default_factory=dict)  # by exercise, an index in `cells`
     user: str | None = None
+    must_confine: bool = False
     key: bytes = field(default_factory=secrets.token_bytes)
 
 

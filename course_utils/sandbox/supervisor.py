@@ -14,6 +14,7 @@ from course_utils.notebook.cell_dependencies import cells_to_run
 from course_utils.notebook.reading import Notebook
 from course_utils.notebook.releases import setup_cell
 from course_utils.notes import Note, NoteKind, printable
+from course_utils.sandbox.confinement import expect_confinement
 from course_utils.sandbox.protocol import Ending, Job, Plan, Stopped, Trial
 from course_utils.sandbox.workers import Replies, Workers
 
@@ -92,7 +93,16 @@ class Supervisor:
                 for name, last in (checked_after or {}).items()
             }
             trial = self._trial
-            job = Job(self._plan, sources, cases, memory, trial.private, indices, trial.user)
+            job = Job(
+                self._plan,
+                sources,
+                cases,
+                memory,
+                trial.private,
+                indices,
+                trial.user,
+                trial.must_confine,
+            )
             with self._workers.start(job) as replies:
                 self._wait_until_ready(replies)
                 replies.deadline = trial.deadline or replies.deadline
@@ -114,6 +124,8 @@ class Supervisor:
             problem = str(error)
         else:
             replies.pid, self._run.gaps = ready["pid"], ready["gaps"]
+            if self._trial.must_confine:
+                expect_confinement(self._run.gaps)
             return
         raise CourseError(f"{problem} {self._workers.last_stderr_line()}".strip())
 
@@ -189,7 +201,9 @@ def _as_outcome(reply: dict[str, Any]) -> Outcome:
             "inputs": str(inputs),
             "fault": str(fault),
             "numbers": dict(numbers),
+            "raised": str(raised),
+            "line": str(line),
         } if fault in list(Fault) and all(isinstance(n, int | float) for n in numbers.values()):
             texts = printable(detail), printable(inputs)
-            return Outcome(Status(status), *texts, Fault(fault), numbers)
+            return Outcome(Status(status), *texts, Fault(fault), numbers, raised, printable(line))
     raise Stopped(Ending.GARBLED)
