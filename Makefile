@@ -38,10 +38,12 @@ browser: $(INSTALLED)
 	$(BIN)/python -c 'from tests.browser import find_chromium; exit(not find_chromium())' \
 		|| $(BIN)/playwright install chromium
 
-# The sample class has handed in every lab. This grades the first six.
+# The sample class has handed in every lab. This grades the first six. Marks with a written
+# answer are held until it is marked.
 demo: $(INSTALLED)
-	$(BIN)/python -m tests.sample_class demo/submissions
-	$(BIN)/compile-grader grade demo/submissions --course demo/course $(addprefix --lab=,1 2 3 4 5 6)
+	$(BIN)/python -m tests.sample_class demo
+	$(BIN)/compile-grader grade demo/submissions --course demo/course --roster demo/roster.csv \
+		$(addprefix --lab=,1 2 3 4 5 6)
 
 # Runs every solved lab, and writes the static site to build/site.
 site: $(INSTALLED)

@@ -12,9 +12,6 @@ from course_utils.errors import CourseError
 from course_utils.notes import printable
 
 if TYPE_CHECKING:
-    from autograder.store.course import Course
-    from autograder.store.credits import Credit
-    from autograder.store.history import History
     from course_utils.harness.labs import Lab
 
 app = App("Build and grade Inside torch.compile.")
@@ -89,8 +86,10 @@ def init(
 ) -> None:
     """Make an nbgrader course with every lab ready to release, or bring its labs up to date."""
     from autograder.store.course import init_course
+    from autograder.store.sync import synchronise
 
-    init_course(course, seed, warn)
+    if (opened := init_course(course, seed, warn)).record().histories:
+        synchronise(opened)  # since the labs' points may have changed
     typer.echo(f"{course} is ready. The notebooks to hand out are in {course / 'release'}.")
 
 
@@ -133,6 +132,9 @@ def grade(
     student: Annotated[
         str | None, typer.Option(metavar="ID", help="Whose a single notebook is.")
     ] = None,
+    handed_in: Annotated[
+        str | None, typer.Option(metavar="TIME", help='When it came, as "2027-02-05 23:59".')
+    ] = None,
     scheduler: SchedulerOption = None,
 ) -> None:
     """Grade a class into the course's gradebook, making the course if it is new."""
@@ -142,7 +144,7 @@ def grade(
     with Workers(fork=False if scheduler else None) as workers:
         from autograder.grade.command import Options, grade_submissions
 
-        options = Options(jobs, force, lab or [], roster, student, scheduler)
+        options = Options(jobs, force, lab or [], roster, student, scheduler, handed_in)
         grade_submissions(submissions, course, workers, options)
     _say_where(course)
 
@@ -167,16 +169,13 @@ def regrade(
 @app.command()
 def explain(student: StudentArgument, course: CourseOption, lab: LabOption) -> None:
     """Show a student's attempts, and each case that they failed in full, hidden ones included."""
-    from autograder.export.entries import Entry
     from autograder.export.explanation import explanation
     from autograder.store.course import open_course
+    from autograder.store.deciding import mark_of
     from autograder.store.sync import synchronise
 
-    opened = open_course(course)
-    credits, own = _credit_of(student, opened, lab, synchronise(opened))
-    # Free late days are shared among all of a student's labs.
-    marks = opened.marks_for(credits)[credits.index(own)]
-    typer.echo(explanation(Entry(own, marks)))
+    _, marks = synchronise(open_course(course))
+    typer.echo(explanation(mark_of(student, _labs([lab])[0].name, marks)))
 
 
 @app.command()
@@ -188,31 +187,101 @@ def pick(
         str, typer.Option(metavar="N|latest", help="Its number, as in the report or `explain`.")
     ],
 ) -> None:
-    """Choose which of a student's attempts counts, in place of the latest usable one."""
+    """Choose which of a student's attempts counts. With `latest`, the course's rule does again."""
     from autograder.grade.command import pick_attempt
     from autograder.store.course import open_course
-    from autograder.store.history_files import all_histories
     from course_utils.sandbox.workers import Workers
 
     if attempt != "latest" and not attempt.isdecimal():
         raise CourseError(f"--attempt takes a number or the word latest, not {attempt!r}.")
-    opened = open_course(course)
-    _, credit = _credit_of(student, opened, lab, all_histories(course))
-    history = credit.own_history or credit.history
+    opened, number = open_course(course), None if attempt == "latest" else int(attempt)
     with Workers(fork=False) as workers:
-        pick_attempt(opened, history, None if attempt == "latest" else int(attempt), workers)
+        pick_attempt(opened, student, _labs([lab])[0].name, number, workers)
     export(course)
 
 
 @app.command()
-def export(course: CourseOption, roster: RosterOption = None) -> None:
-    """Write the tables, feedback and report again, with the marks given in formgrader."""
-    from autograder.export.course_export import export_course
+def accept(
+    course: CourseOption,
+    lab: LabOption,
+    students: Annotated[list[str] | None, typer.Argument(metavar="[STUDENT]...")] = None,
+    kind: Annotated[
+        list[str] | None, typer.Option(help="Only this kind of hold. With no student, everyone's.")
+    ] = None,
+) -> None:
+    """Let marks that are held for your judgement stand as they are."""
+    from autograder.store import deciding
     from autograder.store.course import open_course
 
+    waived = deciding.accept(open_course(course), _labs([lab])[0].name, students or [], kind or [])
+    typer.echo(f"{len(waived)} accepted.\n")
+    export(course)
+
+
+@app.command()
+def link(
+    course: CourseOption,
+    ids: Annotated[list[str] | None, typer.Argument(metavar="[ID ID]")] = None,
+    apart: Annotated[bool, typer.Option("--apart", help="Say that they are two people.")] = False,
+    suggested: Annotated[
+        bool, typer.Option("--suggested", help="Confirm each suggestion that leaves no choice.")
+    ] = False,
+) -> None:
+    """Say that two ids are one person. With none, list those that names suggest."""
+    from autograder.store import deciding
+    from autograder.store.course import open_course
+    from autograder.store.sync import synchronise
+
+    if len(ids or []) != (2 if apart or (ids and not suggested) else 0) or (apart and suggested):
+        raise CourseError("Give two ids, or --suggested, or nothing.")
     opened = open_course(course)
-    if roster:
-        opened.keep_roster(roster)
+    if ids:
+        deciding.link(opened, ids, is_one_person=not apart)
+    elif suggested:
+        for group in deciding.link_suggested(opened):
+            typer.echo(printable(f"Linked: {' = '.join(map(str, group))}"))
+    else:
+        record, marks = synchronise(opened)
+        for group in deciding.suggestions(marks):
+            verdict = "Clear" if deciding.is_clear(group, record.people) else "Choose"
+            typer.echo(printable(f"{verdict}: {', '.join(map(str, group))}"))
+        return typer.echo("--suggested confirms the clear ones. For any other, give two ids.")
+    export(course)
+
+
+@app.command()
+def log(
+    course: CourseOption,
+    student: Annotated[str | None, typer.Argument(metavar="[STUDENT]")] = None,
+) -> None:
+    """List every decision and every change of a mark, in order."""
+    from autograder.export.log import log_lines
+    from autograder.store.course import open_course
+    from autograder.store.sync import synchronise
+
+    typer.echo("\n".join(log_lines(*synchronise(open_course(course)), student)))
+
+
+@app.command()
+def export(
+    course: CourseOption,
+    roster: RosterOption = None,
+    lab: Annotated[
+        list[str] | None, typer.Option(help="The roster has this lab's teams or Moodle numbers.")
+    ] = None,
+) -> None:
+    """Write the final marks for upload, with the tables and pages. Say which marks are held."""
+    from autograder.export.course_export import export_course
+    from autograder.store.course import open_course
+    from autograder.store.entering_rosters import enter_roster, enter_worksheet
+
+    if lab and not roster:
+        raise CourseError("--lab says which lab a --roster is for. Every lab is exported.")
+    opened = open_course(course)
+    labs = [each.name for each in _labs(lab)] if lab else []
+    with opened.writing:
+        if roster and (entered := enter_roster(opened, opened.record(), roster, labs)):
+            enter_worksheet(opened, opened.record(), entered, labs)
     export_course(opened)
     _say_where(course)
 
@@ -225,12 +294,12 @@ def forget(
 ) -> None:
     """Take a student's marks and pages out of the exports. Their files and manual marks stay."""
     from autograder.store.course import open_course
-    from autograder.store.receiving import withdraw
+    from autograder.store.deciding import withdraw
+    from autograder.store.history import NO_LAB
 
     with (opened := open_course(course)).lock():
-        known = _known_as(student, course) or student
-        count = withdraw(opened, known, [each.name for each in _labs(lab)] if lab else [])
-    typer.echo(f"{count} result(s) withdrawn.")
+        labs = [name if name == NO_LAB else _labs([name])[0].name for name in lab or []]
+        typer.echo(f"{withdraw(opened, student, labs)} result(s) withdrawn.\n")
     export(course)
 
 
@@ -280,16 +349,14 @@ def sheets(
     as_csv: Annotated[bool, typer.Option("--csv", help="Write CSV, and not .xlsx.")] = False,
 ) -> None:
     """Write marking sheets of the written answers that are still to be marked."""
-    from autograder.export.entries import entries_of
     from autograder.marking.sheets import question_of, to_mark, write_sheets
     from autograder.store.course import open_course
-    from autograder.store.students import course_roster
     from autograder.store.sync import synchronise
 
     opened = open_course(course)
     name = question_of(chosen := _labs([lab])[0], question)
-    entries = entries_of(opened, synchronise(opened), course_roster(course))
-    if not (waiting := to_mark(entries, name, with_marked=every)):
+    marks = [mark for mark in synchronise(opened)[1] if mark.lab == chosen.name]
+    if not (waiting := to_mark(marks, name, with_marked=every)):
         raise CourseError(f"No answer to {name} awaits marking. --all includes the marked ones.")
     written = write_sheets(opened, chosen, name, waiting, marker or ["all"], anonymous, as_csv)
     for path, count in written.items():
@@ -309,7 +376,7 @@ def read_sheets(
     from autograder.store.course import open_course
 
     outcome = take_in_sheets(open_course(course), files, replace)
-    typer.echo(f"{outcome.entered} entered, {outcome.known} already there.")
+    typer.echo(f"{outcome.entered} entered, {outcome.known} already there.\n")
     export(course)
     for problem in outcome.problems:
         complain(printable(problem))
@@ -359,30 +426,6 @@ def verify(course: CourseOption, lab: LabsOption = None) -> None:
             raise typer.Exit(1)
 
 
-def _credit_of(
-    student: str, course: "Course", lab: str, histories: list["History"]
-) -> tuple[list["Credit"], "Credit"]:
-    """All the course's credits, and that of this student for this lab."""
-    from autograder.store.credits import credits_of
-    from autograder.store.students import course_roster
-
-    credits = credits_of(histories, course_roster(course.root), course.settings)
-    name, known = _labs([lab])[0].name, _known_as(student, course.root)
-    of_lab = [credit for credit in credits if credit.history.lab == name]
-    own = [c for c in of_lab if c.student == known]
-    own += [c for c in of_lab if c.setting({student: True}) or c.history.student == known]
-    if not own:
-        raise CourseError(f"The course has no {name} by {student!r}. See grades.csv.")
-    return credits, own[0]
-
-
-def _known_as(student: str, root: Path) -> str | None:
-    from autograder.store.history_files import all_histories
-    from autograder.store.students import Students, course_roster
-
-    return Students(all_histories(root), course_roster(root)).named(student)
-
-
 def _labs(names: list[str] | None) -> list["Lab"]:
     from course_utils.harness.catalogue import all_labs, lab_named
 
@@ -396,7 +439,7 @@ def _say_what_is_next(paths: list[Path], course: Path) -> None:
 
 
 def _say_where(course: Path) -> None:
-    typer.echo(f"Grades:    {course / 'grades.csv'} and {course / 'grades.json'}")
+    typer.echo(f"\nGrades:    {course / 'grades.csv'} and {course / 'grades.json'}")
     typer.echo(f"Feedback:  {course / 'feedback'}")
     typer.echo(f"Report:    {course / 'report.html'}")
     typer.echo(f"The term:  {course / 'term.html'} and {course / 'term.csv'}")

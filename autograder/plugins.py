@@ -1,29 +1,28 @@
 """nbgrader's ways in to the store, the grading engine, the feedback page and the tables."""
 
-import atexit
 import glob
 import re
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import nbformat
-from nbconvert.exporters import Exporter, NotebookExporter
+from nbconvert.exporters import Exporter
 from nbgrader.api import Gradebook
+from nbgrader.converters.base import NbGraderException
 from nbgrader.plugins import ExportPlugin
 
 from autograder.engine.grader import Grader
+from autograder.export.course_export import has_feedback, write_feedback
 from autograder.export.entries import Entry, entries_of
-from autograder.export.feedback import feedback_page
+from autograder.export.summary import summary
 from autograder.export.tables import as_csv
-from autograder.grade.batch import Fate, grade_batch, take_submissions
+from autograder.grade.batch import Task, grade_batch, take_submissions
+from autograder.grade.command import cores
 from autograder.intake.downloads import collected
 from autograder.intake.submissions import HandIn, submission_for
 from autograder.results import Submission
 from autograder.store.course import Course, open_course
-from autograder.store.history_files import load_history
-from autograder.store.students import course_roster
-from autograder.store.sync import synchronise, write_receipts
+from autograder.store.history import History
+from autograder.store.sync import synchronise
 from course_utils.errors import CourseError
 from course_utils.files import write_atomically
 from course_utils.harness.catalogue import all_labs
@@ -31,92 +30,99 @@ from course_utils.notes import as_sentences
 from course_utils.sandbox.workers import Workers
 
 
-class GradingExporter(NotebookExporter):
-    """Autograde reads each notebook twice: from `submitted`, then its own copy in `autograded`.
+class _InTheConvertersPlace(Exporter):
+    """An exporter is all that a configuration can put into one of nbgrader's converters.
 
-    The first reading grades, and saves the marks. The second changes nothing.
+    This one takes over the converter's whole loop, which would go by names and timestamps alone,
+    and would write to the gradebook as a marker does.
     """
 
     def __init__(self, **settings: Any) -> None:
-        """Choose what Autograde does. Itself, it goes by files' names and by timestamps alone."""
-        super().__init__(**settings)
-        autograde: Any = self.parent
-        self._course, self._force = _course_of(self), autograde.force
-        autograde.force = True
-        for folder, student, lab in _folders(autograde, autograde.coursedir.submitted_directory):
-            autograde.assignments[str(folder)] = [str(folder / f"{lab}.ipynb")]
-            if not self._force and self._is_dealt_with(_submission(folder, student, lab)):
-                del autograde.assignments[str(folder)]
-
-    def from_filename(self, filename: str, resources: Any = None, **kw: Any) -> Any:
-        course, (student, lab) = self._course, _place(resources)
-        marked = course.notebook("autograded", lab, student)
-        if Path(filename).resolve() != marked.resolve():
-            self._grade(_submission(Path(filename).parent, student, lab))
-        return self.from_notebook_node(nbformat.read(marked, as_version=4), resources, **kw)
-
-    def _is_dealt_with(self, submission: Submission) -> bool:
-        history = load_history(self._course.root, submission.student, submission.lab)
-        kept = [file for attempt in history.received for file in attempt.files]
-        if not history.attempts:  # what was withdrawn stays so
-            return all(any(old.is_same_as(new) for old in kept) for new in submission.files)
-        holding = list(map(history.attempts_with, submission.files))
-        is_waiting = any(attempt.awaits_grading for attempts in holding for attempt in attempts)
-        marked = self._course.notebook("autograded", submission.lab or "", submission.student)
-        return all(holding) and not is_waiting and history.result.graded and marked.exists()
-
-    def _grade(self, submission: Submission) -> None:
-        with self._course.lock():
-            (work,) = take_submissions(self._course, [submission], self._force)
-            grade_batch([work], self._course, self._grader, lambda work: None, jobs=1)
-        synchronise(self._course, submission.student)
-        if work.fate is Fate.NOT_GRADED:
-            raise CourseError(f"Not graded: {as_sentences(work.history.result.notes)}")
-        if work.fate is Fate.KEPT:
-            self.log.warning("%s: the earlier mark is %s", submission.student, work.why_kept)
-
-    @cached_property
-    def _grader(self) -> Grader:
-        workers = Workers()
-        atexit.register(workers.close)
-        return Grader(self._course.trial, workers, self.log.warning)
-
-
-class FeedbackExporter(Exporter):
-    def __init__(self, **settings: Any) -> None:
-        """nbgrader would skip a page that is there already, though a mark has been given since."""
         super().__init__(**settings)
         converter: Any = self.parent
-        self._course = _course_of(self)
-        entries = _entries(self._course)
-        self._entries = {(e.student, e.history.lab): e for e in entries}
-        converter.force = True
-        converter.assignments = {
-            str(folder): [str(folder / f"{lab}.ipynb")]
-            for folder, student, lab in _folders(
-                converter, converter.coursedir.autograded_directory
-            )
-            if (student, lab) in self._entries
-        }
+        converter.convert_notebooks = self._convert_all
+        self._places, self._force = converter.coursedir, converter.force
 
-    def from_filename(self, filename: str, resources: Any = None, **kw: Any) -> Any:
-        entry = self._entries[_place(resources)]
-        write_receipts(self._course, entry.credit, "feedback")
-        return feedback_page(entry), {**resources, "output_extension": ".html"}
+    def convert(self, course: Course) -> None:
+        raise NotImplementedError
+
+    def _convert_all(self) -> None:
+        try:
+            self.convert(_course_of(self))
+        except CourseError as error:
+            self.log.error("%s", error)
+            raise NbGraderException(str(error)) from None
+
+    def _chosen(self, step: str) -> list[tuple[Path, str, str]]:
+        """The folders of this step that the command is about, each with its student and lab."""
+        places = self._places
+        pattern = places.format_path(step, "(?P<student>.+)", "(?P<lab>.+)", escape=True)
+        paths = glob.glob(places.format_path(step, places.student_id, places.assignment_id))  # noqa: PTH207
+        found = filter(None, (re.fullmatch(pattern, p) for p in sorted(paths) if Path(p).is_dir()))
+        wanted = (m for m in found if m["student"] not in places.student_id_exclude.split(","))
+        return [(Path(m[0]), m["student"], m["lab"]) for m in wanted if m["lab"] in all_labs()]
+
+
+class GradingExporter(_InTheConvertersPlace):
+    def convert(self, course: Course) -> None:
+        chosen = self._chosen(self._places.submitted_directory)
+        with course.lock(), Workers(fork=None) as workers:
+            known = {
+                (history.student, history.lab): history for history in course.record().histories
+            }
+            submissions = [
+                submission_for(HandIn(student, [folder], collected(student, folder)), lab)
+                for folder, student, lab in chosen
+            ]
+            new = [
+                s
+                for s in submissions
+                if not _is_dealt_with(s, known.get((s.student, s.lab)), self._force)
+            ]
+            tasks = take_submissions(course, new, self._force)
+            grade_batch(
+                tasks, course, Grader(course.trial, workers, self.log.warning), self._tell, cores()
+            )
+        synchronise(course)
+        if failed := [
+            t for t in tasks if t.failures or not any(a.is_graded for a in t.history.attempts)
+        ]:
+            raise CourseError(f"Not graded: {', '.join(task.history.student for task in failed)}.")
+
+    def _tell(self, task: Task) -> None:
+        student, result = task.history.student, task.last.result
+        if causes := task.failures or ([] if result.graded else result.notes):
+            self.log.warning("%s, %s: not graded. %s", student, result.lab, as_sentences(causes))
+        else:
+            self.log.info("%s, %s: graded", student, result.lab)
+
+
+class FeedbackExporter(_InTheConvertersPlace):
+    def convert(self, course: Course) -> None:
+        entries = _entries(course)
+        chosen = {
+            (student, lab) for _, student, lab in self._chosen(self._places.autograded_directory)
+        }
+        for entry in filter(has_feedback, entries):
+            if any(
+                (history.student, history.lab) in chosen for history in entry.work.party.histories
+            ):
+                write_feedback(course, entry)
 
 
 class TableExport(ExportPlugin):
-    """`nbgrader export` writes the same table as `compile-grader export`."""
+    """`nbgrader export` writes the rows of grades.csv that have a final mark."""
 
     def export(self, gradebook: Gradebook) -> None:
         students, labs = set(map(str, self.student)), set(map(str, self.assignment))
         chosen = [
             entry
             for entry in _entries(_course_of(self))
-            if (not students or entry.student in students)
-            and (not labs or entry.history.lab in labs)
+            if (not students or entry.student in students) and (not labs or entry.lab in labs)
         ]
-        write_atomically(Path(self.to or "grades.csv"), as_csv(chosen))
+        final = [entry for entry in chosen if not entry.holds and not entry.is_excused]
+        write_atomically(Path(self.to or "grades.csv"), as_csv(final))
+        self.log.warning("%s", "\n".join(summary(chosen)))
 
 
 def _course_of(plugin: Any) -> Course:
@@ -124,21 +130,19 @@ def _course_of(plugin: Any) -> Course:
 
 
 def _entries(course: Course) -> list[Entry]:
-    return entries_of(course, synchronise(course), course_roster(course.root))
+    return entries_of(synchronise(course)[1], course.root)
 
 
-def _folders(converter: Any, step: str) -> list[tuple[Path, str, str]]:
-    """Those of this step that the command is about, each with its student and lab."""
-    places = converter.coursedir
-    pattern = places.format_path(step, "(?P<student>.+)", "(?P<lab>.+)", escape=True)
-    paths = glob.glob(places.format_path(step, places.student_id, places.assignment_id))  # noqa: PTH207
-    found = filter(None, (re.fullmatch(pattern, path) for path in paths if Path(path).is_dir()))
-    return [(Path(m[0]), m["student"], m["lab"]) for m in found if m["lab"] in all_labs()]
-
-
-def _submission(folder: Path, student: str, lab: str) -> Submission:
-    return submission_for(HandIn(student, [folder], collected(student, folder)), lab)
-
-
-def _place(resources: Any) -> tuple[str, str]:
-    return resources["nbgrader"]["student"], resources["nbgrader"]["assignment"]
+def _is_dealt_with(submission: Submission, history: History | None, force: bool) -> bool:
+    """What was withdrawn stays so."""
+    if force or history is None:
+        return False
+    holding = [
+        [a for a in history.received if any(kept.is_same_as(file) for kept in a.files)]
+        for file in submission.files
+    ]
+    standing = [
+        attempt for attempts in holding for attempt in attempts if attempt in history.standing
+    ]
+    has_a_mark = any(attempt.is_graded for attempt in history.attempts) or not history.attempts
+    return all(holding) and has_a_mark and not any(attempt.awaits_grading for attempt in standing)

@@ -1,11 +1,9 @@
 """The plain types that pass between the grader's folders."""
 
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
 from enum import StrEnum, auto
 from pathlib import Path
 from typing import Literal
-from zoneinfo import ZoneInfo
 
 from course_utils.harness.outcomes import Fault, Status
 from course_utils.harness.points import Points
@@ -36,8 +34,9 @@ class Origin:
     late: bool = False
     upload: str = ""  # Canvas's id for the file. It numbers files in the order that they come
     file: str = ""  # the name that the student gave it
-    time: str = ""  # in ISO form. nbgrader's is in UTC, and an LMS's in a zone that it does not say
+    time: str = ""  # in ISO form, with no zone. `time_of` makes a moment of it
     receipt: str = ""  # what feedback goes back by: Brightspace's folder, or nbgrader's secret
+    stamp: str = field(default="", compare=False)  # nbgrader's time as it is written, with its zone
 
     @property
     def label(self) -> str:
@@ -50,31 +49,6 @@ class Origin:
     def position(self) -> tuple[int, str]:
         """Of two files from one system, the one that was handed in later has the greater."""
         return int(self.upload or 0), self.time
-
-    def in_utc(self, lms_zone: str | None) -> datetime | None:
-        """The time, if it can be held against a due date."""
-        zone = "UTC" if self.system is System.NBGRADER else lms_zone
-        if not (self.time and zone):
-            return None
-        moment = datetime.fromisoformat(self.time).replace(tzinfo=ZoneInfo(zone))
-        return moment.astimezone(UTC).replace(tzinfo=None)
-
-
-@dataclass(frozen=True)
-class Person:
-    """A row of the roster."""
-
-    name: str
-    logins: tuple[str, ...] = ()  # whatever else a folder may be named after
-    canvas_id: str = ""
-    moodle_id: str = ""
-    username: str = field(default="", compare=False)  # these two are among the logins
-    org_defined_id: str = field(default="", compare=False)
-    cells: dict[str, str] = field(default_factory=dict, compare=False)  # the row, by plain titles
-
-    def __str__(self) -> str:
-        ids = filter(None, (*self.logins, self.canvas_id, self.moodle_id))
-        return f"{self.name} ({found})".strip() if (found := next(ids, "")) else self.name
 
 
 @dataclass(frozen=True)

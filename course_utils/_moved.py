@@ -1,4 +1,4 @@
-"""Import paths of earlier releases. Saved notebooks use them, so none is ever taken out."""
+"""Import paths of earlier releases. Saved notebooks use them."""
 
 import importlib
 import sys
@@ -85,46 +85,8 @@ _HOMES = {
         "views.steps": ["views.text"],
         "watching": ["headless"],
     },
-    "autograder": {
-        "course": ["store.course"],
-        "grading.batch": ["grade.batch"],
-        "grading.cluster": ["engine.cluster"],
-        "grading.command": ["grade.command"],
-        "grading.comparing": ["engine.grader"],
-        "grading.engine": ["engine.grader"],
-        "grading.fingerprint": ["engine.fingerprint"],
-        "grading.gradebook": ["store.gradebook"],
-        "grading.intake": ["intake.submissions", "results"],
-        "grading.marked": ["store.marked_notebook"],
-        "grading.recording": ["store.receiving", "store.sync"],
-        "grading.results": ["results", "store.history_files"],
-        "lms.assignment": ["intake.downloads"],
-        "lms.matching": ["store.students"],
-        "lms.names": ["intake.lms_names", "results"],
-        "lms.origins": ["store.students"],
-        "lms.returning": ["export.uploads"],
-        "lms.roster": ["intake.roster", "results", "store.students"],
-        "lms.staging": ["intake.downloads"],
-        "lms.unpacking": ["intake.archives"],
-        "reports.class_report": ["export.report"],
-        "reports.entries": ["export.entries", "store.students"],
-        "reports.export": ["export.course_export", "export.tables"],
-        "reports.feedback": ["export.feedback"],
-        "reports.marks": ["store.marks"],
-        "reports.pages": ["export.feedback"],
-        "reports.tables": ["export.tables"],
-        "settings": ["store.settings"],
-        "shipping.bundle": ["shipping.packages"],
-        "shipping.gradescope": ["shipping.packages"],
-        "shipping.gradescope_run": ["gradescope_run"],
-        "shipping.project": ["shipping.packages"],
-    },
 }
-_TO_ANOTHER_PACKAGE = {
-    "autograder.build.references": ["course_utils.notebook.references"],
-    "autograder.files": ["course_utils.files"],
-}
-MOVED = _TO_ANOTHER_PACKAGE | {
+MOVED = {
     f"{package}.{old}": [f"{package}.{home}" for home in homes]
     for package, table in _HOMES.items()
     for old, homes in table.items()
@@ -138,7 +100,6 @@ RENAMED = {
     "expect_left": "expect_remaining",
     "nobody_is_watching": "is_headless",
     "sweep": "tidy",
-    "total": "sum_of",
     "write_whole": "write_atomically",
     "Promise": "OutputLayout",
     "keeping": "restoring_outputs",

@@ -50,28 +50,17 @@ class NoteKind(Enum):
     UNTOUCHED = "The notebook was handed in untouched."
     NO_EXERCISE_TRIED = "It attempts no exercise."
     NOT_RUN_YET = "It has not been run yet. `compile-grader regrade` runs it."
-    ANOTHER_WAS_PICKED = "The instructor has picked the earlier one."
-    LATER_ATTEMPT = "Attempt {counted} counts, and not the later attempt {later}. {cause}"
-    UNSURE_ORDER = (
-        "Attempt {counted} ({worth}) counts only because the course saw it after "
-        "attempt {other} ({other_worth})."
-    )
-    TEAM_HAS_SEVERAL = (
-        "The team's work from {counted} counts. That from {other} could give another mark, "
-        "and is not known to be older."
-    )
-    PASSED_OVER = "This notebook does not count. Mark the team's work from {counted}."
+    NOTHING_HANDED_IN = "Nothing was handed in."
+    PASSED_OVER = "This notebook does not count. Mark the one that is filed under {counted}."
     # The course
-    TIME_UNKNOWN = "Canvas says that it was late, and not by how much. No penalty was taken."
     SIMILAR = "The answer to {name} is much like {other}."
-    CHANGED_AFTER_MARKING = "{name} was changed after a person had marked it."
     OVER_MAXIMUM = "A person's marks bring the total above the maximum."
     GRADER_FAILED = "{cause}"
     STORED_AS_TEXT = "{text}"  # in a result of format 1
 
 
 # A student is not shown these.
-FOR_STAFF = (NoteKind.TAMPERING, NoteKind.UNSURE_ORDER, NoteKind.OVER_MAXIMUM)
+FOR_STAFF = (NoteKind.TAMPERING,)
 
 
 @dataclass(init=False)

@@ -10,6 +10,7 @@ from tests.commands import shared_workers
 from tests.courses import SEED
 from tests.stored import stored_notebooks
 from tests.stub_engine import stub_engine
+from tests.terms import Term
 
 # For each new gradebook, nbgrader spends seconds asking a new process for the same version.
 nbgrader.api.get_alembic_version = cache(nbgrader.api.get_alembic_version)
@@ -41,3 +42,10 @@ def only_our_labs():
 def stubbed():
     with stub_engine():
         yield
+
+
+@pytest.fixture
+def term(tmp_path):
+    made = Term(tmp_path)
+    with stub_engine():
+        yield made

@@ -1,4 +1,4 @@
-"""Write a sample class for `make demo`: `python -m tests.sample_class FOLDER`."""
+"""Write a sample class and its roster for `make demo`: `python -m tests.sample_class FOLDER`."""
 
 import random
 import sys
@@ -42,7 +42,10 @@ def distinct_answers(lab, count):
 def write_class(folder):
     for lab in all_labs().values():
         for student, notebook in sample_notebooks(lab).items():
-            save(notebook, folder / student / f"{lab.name}.ipynb")
+            save(notebook, folder / "submissions" / student / f"{lab.name}.ipynb")
+    students = [*sorted(path.name for path in (folder / "submissions").iterdir()), "absent"]
+    rows = [f"{student},{number}" for number, student in enumerate(students, start=101)]
+    (folder / "roster.csv").write_text("\n".join(["Username,Canvas ID", *rows, ""]))
 
 
 if __name__ == "__main__":

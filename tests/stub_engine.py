@@ -10,13 +10,13 @@ from autograder.store.course import Course
 from course_utils.harness.outcomes import Status
 from course_utils.notebook.reading import answer_marker
 from course_utils.sandbox.workers import Workers
-from tests.hard_submissions import LAB, QUESTION
+from tests.hard_submissions import LAB
 from tests.notebooks import cell_of, handed_in
 
 TRUNCATED = '{"cells": [{"source": "def match_silu('
 
 
-def worth(points, written="So.", lab=LAB):
+def worth(points, written="", lab=LAB):
     """The text of a notebook to which the stub gives these points. With None it is untouched."""
     first, question = next(iter(lab.exercises)), next(iter(lab.questions))
     sources = [
@@ -43,9 +43,9 @@ def stub_engine():
         yield
 
 
-def mark_by_hand(course, student, score, comment=None):
+def mark_by_hand(course, student, score, comment=None, lab=LAB):
     """As formgrader does it."""
-    place = QUESTION, LAB.name, LAB.name, student
+    place = next(iter(lab.questions)), lab.name, lab.name, student
     with course.gradebook() as gradebook:
         grade = gradebook.find_grade(*place)
         grade.manual_score, grade.needs_manual_grade = score, False
@@ -63,7 +63,7 @@ def _add_only_new_labs(add_lab):
 def _grade(grader, student, notebook):
     lab, tried = notebook.lab, notebook.exercises_attempted()
     code = notebook.answer_cell(next(iter(lab.exercises))).source
-    points = float(code.splitlines()[0].partition("=")[2]) if tried else 0
+    points = float(code.splitlines()[0].partition("=")[2].partition("#")[0]) if tried else 0
     share = points / lab.points / (1 if grader.trial.seed % 2 else 2)
     status = Status.PARTIAL if tried else Status.NOT_ATTEMPTED
     exercises = {

@@ -50,7 +50,7 @@ def expected_row(number):
     for lab, out_of in zip(LABS, (25, 22, 22), strict=True):
         author = 11 if lab == THIRD and STUDENTS[number] in TEAM else number
         if (work := hands_in(author, lab)) is None:
-            marks.append(None)
+            marks.append(0)
             continue
         done, late = work
         points = LABS[lab][1] | {"op_histogram": 6}
@@ -130,6 +130,8 @@ def test_a_term(tmp_path):
     add_private_case(course)
     labs[SECOND]["extensions"] = {"s05": 2}
     labs[THIRD]["overrides"] = {"s12": 1.5}
+    for own in labs.values():
+        own["zero_for_no_work"] = True
     configure(course.root, **settings)
     grade(collect(tmp_path / THIRD, THIRD), course)
     run(
@@ -142,8 +144,8 @@ def test_a_term(tmp_path):
         env=upgraded(tmp_path / "new"),
     )
 
-    assert set(column(course, "version", SECOND).values()) == {"9.0.0"}
-    assert set(column(course, "version", FIRST).values()) == {__version__}
+    assert set(column(course, "version", SECOND).values()) == {"9.0.0", ""}  # or no work
+    assert set(column(course, "version", FIRST).values()) == {__version__, ""}
     with (course.root / "term.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert [row["student"] for row in rows] == STUDENTS[::2] + STUDENTS[1::2]

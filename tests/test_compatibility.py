@@ -73,7 +73,9 @@ def test_commands_keep_their_options():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stored", sorted(STORED.glob("course-*.zip")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "stored", sorted(STORED.glob("course-format-?.zip")), ids=lambda path: path.stem
+)
 def test_a_stored_course_exports_as_it_did_and_can_be_graded_again(stored, tmp_path):
     shutil.unpack_archive(stored, tmp_path)
     course = open_course(tmp_path)
@@ -86,7 +88,9 @@ def test_a_stored_course_exports_as_it_did_and_can_be_graded_again(stored, tmp_p
     run("compile-grader", "export", "--course", tmp_path)
     grades, table_rows, upload = exports()
     assert table_rows.keys() == grades.keys() == before[1].keys()
-    assert (as_far_as(before[0], grades), as_far_as(before[1], table_rows), upload) == before
+    assert (as_far_as(before[0], grades), as_far_as(before[1], table_rows)) == before[:2]
+    held = [entry["held"] for entry in grades.values()]
+    assert held == [["unmarked"], ["not_graded"], []] and upload == [*before[2][:2], before[2][-1]]
     assert list(table_rows[next(iter(grades))])[:11] == list(before[1][next(iter(grades))])[:11]
     assert "2 graded" in grade(tmp_path / "submitted", course, "--force").stdout
     assert ["Student, No. 1", "1", "", "", "", "21.5"] in exports()[2]

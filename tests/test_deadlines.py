@@ -5,10 +5,9 @@ from datetime import datetime, timedelta
 import pytest
 
 from course_utils.harness.catalogue import lab_named
-from tests.commands import run
-from tests.courses import column, export, grade, new_course, page, rows
-from tests.downloads import collected, folders, table, zipped
-from tests.hard_submissions import FILE, LAB
+from tests.courses import column, export, grade, new_course, page, rows, text_of
+from tests.downloads import collected, table
+from tests.hard_submissions import LAB
 from tests.stub_engine import worth
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("stubbed")]
@@ -35,14 +34,11 @@ def test_each_day_begun_costs_its_share_up_to_the_cap(tmp_path):
         "week": "14.5",
     }
     assert list(column(course, "days_late").values()) == ["0", "1", "2", "8"]
-    assert "2 days late. Late penalty: 4.4." in page(course, "two")
+    assert "4.4 (2 days late)" in page(course, "two")
     with course.gradebook() as gradebook:
         work = gradebook.find_submission(LAB.name, "two")
         assert work.duedate == datetime(2026, 1, 2, 5)
-        assert (work.total_seconds_late // 3600, work.notebooks[0].late_submission_penalty) == (
-            28,
-            4.4,
-        )
+        assert work.notebooks[0].late_submission_penalty == 4.4
     export(
         course, **POLICY | {"late": {"percent_per_day": 10, "grace_minutes": 241}}, labs={"02": DUE}
     )
@@ -87,32 +83,84 @@ def test_free_days_go_to_the_lab_that_was_due_first(tmp_path):
     assert [shown[c] for c in ("late_days", "free_days_used", "total")] == ["4", "3", "37.8"]
 
 
-def test_a_download_with_no_time_gets_no_penalty_until_one_is_given(tmp_path):
-    course = new_course(tmp_path / "course", **POLICY, labs={"02": DUE})
-    files = {f"a_1_11_{FILE}": worth(20), f"b_LATE_2_12_{FILE}": worth(20)}
-    said = grade(zipped(tmp_path / "in.zip", files), course).stderr
-    assert "2 submission(s) came with no time" in said
-    assert set(column(course, "total").values()) == {"20"}
-    assert column(course, "flags") == {"a_1": "", "b_2": "time_unknown"}
-    assert set(column(course, "days_late").values()) == {""}
-    export(course, **POLICY, labs={"02": DUE | {"handed_in": {"2": "2026-01-03 12:00"}}})
-    assert (column(course, "total")["b_2"], column(course, "flags")["b_2"]) == ("15.6", "")
-    export(course, **POLICY, labs={"02": DUE})
-    assert column(course, "total")["b_2"] == "20"
+def test_a_time_that_is_entered_is_of_one_attempt(term):
+    term.set(DUE, **POLICY)
+    term.download(500, worth(20))
+    term.set(DUE | {"handed_in": {"1": "2026-01-03 12:00"}}, **POLICY)
+    term.download(600, worth(18), late=True)
+    assert term.outcome == 13.6
+    assert "1 on time 20 does not count 2 2026-01-03 12:00 EST 13.6 (18 less" in text_of(
+        term.course.notebook("feedback", LAB.name, "a_1").with_suffix(".html")
+    )
+    for attempt, total in ((1, 20), ("latest", 13.6)):
+        term.do("pick", "a_1", "--lab", 2, "--attempt", attempt)
+        assert term.outcome == total
+    term.download(700, worth(5), late=True)
+    assert term.outcome == ["time_unknown"]
 
 
-def test_a_time_that_is_entered_is_of_one_attempt(tmp_path):
-    course = new_course(tmp_path / "course", **POLICY, labs={"02": DUE})
-    for number, points in ((1, 10), (2, 20)):
-        grade(folders(tmp_path / f"in{number}", a=worth(points)), course)
-    export(course, **POLICY, labs={"02": DUE | {"handed_in": {"a": "2026-01-03 12:00"}}})
-    pick = "compile-grader", "pick", "a", "--course", course.root, "--lab", 2, "--attempt"
-    for attempt, total, days in ((1, "10", ""), ("latest", "15.6", "2")):
-        run(*pick, attempt)
-        assert (column(course, "total")["a"], column(course, "days_late")["a"]) == (total, days)
-    said = grade(folders(tmp_path / "in3", a=worth(5)), course).stderr
-    assert "handed_in was entered for an attempt that does not count" in said
-    assert column(course, "days_late") == {"a": ""}
+def test_the_same_bytes_again_are_no_later_than_they_were(term):
+    term.set(DUE, **POLICY)
+    for day in (1, 4):
+        term.collect(worth(20), day)
+        assert term.outcome == 20
+
+
+@pytest.mark.parametrize(
+    ("due", "stamp", "total"),
+    [
+        ("2026-06-05 23:59Z", "2026-06-05 23:59:30.5 UTC", 20),
+        ("2026-06-05 23:59Z", "2026-06-06 00:00:00 UTC", 17.8),
+        ("2026-06-05 23:59Z", "2026-06-06 23:59:30 UTC", 17.8),
+        ("2026-06-05 23:59:15Z", "2026-06-05 23:59:15.5 UTC", 20),
+        ("2026-06-05 23:59:15Z", "2026-06-05 23:59:30 UTC", 17.8),
+        ("2026-06-05 21:30Z", "2026-06-05 23:30:00 CEST", 20),
+        ("2026-06-05 21:29Z", "2026-06-05 23:30:00 CEST", 17.8),
+        ("2026-06-06 02:30Z", "2026-06-05 23:30:00 -03", 20),
+        ("2026-06-06 02:29Z", "2026-06-05 23:30:00 -03", 17.8),
+        ("2026-06-05 17:59Z", "2026-06-05 23:30:00 +0530", 17.8),
+        ("2026-06-06 04:00Z", "2026-06-05 23:30:00 CDT", ["time_unknown"]),
+        ("2026-06-06 04:00Z", "2026-06-05 23:30:00 XYZT", ["time_unknown"]),
+    ],
+)
+def test_a_stamp_is_held_against_the_due_date_as_people_read_both(term, due, stamp, total):
+    term.set({"due": due}, late=POLICY["late"])
+    term.collect(worth(20), 1, stamp=stamp)
+    assert term.outcome == total
+
+
+@pytest.mark.parametrize(("zone", "total"), [("America/Chicago", 17.8), ("America/Havana", 20)])
+def test_the_course_s_zone_says_what_an_abbreviation_means(term, zone, total):
+    term.set({"due": "2026-06-06 04:00Z"}, **POLICY | {"time_zone": zone})
+    term.collect(worth(20), 1, stamp="2026-06-05 23:30:00 CDT")
+    assert term.outcome == total
+
+
+@pytest.mark.parametrize("way", ["course.json", "gradebook"])
+@pytest.mark.parametrize(("zone", "total"), [("America/Chicago", 20), (None, ["time_unknown"])])
+def test_a_day_more_keeps_the_time_of_day_when_the_clocks_change(term, way, zone, total):
+    with term.course.gradebook() as gradebook:
+        gradebook.update_or_create_assignment(LAB.name, duedate="2026-10-31T23:59 -0500")
+    lab = {"extensions": {"a": 1}} if way == "course.json" else {}
+    term.set(lab, **POLICY | {"time_zone": zone})
+    term.collect(worth(20), 1, stamp="2026-11-02 05:30:00 UTC")
+    if way == "gradebook":
+        with term.course.gradebook() as gradebook:
+            gradebook.grant_extension(LAB.name, "a", days=1)
+    term.export()
+    assert term.outcome == total
+
+
+def test_an_extension_needs_a_due_date(term):
+    term.collect(worth(20), 1)
+    term.set({"extensions": {"a": 1}})
+    assert 'has no "due" date' in term.export(status=2).stderr
+    term.set()
+    term.export()
+    with term.course.gradebook() as gradebook:
+        assert gradebook.find_submission(LAB.name, "a").duedate is None
+        gradebook.grant_extension(LAB.name, "a", days=1)
+    assert 'has no "due" date' in term.export(status=2).stderr
 
 
 def test_free_days_are_kept_where_they_would_save_nothing(tmp_path):
@@ -131,20 +179,3 @@ def test_a_lab_that_is_all_extra_credit_can_be_late(tmp_path):
 def test_a_fraction_for_a_percentage_is_pointed_out(tmp_path):
     course = new_course(tmp_path / "course", late={"percent_per_day": 0.1})
     assert "costs only 0.1%" in export(course).stderr
-
-
-def test_a_time_with_no_zone_counts_only_once_the_zone_is_given(tmp_path):
-    course = new_course(tmp_path / "course", **POLICY, labs={"02": DUE})
-    files = {f"Lab 2_jdoe_attempt_2026-01-01-23-00-00_{FILE}": worth(20)}
-    assert "Set lms_time_zone" in grade(zipped(tmp_path / "in.zip", files), course).stderr
-    for zone, days in (("America/Los_Angeles", "1"), ("America/New_York", "0"), (None, "")):
-        export(course, **POLICY, lms_time_zone=zone, labs={"02": DUE})
-        assert column(course, "days_late") == {"jdoe": days}
-
-
-def test_a_name_that_is_nobody_s_is_pointed_out(tmp_path):
-    course = course_with(tmp_path, {"student_one": 3}, DUE | {"extensions": {"studnet_one": 2}})
-    assert (
-        "studnet_one under 02_silu_pass, who is no student so far. Did you mean student_one?"
-        in (export(course).stderr)
-    )

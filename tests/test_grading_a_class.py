@@ -13,6 +13,7 @@ from course_utils.harness.catalogue import all_labs
 from course_utils.notebook.reading import answer_marker
 from tests.commands import refusal, run
 from tests.courses import contents, entries, grade, new_course, page, rows
+from tests.downloads import zipped
 from tests.hard_submissions import CARELESS, FILE, LAB, QUESTION, hand_in
 from tests.notebooks import answers_only, handed_in, save
 
@@ -82,14 +83,14 @@ def test_regrading_keeps_manual_marks_and_the_earlier_file(graded, tmp_path):
     save(answers_only(LAB), path)
     run("compile-grader", "grade", tmp_path, "--course", graded.root)
     row = rows(graded)["again", LAB.name]
-    assert (row["score"], row["written_score"]) == ("20", "1.5")
+    assert (row["score"], row["held"]) == ("20", "changed_after_marking unsure_order")
     assert "Why?" in page(graded, "again")
     assert (graded.root / "attempts/again" / LAB.name / "1/files" / FILE).read_bytes() == first
     assert ("empty", LAB.name) in entries(graded)
 
     path.write_text("no longer a notebook")
     run("compile-grader", "grade", tmp_path, "--course", graded.root)
-    assert entries(graded)["again", LAB.name]["total"] == 21.5
+    assert entries(graded)["again", LAB.name]["score"] == 20
     with graded.gradebook() as gradebook:
         assert gradebook.find_submission(LAB.name, "again").score == 21.5
 
@@ -161,7 +162,7 @@ def test_a_later_batch_spoils_nothing(tmp_path):
         gradebook.remove_student("left")
     save(handed_in(LAB, solved=False), folder / "王芳" / FILE)
     done = grade(folder, course)
-    assert "20 of 20  kept, since attempt 2 cannot be used: It attempts no exercise" in done.stdout
+    assert "Attempt 2 cannot be used. It attempts no exercise" in done.stdout
     assert "gradebook.db has lost 1 submission(s), such as left's" in done.stderr
     assert [entry["score"] for entry in entries(course).values()] == [20, 20]
 
@@ -191,5 +192,13 @@ def test_a_course_whose_exercises_differ_from_the_cases_is_not_graded(tmp_path):
     course = new_course(tmp_path / "course")
     released = course.notebook("release", LAB.name)
     released.write_text(released.read_text().replace('"grade": true', '"grade": false', 1))
-    assert "other exercises" in grade(hand_in(tmp_path / "in", ["clean"]), course).stdout
+    assert "other exercises" in grade(hand_in(tmp_path / "in", ["clean"]), course, status=2).stdout
     assert entries(course)["clean", LAB.name]["score"] is None
+
+
+def test_references_that_fail_give_no_rows_and_an_error(tmp_path):
+    course = new_course(tmp_path / "course", case_seconds=1e-6)
+    files = {f"a_1_11_{FILE}": answers_only(LAB)}
+    done = grade(zipped(tmp_path / "in.zip", files), course, status=2)
+    assert "limits in course.json" in done.stderr and done.stdout.count("0 final, 1 held") == 1
+    assert list(course.root.glob("upload/*/*")) == []

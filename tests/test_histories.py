@@ -1,89 +1,42 @@
 """The mark in the upload is right, whatever came before. The engine is a stub here."""
 
-import errno
-import json
 import resource
 import signal
 import sys
-from unittest.mock import patch
 
 import pytest
 
-from autograder.engine.grader import Grader
 from course_utils.harness.catalogue import all_labs
-from tests.commands import refusal, run
-from tests.courses import SEED, entries, grade, new_course, page, rows, text_of, with_late_penalty
-from tests.downloads import canvas_gradebook, collected, table, unzipped, zipped
+from tests.commands import refusal
+from tests.courses import SEED, column, entries, grade, page, rows, with_late_penalty
+from tests.downloads import canvas_gradebook, collected
 from tests.hard_submissions import FILE, LAB, QUESTION
-from tests.stub_engine import TRUNCATED, mark_by_hand, stub_engine, worth
-
-
-class Term:
-    """A course, and Canvas's user 1."""
-
-    def __init__(self, root):
-        self.root, self.course = root, new_course(root / "course")
-
-    def download(self, upload, text, *options):
-        path = zipped(self.root / f"{upload}.zip", {f"a_1_{upload}_{FILE}": text})
-        return grade(path, self.course, *options)
-
-    def email(self, text, student="a_1"):
-        (path := self.root / "emailed.ipynb").write_text(text)
-        return grade(path, self.course, "--student", student)
-
-    def do(self, *args, **settings):
-        return run("compile-grader", *args, "--course", self.course.root, **settings)
-
-    def set_seed(self, seed):
-        (self.course.root / "course.json").write_text(json.dumps({"format": 1, "seed": seed}))
-
-    def uploaded(self, lab=LAB):
-        found = table(self.course.root / "upload" / lab.name / "canvas.csv")[2:]
-        return {row[1]: row[-1] for row in found}
-
-    @property
-    def entry(self):
-        return entries(self.course)["a_1", LAB.name]
-
-    @property
-    def report(self):
-        return text_of(self.course.root / "report.html")
-
-
-@pytest.fixture
-def term(tmp_path):
-    made = Term(tmp_path)
-    with stub_engine():
-        yield made
+from tests.stub_engine import TRUNCATED, mark_by_hand, worth
 
 
 def test_an_upload_with_the_bytes_of_an_earlier_one_is_the_latest(term):
     for upload, points in [(500, 20), (600, 5), (700, 20)]:
         term.download(upload, worth(points))
         assert term.uploaded() == {"1": str(points)}
-    assert "kept, since this copy is an earlier one" in term.download(600, worth(5)).stdout
-    assert (term.uploaded(), term.entry["flags"]) == ({"1": "20"}, [])
+    assert "1 unchanged" in term.download(600, worth(5)).stdout
+    assert term.uploaded() == {"1": "20"}
 
 
 def test_an_older_upload_that_is_seen_last_does_not_count(term):
     term.download(600, worth(5))
     term.download(500, worth(20))
-    assert (term.uploaded(), term.entry["flags"]) == ({"1": "5"}, [])
+    assert term.uploaded() == {"1": "5"}
 
 
-@pytest.mark.parametrize("truncated", [False, True])
-def test_an_old_download_never_undoes_an_emailed_notebook(term, truncated):
+def test_an_old_download_never_undoes_an_emailed_notebook(term):
     term.download(500, worth(5))
     term.email(worth(20))
-    if truncated:
-        assert "kept, since attempt 3 cannot be used" in term.email(TRUNCATED).stdout
+    term.do("accept", "a_1", "--lab", 2)
     term.download(500, worth(5), "--force")
     assert term.uploaded() == {"1": "20"}
-    term.set_seed(SEED + 2)
+    term.set(seed=SEED + 2)
     term.download(500, worth(5))
     assert term.uploaded() == {"1": "20"}
-    assert term.entry["flags"] == ["later_attempt"] * truncated + ["unsure_order"]
 
 
 def test_a_download_unpacked_over_an_older_one_counts_for_its_new_file(term):
@@ -95,29 +48,23 @@ def test_a_download_unpacked_over_an_older_one_counts_for_its_new_file(term):
     assert "1 unchanged." in grade(folder, term.course).stdout
 
 
-@pytest.mark.parametrize(("text", "cause"), [(TRUNCATED, "not whole JSON"), (None, "no exercise")])
-def test_a_later_attempt_that_is_of_no_use_is_shown_and_erases_nothing(term, text, cause):
-    term.download(500, worth(20))
-    assert "need a look" in term.download(600, text or worth(None)).stderr
-    assert (term.uploaded(), term.entry["flags"]) == ({"1": "20"}, ["later_attempt"])
-    assert cause in term.report and cause in page(term.course, "a_1")
-    feedback = unzipped(term.course.root / "upload" / LAB.name / "canvas-feedback.zip")
-    assert list(feedback) == ["a_1_600_feedback.ipynb"]
-
-
-def test_an_order_that_rests_on_seeing_asks_for_a_look_until_one_is_picked(term):
+def test_an_order_that_rests_on_seeing_holds_the_mark_until_one_is_picked(term):
     term.email(worth(20))
-    term.email(worth(20, written="Other words."))
-    assert term.entry["flags"] == []
+    term.email(worth("20 # the same"))
+    assert term.outcome == 20
     term.download(500, worth(5))
-    assert "counts only because the course saw it after attempt 1 (20 points)" in term.report
-    assert "saw it" not in page(term.course, "a_1")
-    assert "20 of 20  was 5" in term.do("pick", "a_1", "--lab", 2, "--attempt", 1).stdout
-    assert (term.uploaded(), term.entry["flags"]) == ({"1": "20"}, [])
-    assert "you picked attempt 1" in term.download(600, worth(10)).stdout
-    assert (term.uploaded(), term.entry["flags"]) == ({"1": "20"}, ["later_attempt"])
+    assert (
+        term.outcome == ["unsure_order"] and column(term.course, "flags")["a_1"] == "unsure_order"
+    )
+    assert "attempt 3 came after attempt 1" in term.report
+    term.do("pick", "a_1", "--lab", 2, "--attempt", 1)
+    assert term.uploaded() == {"1": "20"}
+    term.download(600, worth(10))
+    assert term.outcome == ["later_attempt"]
     term.do("pick", "1", "--lab", 2, "--attempt", "latest")
     assert term.uploaded() == {"1": "10"}
+    term.email(worth(15))
+    assert term.outcome == ["unsure_order"]
 
 
 def test_a_bad_pick_is_explained(term):
@@ -147,6 +94,7 @@ def test_an_email_under_a_login_and_a_later_upload_are_one_students(term):
     (term.course.root / "roster.csv").write_text(canvas_gradebook([("A, A", 1)]))
     term.email(worth(5), "u1")
     term.download(500, worth(20))
+    term.do("pick", "a_1", "--lab", 2, "--attempt", 2)
     assert (term.uploaded(), list(entries(term.course))) == ({"1": "20"}, [("u1", LAB.name)])
 
 
@@ -186,30 +134,6 @@ def test_a_lost_gradebook_is_named_and_made_again(term, content):
     assert term.do("export").stderr == ""
 
 
-def test_a_manual_mark_that_an_older_gradebook_lacks_is_named(term):
-    term.download(500, worth(20))
-    backup = (path := term.course.root / "gradebook.db").read_bytes()
-    mark_by_hand(term.course, "a_1", 1.5, "Why?")
-    term.do("export")
-    path.write_bytes(backup)
-    warnings = term.do("export").stderr
-    assert f"a_1: the manual mark of 1.5 for {QUESTION} is no longer" in warnings
-    assert "the comment 'Why?'" in warnings
-
-
-def test_a_mark_on_an_answer_that_has_changed_is_flagged_until_it_is_given_again(term):
-    term.download(500, worth(20))
-    mark_by_hand(term.course, "a_1", 1)
-    term.download(600, worth(10))
-    assert (term.uploaded(), term.entry["flags"]) == ({"1": "11"}, [])
-    term.download(700, worth(10, written="Better."))
-    term.do("export")
-    assert (term.uploaded(), term.entry["flags"]) == ({"1": "11"}, ["changed_after_marking"])
-    mark_by_hand(term.course, "a_1", 1)
-    term.do("export")
-    assert term.entry["flags"] == []
-
-
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it limits the size of files")
 def test_a_disk_that_fills_gives_an_error_and_the_earlier_marks(term):
@@ -218,32 +142,27 @@ def test_a_disk_that_fills_gives_an_error_and_the_earlier_marks(term):
         resource.setrlimit(resource.RLIMIT_FSIZE, (600, 600))
 
     term.download(500, worth(20))
-    done = term.do("grade", term.root / "500.zip", "--force", status=2, preexec_fn=no_room)
+    # Python would cache a module that is cut short, and then fail to import it in other tests.
+    limited = {"preexec_fn": no_room, "env": {"PYTHONDONTWRITEBYTECODE": "1"}}
+    mark_by_hand(term.course, "a_1", 2)
+    done = term.export(status=2, **limited)
     assert "error: " in done.stderr and "Traceback" not in done.stderr
     assert term.uploaded() == {"1": "20"}
     term.do("export")
-    assert term.uploaded() == {"1": "20"}
+    assert term.uploaded() == {"1": "22"}
     assert not list(term.course.root.glob("*/**/.*"))
-
-
-def test_a_failure_of_the_grader_keeps_the_earlier_mark_and_is_an_error(term):
-    term.download(500, worth(20))
-    with patch.object(Grader, "_grade", side_effect=OSError(errno.ENOSPC, "No space left")):
-        assert "keep their earlier marks" in term.do("regrade", status=2).stderr
-        later = zipped(term.root / "later.zip", {f"a_1_600_{FILE}": worth(5)})
-        assert "No space left" in term.do("grade", later, status=2).stderr
-    assert (term.uploaded(), term.entry["flags"]) == ({"1": "20"}, ["later_attempt"])
-    term.do("regrade")
-    assert (term.uploaded(), term.entry["flags"]) == ({"1": "5"}, [])
 
 
 def test_regrade_needs_no_download_and_names_only_those_whose_marks_change(term):
     term.download(500, worth(20))
     term.email(worth(None), "b")
-    (term.root / "500.zip").unlink()
-    term.set_seed(SEED + 1)
+    next(term.root.glob("*.zip")).unlink()
+    term.set(seed=SEED + 1)
     lines = term.do("regrade", "--lab", 2).stdout.splitlines()
-    assert lines[:2] == [f"a_1  {LAB.name}  10 of 20  was 20", "2 regraded, and 1 mark(s) changed."]
+    assert lines[:2] == [
+        f"a_1  {LAB.name}  10 of 20  was 20",
+        "2 regraded, and 1 score(s) changed.",
+    ]
     assert term.uploaded() == {"1": "10"}
     assert "holds no notebook of 03_conv_bn" in term.do("regrade", "--lab", 3, status=2).stderr
 
@@ -253,36 +172,38 @@ def test_every_export_shows_one_total(term):
     mark_by_hand(term.course, "a_1", 1.5)
     term.do("export")
     row = rows(term.course)["a_1", LAB.name]
-    assert (term.entry["total"], term.entry["max_total"], term.entry["score"]) == (11.5, 22, 10)
+    entry = entries(term.course)["a_1", LAB.name]
+    assert (entry["total"], entry["max_total"], entry["score"]) == (11.5, 22, 10)
     assert (row["total"], row["max_total"], term.uploaded()) == ("11.5", "22", {"1": "11.5"})
-    assert "11.5 of 22" in page(term.course, "a_1") and "1 attempt 11.5 " in term.report
+    assert "11.5 of 22" in page(term.course, "a_1") and "notebook 11.5 " in term.report
     assert "11.5 of 22" in term.do("explain", "a_1", "--lab", 2).stdout
 
 
 def test_the_report_flags_an_untouched_notebook_and_lists_what_is_to_mark(term):
     term.download(500, worth(None))
-    term.email(worth(20), "b")
-    attention, to_mark = term.report.split("Students by")[0].split("Written answers still to mark")
-    assert "a_1" in attention and "handed in untouched" in attention
-    assert f"{QUESTION} : 1 b " in to_mark and "a_1" not in to_mark
-    assert term.entry["flags"] == ["untouched"]
+    term.email(worth(20, "So."), "b")
+    held, flagged = term.report.split("Students by")[0].split("Worth a look")
+    assert "a_1" in flagged and "handed in untouched" in flagged
+    assert f"b : {QUESTION} is not marked" in held and "a_1" not in held
+    assert column(term.course, "flags")["a_1"] == "untouched"
 
 
 def test_forget_removes_the_pages_and_a_file_graded_again_comes_back_alone(term):
     term.download(500, worth(10))
     term.email(worth(20))
-    assert "canvas.csv is removed: the lab has no submissions" in term.do("forget", "a_1").stderr
+    assert "was 10, and is withdrawn" in term.do("forget", "a_1").stdout
+    assert term.uploaded() == {}
     assert not list(term.course.root.glob("*/a_1/**/*.html"))
     assert not list(term.course.root.glob("submitted/*"))
     assert "a_1" not in term.report and entries(term.course) == {}
     term.download(500, worth(10))
-    assert (term.uploaded(), term.entry["flags"]) == ({"1": "10"}, [])
+    assert term.uploaded() == {"1": "10"}
 
 
-@pytest.mark.parametrize("name", ["1/attempt.json", "1/verdicts.json", "decisions.json"])
+@pytest.mark.parametrize("name", ["attempt.json", "verdicts.json", "journal.jsonl"])
 def test_a_damaged_file_of_the_store_is_named_and_no_export_changes(term, name):
     term.download(500, worth(20))
-    (term.course.root / "attempts" / "a_1" / LAB.name / name).write_text("{")
+    next(term.course.root.rglob(name)).write_text("{")
     assert f"{name} is damaged" in term.do("export", status=2).stderr
     assert term.uploaded() == {"1": "20"}
 
@@ -300,24 +221,28 @@ def test_an_unusable_file_is_known_again_by_its_bytes(term, name):
 
 def test_an_older_upload_is_not_called_later_than_an_email(term):
     term.download(600, worth(20))
-    term.email(worth(20, written="Other words."))
+    term.email(worth("20 # the same"))
     term.download(500, worth(5))
-    assert (term.uploaded(), term.entry["flags"]) == ({"1": "20"}, [])
+    assert term.uploaded() == {"1": "20"}
 
 
-def test_an_email_that_escapes_a_late_penalty_asks_for_a_look(term):
+def test_an_email_does_not_escape_nbgraders_own_late_penalty(term):
     with_late_penalty(term.course, due_day=1)
-    grade(collected(term.root / "in", "a_1", worth(20), day=2), term.course)
-    term.email(worth(20, written="Other words."))
-    assert "after attempt 1 (20 points, late)" in term.report
+    term.collect(worth(20), 2, "a_1")
+    term.email(worth("20 # the same"))
+    assert "time_unknown" in term.outcome
 
 
 def test_a_mark_given_anonymously_follows_a_student_whom_the_course_knows(term):
-    grade(
-        zipped(term.root / "3.zip", {"a_1_100_w.ipynb": worth(5, lab=all_labs()["03_conv_bn"])}),
-        term.course,
-    )
-    grade(zipped(term.root / "2.zip", {f"anon_aB3xZ_500_{FILE}": worth(5)}), term.course)
+    term.grade({"a_1_100_w.ipynb": worth(5, lab=all_labs()["03_conv_bn"])})
+    term.grade({f"anon_aB3xZ_500_{FILE}": worth(5)})
     mark_by_hand(term.course, "anon_aB3xZ", 2)
     term.download(500, worth(5))
     assert term.uploaded() == {"1": "7"}
+
+
+def test_files_of_no_lab_can_be_put_aside(term):
+    term.email("[]", "c")
+    assert ("c", None) in entries(term.course)
+    term.do("forget", "c", "--lab", "unknown")
+    assert ("c", None) not in entries(term.course)

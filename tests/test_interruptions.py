@@ -23,7 +23,7 @@ QUICK = ["careless", "clean"]
 
 
 def graded_anew(done):
-    return sorted(line.partition("  ")[0] for line in done.stdout.splitlines() if "  02_" in line)
+    return sorted(line.partition("  ")[0] for line in done.stdout.splitlines() if " of 20" in line)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it sends signals to a process group")

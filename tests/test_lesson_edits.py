@@ -12,7 +12,6 @@ import pytest
 
 from autograder.store.course import open_course
 from course_utils.notebook.cells import Cell
-from course_utils.notes import Note, NoteKind
 from tests.commands import run
 from tests.courses import as_far_as, entries, new_course, page, rows
 from tests.environments import CLONE
@@ -95,8 +94,6 @@ def test_a_stored_course_takes_up_the_edits_and_keeps_every_mark(edited, release
             LAB.name, duedate="2030-01-01 00:00:00 UTC"
         ).duedate
     grades, table = entries(course), rows(course)
-    late = str(Note(NoteKind.TIME_UNKNOWN))  # which that date brings
-    grades["right_1", LAB.name]["notes"], table["right_1", LAB.name]["notes"] = [late], late
     handout = course.notebook("release", LAB.name).with_name("handout.pdf")
     handout.write_text("mine")
     for kind in ("blank", "solved"):

@@ -2,25 +2,25 @@
 
 import pytest
 
-from tests.commands import refusal, run
-from tests.courses import entries, grade, new_course, rows
+from tests.commands import refusal
+from tests.courses import entries, grade, rows
 from tests.downloads import canvas_gradebook, table, unzipped, zipped
 from tests.hard_submissions import LAB
-from tests.stub_engine import stub_engine, worth
+from tests.stub_engine import worth
 
 
 class Class:
-    def __init__(self, root):
-        self.root, self.course = root, new_course(root / "course")
+    def __init__(self, term):
+        self.root, self.course, self.do = term.root, term.course, term.do
         self.upload = self.course.root / "upload" / LAB.name
 
     def grade(self, files, roster=None, encoding="utf-8"):
         options = self.roster(roster, encoding) if roster else []
-        return grade(zipped(self.root / "download.zip", files), self.course, *options).stderr
+        done = grade(zipped(self.root / "download.zip", files), self.course, *options)
+        return done.stdout + done.stderr
 
     def export(self, roster):
-        line = "compile-grader", "export", "--course", self.course.root, *self.roster(roster)
-        return run(*line).stderr
+        return self.do("export", *self.roster(roster)).stdout
 
     def roster(self, text, encoding="utf-8"):
         (path := self.root / "roster.csv").write_bytes(text.encode(encoding))
@@ -36,10 +36,8 @@ class Class:
 
 
 @pytest.fixture
-def a_class(tmp_path):
-    made = Class(tmp_path)
-    with stub_engine():
-        yield made
+def a_class(term):
+    return Class(term)
 
 
 @pytest.mark.parametrize("assignment", ["Lab_2", "lab_2_3", "Lab 2", LAB.name])
@@ -87,13 +85,14 @@ def test_brightspace_both_ways(a_class, joint):
     }
     files = {f"{start}{joint}my - lab.ipynb": worth(points) for start, points in attempts.items()}
     warnings = a_class.grade(files | {"index.html": "<html>"})
-    assert "Pass its export of grades as --roster" in warnings and "index.html" not in warnings
+    assert "No id in Brightspace is known" in warnings and "index.html" not in warnings
     assert a_class.totals == {"Zoë O'Neil_41": 20, "u42 Second Student_42": 10}
+    header = "OrgDefinedId,Username,Last Name,First Name,End-of-Line Indicator"
+    a_class.export(f"{header}\n#0071,#u41,O'Neil,Zoë,#\n#0072,#u42,Student,Second,#")
+    a_class.do("link", "--suggested")
     pages = unzipped(a_class.upload / "brightspace-feedback.zip")
     assert [name.partition("/")[0] for name in pages] == list(attempts)[1::2]
     assert "20 of 22" in next(iter(pages.values()))
-    header = "OrgDefinedId,Username,Last Name,First Name,End-of-Line Indicator"
-    a_class.export(f"{header}\n#0071,#u41,O'Neil,Zoë,#\n#0072,#u42,Student,Second,#")
     assert table(a_class.upload / "brightspace.csv") == [
         ["OrgDefinedId", "Username", f"{LAB.name} Points Grade", "End-of-Line Indicator"],
         ["#0071", "#u41", "20", "#"],
@@ -136,7 +135,7 @@ def test_a_download_that_would_need_a_guess_is_refused(a_class, names, cause):
 
 
 def test_canvas_takes_anonymous_feedback_and_the_mark_follows_once_names_are_shown(a_class):
-    assert "is anonymous" in a_class.grade({"anon_aB3xZ_9001_work.ipynb": worth(20)})
+    assert "hides the names" in a_class.grade({"anon_aB3xZ_9001_work.ipynb": worth(20)})
     feedback = a_class.upload / "canvas-feedback.zip"
     assert list(unzipped(feedback)) == ["anon_aB3xZ_9001_feedback.ipynb"]
     assert not (a_class.upload / "canvas.csv").exists()
@@ -167,11 +166,11 @@ def test_moodles_ids_are_trusted_before_names(a_class, given, encoding):
 
 def test_a_moodle_groups_number_is_not_taken_for_a_participants(a_class):
     warnings = a_class.grade({"Team Red_103_assignsubmission_file_/w.ipynb": worth(20)}, WORKSHEET)
-    assert "The roster gives this number to Jiří Dvořák" in warnings
+    assert "gives their number to Jiří Dvořák" in warnings
     assert not (a_class.upload / "moodle.csv").exists()
 
 
-def test_canvass_gradebook_needs_no_section_and_no_upload_goes_without_a_word(a_class):
+def test_canvass_gradebook_needs_no_section_and_a_later_roster_takes_no_id_away(a_class):
     a_class.grade({"u1/w.ipynb": worth(20), "u2/w.ipynb": worth(5)})
     whole = canvas_gradebook([("One, Student", 1), ("Two, Student", 2)])
     cut = whole.replace(",Section 1", "").replace(",Section", "").replace(",,,,,", ",,,,")
@@ -181,7 +180,5 @@ def test_canvass_gradebook_needs_no_section_and_no_upload_goes_without_a_word(a_
             ["1", "20"],
             ["2", "5"],
         ]
-    assert "u2: No id in the LMS is known" in a_class.export("Username,Canvas ID\nu1,1\nu2,")
-    assert "canvas.csv is removed: neither a download nor the roster" in a_class.export(
-        "Username\nu1\nu2"
-    )
+    assert a_class.export("Username\nu1\nu2").startswith("2 final")
+    assert len(table(a_class.upload / "canvas.csv")[2:]) == 2

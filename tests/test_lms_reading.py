@@ -5,6 +5,7 @@ import io
 import zipfile
 from pathlib import Path
 
+import openpyxl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,13 +13,11 @@ from hypothesis import strategies as st
 from autograder.intake import archives
 from autograder.intake.downloads import Context, stage
 from autograder.intake.lms_names import has_lms_name, read_names
-from autograder.intake.roster import Roster, read_roster
-from autograder.results import Origin, Person, System
-from autograder.store.history import Attempt, History, KeptFile
-from autograder.store.students import Students
+from autograder.intake.roster import Listing, read_roster
+from autograder.results import Origin
 from course_utils.errors import CourseError
 from tests.commands import refusal
-from tests.downloads import canvas_gradebook, zipped
+from tests.downloads import canvas_gradebook, unzipped, zipped
 
 seeded = settings(derandomize=True, database=None, max_examples=100, deadline=None)
 
@@ -143,7 +142,7 @@ def test_one_notebook_is_filed_under_its_student(tmp_path):
 
 def test_canvas_s_own_rows_are_no_students(tmp_path):
     (path := tmp_path / "r.csv").write_text(canvas_gradebook([("Doe, J", 12)]))
-    assert read_roster(path).people == [Person("Doe, J", ("u12", "S12"), canvas_id="12")]
+    assert list(read_roster(path).rows) == [Listing("Doe, J", ("u12", "S12"), canvas_id="12")]
 
 
 @seeded
@@ -165,8 +164,8 @@ def test_a_roster_reads_the_same_however_it_was_saved(
     writer = csv.writer(text, delimiter=separator, lineterminator=newline, quoting=quoting)
     writer.writerows(row + [""] * padding for row in (*above, header, *people))
     (path := tmp_path_factory.getbasetemp() / "r.csv").write_bytes(text.getvalue().encode(encoding))
-    first = Person("Zoë; O'Neil, Jr", ("z@example.org",), moodle_id="7")
-    assert read_roster(path).people == [first, Person("", moodle_id="8")]
+    first = Listing("Zoë; O'Neil, Jr", ("z@example.org",), moodle_id="7")
+    assert list(read_roster(path).rows) == [first, Listing("", moodle_id="8")]
 
 
 @pytest.mark.parametrize(
@@ -183,7 +182,7 @@ def test_names_in_an_old_code_page_are_not_garbled(code_page, names, tmp_path):
     names = [*names, *(f"Student, No. {number}" for number in range(30))]
     text = canvas_gradebook([(name, number) for number, name in enumerate(names, start=1)])
     (path := tmp_path / "r.csv").write_bytes(text.encode(code_page))
-    assert [person.name for person in read_roster(path).people] == names
+    assert [person.name for person in read_roster(path).rows] == names
 
 
 @pytest.mark.parametrize(
@@ -203,23 +202,33 @@ def test_a_bad_roster_is_explained(content, cause, tmp_path):
         read_roster(path)
 
 
-def test_doubtful_matches_get_no_id():
-    roster = Roster([Person("A One", ("a@example.org",), "1"), Person("B Two", moodle_id="2")])
+@pytest.mark.parametrize(
+    "header", ["Nachname;Vorname;E-Mail", "Name;Vorname;E-Mail", "Nom;Prénom;Email"]
+)
+def test_a_roster_has_its_names_under_other_languages_titles(header, tmp_path):
+    (path := tmp_path / "r.csv").write_text(f"{header}\nDoe;Jane;j@example.org", "utf-8")
+    assert list(read_roster(path).rows) == [Listing("Jane Doe", ("j@example.org",))]
 
-    def matches(origins):
-        histories = [
-            History(student, "lab", [Attempt(1, None, [KeptFile("", "", origin)], [], [], False)])
-            for student, origin in origins.items()
-        ]
-        return Students(histories, roster).match("lab", list(origins))
 
-    origins = {
-        "A": None,
-        "onea_1": Origin(System.CANVAS, "onea", "1"),
-        "Team Red_2": Origin(System.MOODLE, "Team Red", "2"),
-        "anon_x": Origin(System.CANVAS, "anon_x"),
-        "nobody": None,
-    }
-    for match in matches(origins).values():
-        assert match.problem and not match.ids
-    assert matches({"one, a": None})["one, a"].ids == {System.CANVAS: "1"}
+def test_a_roster_whose_names_are_not_found_says_so(term):
+    assert (
+        "one of Sukunimi, Etunimi" in term.export(roster="Sukunimi,Etunimi,Email\nD,J,j@x").stderr
+    )
+
+
+def test_a_workbook_lists_the_students_of_every_tab_or_says_what_is_wrong_with_it(tmp_path):
+    book = openpyxl.Workbook()
+    for tab, rows in {
+        "A": ["Name", "Ann Lee"],
+        "Notes": ["Room 4"],
+        "B": ["Name", "Bo Ek"],
+    }.items():
+        sheet = book.create_sheet(tab)
+        for row in rows:
+            sheet.append([row])
+    book.save(path := tmp_path / "r.xlsx")
+    assert [row.name for row in read_roster(path).rows] == ["Ann Lee", "Bo Ek"]
+    parts = unzipped(path)
+    parts["xl/styles.xml"] = parts["xl/styles.xml"].replace("</fills>", "<fill/></fills>")
+    with pytest.raises(CourseError, match=r"cannot be read as \.xlsx \(.*Fill.*Save it as CSV"):
+        read_roster(zipped(path, parts))

@@ -12,10 +12,11 @@ from autograder.store.course import open_course
 from course_utils.harness.catalogue import all_labs
 from course_utils.notebook.reading import answer_marker
 from tests.commands import run
-from tests.courses import entries, grade, new_course, rows, text_of
+from tests.courses import configure, entries, export, grade, new_course, rows, text_of
 from tests.downloads import canvas_gradebook, table, unzipped, zipped
 from tests.hard_submissions import CARELESS, FILE, LAB, QUESTION
 from tests.notebooks import answers_only, handed_in, save, without_lesson
+from tests.stub_engine import mark_by_hand
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("lms")]
 
@@ -24,6 +25,7 @@ KINDS = {
     "careless": lambda: answers_only(LAB, rewrite_silu=CARELESS),
     "empty": lambda: without_lesson(handed_in(LAB, solved=False)),
 }
+NO_WRITTEN_POINTS = {"labs": {"02": {"points": {QUESTION: 0}}}}
 ORDINARY = {100 + n: list(KINDS)[n % 3] for n in range(24)}
 UNUSUAL = {
     f"studentlate_LATE_201_9201_{FILE}": KINDS["right"](),
@@ -49,7 +51,12 @@ def canvas(tmp_path_factory):
         zipped(root / "submissions.zip", files | UNUSUAL), course, "--roster", root / "roster.csv"
     )
     assert "28 graded, 2 not graded." in done.stdout
-    assert "studentnew_206: Not on the roster." in done.stderr
+    assert "8 final, 22 held, 1 with no work." in done.stdout
+    for (student, _), entry in entries(course).items():
+        if "unmarked" in entry["held"]:
+            mark_by_hand(course, student, 0)
+    configure(course.root, labs={"02": {"overrides": {"205": 0}}})
+    export(course)
     return course
 
 
@@ -62,12 +69,12 @@ def test_canvas_gets_a_table_that_it_can_import(canvas):
     assert header == ["Student", "ID", "SIS User ID", "SIS Login ID", "Section", LAB.name]
     assert (possible[0].strip(), possible[-1]) == ("Points Possible", "22")
     by_id = {int(row[1]): row[-1] for row in marks}
-    assert sorted(by_id) == [*ORDINARY, *range(201, 207)]
+    assert sorted(by_id) == [*ORDINARY, 201, 202, 203, 205, 206]
     careless = entries(canvas)["student101_101", LAB.name]["score"]
     expected = {"right": "20", "careless": str(careless), "empty": "0"}
     assert 10 < careless < 20
     assert {n: by_id[n] for n in ORDINARY} == {n: expected[kind] for n, kind in ORDINARY.items()}
-    assert [by_id[n] for n in range(201, 206)] == ["20", "20", "20", "", ""]
+    assert [by_id[n] for n in (201, 202, 203, 205)] == ["20", "20", "20", "0"]
     assert [row[0] for row in marks if "HYPER" in row[0]] == ["'=HYPERLINK(1), <i>Text</i>"]
     assert [who for (who, _), row in rows(canvas).items() if row["late"]] == ["studentlate_201"]
 
@@ -79,9 +86,8 @@ def test_canvas_can_tell_whose_each_feedback_file_is(canvas):
         assert upload == f"9{user}"
         nbformat.validate(notebook := nbformat.reads(text, as_version=4))
         found[int(user)] = notebook.cells[0].outputs[0].data["text/html"]
-    assert len(found) == 29  # a text entry has no file to answer
+    assert len(found) == 28 and 204 not in found  # and a text entry has no file to answer
     assert "20 of 22" in found[100] and "a write between the two halves" in found[101]
-    assert "not graded" in found[204]
     assert "<script>" not in found[206] and "&lt;script&gt;" in found[206]
 
 
@@ -89,14 +95,14 @@ def test_the_report_shows_marks_stumbles_and_what_needs_a_person(canvas):
     page = (canvas.root / "report.html").read_text(encoding="utf-8")
     assert not re.search(r"<script|<i>Text|\bsrc=|href=\"\w*:", page)
     text = text_of(canvas.root / "report.html")
-    attention, lab = text.split("Needs a person")[1].split("Written answers still to mark")
-    assert f"{LAB.name} 28 2 1 20 " in text
-    for reason in ("studentcut_204", "not whole JSON", "studenttext_205", "Not on the roster"):
+    attention, lab = text.split("Needs a person")[1].split("Students by")
+    assert f"{LAB.name} 29 final, 1 held, 1 with no work 1 " in text
+    for reason in ("studentcut_204", "not whole JSON", "Not on the roster"):
         assert reason in attention
     assert "student100_100 Student, No. 100 · 02_silu_pass · 20 of 22 The answer to" in attention
     assert attention.count("Not on the roster") == 1 and "raised" not in attention
     assert "9 of 20 rewrite_silu a write between the two halves Which value of y" in lab
-    assert "no submission matched to them Student, Absent (u300)" in lab
+    assert "u300 Student, Absent : Nothing was handed in" in attention
 
 
 def test_each_link_of_the_report_leads_to_a_file(canvas):
@@ -130,9 +136,7 @@ def test_a_later_download_and_a_persons_mark_reach_the_same_row(canvas, tmp_path
     written = {QUESTION: f"{answer_marker(QUESTION)} So."}
     save(answers_only(LAB, **written), tmp_path / "in" / f"newname_204_9404_{FILE}")
     grade(tmp_path / "in", course)
-    with course.gradebook() as gradebook:
-        gradebook.find_grade(QUESTION, LAB.name, LAB.name, "studentcut_204").manual_score = 1.5
-        gradebook.db.commit()
+    mark_by_hand(course, "studentcut_204", 1.5)
     run("compile-grader", "export", "--course", course.root)
     assert [r[-1] for r in table(uploads(course, "canvas.csv")) if r[1] == "204"] == ["21.5"]
     assert "newname_204_9404_feedback.ipynb" in unzipped(uploads(course, "canvas-feedback.zip"))
@@ -146,11 +150,11 @@ def test_neither_another_lab_nor_an_old_download_changes_a_mark(tmp_path):
         {f"a_1_11_{FILE}": answers_only(LAB, rewrite_silu=CARELESS, **{QUESTION: "No."})},
     )
     grade(first, course)
-    with course.gradebook() as gradebook:
-        gradebook.find_grade(QUESTION, LAB.name, LAB.name, "a_1").manual_score = 0
-        gradebook.db.commit()
+    mark_by_hand(course, "a_1", 0)
     grade(zipped(tmp_path / "again.zip", {f"a_1_12_{FILE}": KINDS["right"]()}), course)
-    assert "kept, since this copy is an earlier one" in grade(first, course).stdout
+    assert "1 unchanged" in grade(first, course).stdout
+    assert entries(course)["a_1", LAB.name]["held"] == ["changed_after_marking"]
+    mark_by_hand(course, "a_1", 0)
     untouched = handed_in(later, solved=False)
     files = {
         "a_1_13_x.ipynb": KINDS["careless"](),
@@ -160,7 +164,6 @@ def test_neither_another_lab_nor_an_old_download_changes_a_mark(tmp_path):
     grade(zipped(tmp_path / "next.zip", files), course)
     ours, other = entries(course)["a_1", LAB.name], entries(course)["a_1", later.name]
     assert (ours["score"], other["score"]) == (20, None)
-    assert ours["notes"] == [f"{QUESTION} was changed after a person had marked it."]
     assert other["notes"] == [f"The notebook is of another lab, {LAB.name}."]
     assert list(unzipped(uploads(course, "canvas-feedback.zip"))) == ["a_1_12_feedback.ipynb"]
 
@@ -175,15 +178,15 @@ def test_neither_another_lab_nor_an_old_download_changes_a_mark(tmp_path):
 
 
 def test_an_unusable_upload_does_not_erase_the_mark_for_an_emailed_notebook(tmp_path):
-    course = new_course(tmp_path / "course")
+    course = new_course(tmp_path / "course", **NO_WRITTEN_POINTS)
     download = zipped(tmp_path / "lab.zip", {f"a_1_11_{FILE}": '{"cells": ['})
     grade(download, course)
     grade(zipped(tmp_path / "second.zip", {f"a_1_12_{FILE}": ""}), course)
     grade(save(KINDS["right"](), tmp_path / "emailed.ipynb"), course, "--student", "a_1")
-    assert "1 kept." in grade(download, course).stdout
+    assert "1 not graded." in grade(download, course).stdout
     assert table(uploads(course, "canvas.csv"))[2:] == [["a", "1", "", "", "", "20"]]
     newer = zipped(tmp_path / "lab.zip", {f"a_1_13_{FILE}": '{"cells": [{'})
-    assert "attempt 4 cannot be used" in grade(newer, course).stdout
+    assert "Attempt 4 cannot be used" in grade(newer, course).stdout
     assert entries(course)["a_1", LAB.name]["score"] == 20
 
 
@@ -194,19 +197,22 @@ def test_moodle_gets_a_worksheet_and_feedback(tmp_path):
         f"course-lab/Same Name_13_assignsubmission_file_{FILE}": KINDS["right"](),
         "course-lab/Only Text_14_assignsubmission_onlinetext/onlinetext.html": "<p>Sorry</p>",
     }
-    grade(zipped(tmp_path / "lab.zip", files), course := new_course(tmp_path / "course"))
+    grade(
+        zipped(tmp_path / "lab.zip", files),
+        course := new_course(tmp_path / "course", **NO_WRITTEN_POINTS),
+    )
     header, *marks = table(uploads(course, "moodle.csv"))
     assert header == ["Identifier", "Full name", "Grade", "Last modified (grade)"]
     grades = {row[0].removeprefix("Participant "): row[2] for row in marks}
-    assert grades == {"11": "20", "12": "0", "13": "20", "14": ""}
+    assert grades == {"11": "20", "12": "0.000001", "13": "20"}
     pages = unzipped(uploads(course, "moodle-feedback.zip"))
-    assert "20 of 22" in pages[f"Zoë Student_11_assignsubmission_file_/{LAB.name}.html"]
-    assert sorted(name.split("_", 4)[1] for name in pages) == ["11", "12", "13", "14"]
+    assert "20 of 20" in pages[f"Zoë Student_11_assignsubmission_file_/{LAB.name}.html"]
+    assert sorted(name.split("_", 4)[1] for name in pages) == ["11", "12", "13"]
     assert not uploads(course, "canvas.csv").exists()
 
 
 def test_collected_work_goes_to_canvas_by_the_roster_unless_it_is_ambiguous(tmp_path):
-    course = new_course(tmp_path / "course")
+    course = new_course(tmp_path / "course", **NO_WRITTEN_POINTS)
     with course.gradebook() as gradebook:
         gradebook.update_or_create_assignment(LAB.name, duedate="2026-01-01 00:00:00 UTC")
     files = {f"submitted/{who}/{LAB.name}/{FILE}": KINDS["right"]() for who in ("u1", "same_name")}
@@ -214,7 +220,7 @@ def test_collected_work_goes_to_canvas_by_the_roster_unless_it_is_ambiguous(tmp_
     roster = tmp_path / "roster.csv"
     roster.write_text(canvas_gradebook([("One, Student", 1), ("Name, Same", 2), ("Name, Same", 3)]))
     done = grade(zipped(tmp_path / "collected.zip", files), course, "--roster", roster)
-    assert "same_name: This could be Name, Same (u2) or Name, Same (u3)." in done.stderr
+    assert "same_name: By name they may be Name, Same (u2) or Name, Same (u3)." in done.stdout
     assert table(uploads(course, "canvas.csv"))[2:] == [["One, Student", "1", "", "", "", "20"]]
     assert [row["late"] for row in rows(course).values()] == ["", "yes"]
     grades = json.loads((course.root / "grades.json").read_text())

@@ -97,7 +97,7 @@ def test_a_sheet_reads_the_same_as_excel_saves_it(course, tmp_path, separator, e
     rows = [[*row[::-1], ""] for row in rows] + [[""] * 7]
     read_back(course, saved(tmp_path / "s.csv", rows, separator, encoding))
     assert written(course) == ["", "1.5", "", "0"]
-    assert "Très bien;\nmais à côté" in page(course, "bela")
+    assert "Très bien;<br>\nmais à côté" in page(course, "bela")
 
 
 def test_what_is_in_doubt_is_reported_and_the_rest_is_entered(course, tmp_path):
@@ -113,7 +113,7 @@ def test_what_is_in_doubt_is_reported_and_the_rest_is_entered(course, tmp_path):
         "different marks: one.csv, row",
     ):
         assert words in said
-    assert written(course) == ["1", "", "", "0"] and "A\nB" in page(course, "anna")
+    assert written(course) == ["1", "", "", "0"] and "A<br>\nB" in page(course, "anna")
     assert len(list((course.root / "marking" / "returned").iterdir())) == 2
 
 
@@ -163,3 +163,40 @@ def test_a_formula_with_no_value_is_no_blank_and_a_lock_file_is_no_sheet(course)
     book.save(path)
     (lock := path.with_name(f"~${path.name}")).write_bytes(b"\x05owner")
     assert "'=1+1' is not a number" in read_back(course, lock, path, status=2).stderr
+
+
+def test_rows_on_another_tab_are_read_or_named_and_a_percentage_is_no_mark(course):
+    (path,) = sheets(course)
+    book = openpyxl.load_workbook(path)
+    rows = {row[STUDENT]: list(row) for row in book.active.values}
+    for tab, student in (("Mine", "anna"), ("Bare", "bela"), ("Shares", "cleo")):
+        sheet = book.create_sheet(tab)
+        for row in [rows["student"]] * (tab != "Bare") + [rows[student]]:
+            sheet.append(row)
+        sheet.cell(sheet.max_row, MARK + 1, 1).number_format = "0%" if tab == "Shares" else "0"
+    book.save(path)
+    said = read_back(course, path, status=2).stderr
+    assert "tab Bare, row 1" in said and "tab Shares, row 2: '100%' is not a number" in said
+    assert written(course) == ["1", "", "", "0"]
+
+
+def comment_for(course, student):
+    with course.gradebook() as gradebook:
+        return gradebook.find_comment(QUESTION, LAB.name, LAB.name, student).manual_comment
+
+
+def test_each_comment_is_there_once_however_often_its_sheet_is_changed_and_read(course, tmp_path):
+    (sheet,) = sheets(course, "--csv")
+    mark_by_hand(course, "anna", 2, "From formgrader.")
+    for name, comment, kept in [
+        ("one", "Good.", "Good."),
+        ("one", "Good. Say why.", "Good. Say why."),
+        ("one, final", "Good. Say why. And how.", "Good. Say why. And how."),
+        ("one, old", "Good.", "Good. Say why. And how."),
+        ("one, final", "Fair.", "Fair."),
+        ("two", "Agreed.", "Fair.\nAgreed."),
+        ("one, final", "Fair.", "Fair.\nAgreed."),
+    ]:
+        path = saved(tmp_path / f"{name}.csv", filled(sheet, anna=(1, comment)))
+        read_back(course, path, "--replace")
+        assert comment_for(course, "anna") == f"From formgrader.\n{kept}"

@@ -88,7 +88,7 @@ def test_the_default_configuration_gives_the_same_marks(course):
     assert marks(open_course(stock)) == marks(course)
 
 
-def test_autograde_notes_work_that_changed_under_a_persons_mark(course, tmp_path):
+def test_autograde_holds_work_that_changed_under_a_persons_mark(course, tmp_path):
     again = open_course(shutil.copytree(course.root, tmp_path / "course"))
     (path,) = again.root.glob(f"submitted/*/{LAB.name}/{FILE}")
     student = path.parents[1].name
@@ -97,8 +97,8 @@ def test_autograde_notes_work_that_changed_under_a_persons_mark(course, tmp_path
         gradebook.db.commit()
     save(answers_only(LAB), path)
     run("nbgrader", "autograde", LAB.name, cwd=again.root)
-    run("nbgrader", "export", cwd=again.root)
-    assert "match_silu was changed after a person" in rows(again)[student, LAB.name]["notes"]
+    assert "match_silu has changed" in run("nbgrader", "export", cwd=again.root).stdout
+    assert rows(again) == {}
 
 
 class Exchange:
@@ -152,12 +152,12 @@ def test_nothing_is_released_for_a_resubmission_until_it_is_graded(exchange):
 
 def test_autograde_lets_a_damaged_late_resubmission_erase_nothing(exchange):
     exchange.collect(TRUNCATED, day=3)
-    assert "the earlier mark is kept" in exchange.nbgrader("autograde", LAB.name).stdout
+    assert "not whole JSON" in exchange.nbgrader("autograde", LAB.name).stdout
     with exchange.course.gradebook() as gradebook:
         submission = gradebook.find_submission(LAB.name, "s")
-        assert (submission.score, submission.total_seconds_late) == (10, 0)
+        assert (submission.score, submission.late_submission_penalty or 0) == (10, 0)
     exchange.nbgrader("generate_feedback", LAB.name)
-    assert "Attempt 1 counts, and not the later attempt 2" in exchange.released_for(day=3)[0]
+    assert "not whole JSON" in exchange.released_for(day=3)[0]
 
 
 def test_nbgraders_export_drops_a_penalty_after_an_extension(exchange):

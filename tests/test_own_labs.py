@@ -60,10 +60,10 @@ def test_a_private_case_reaches_marks_by_a_regrade_and_stays_private(course, tmp
     grade(tmp_path / "in", course)
     assert column(course, "score")["narrow"] == "20"
     add_private_case(course)
-    assert "2 mark(s) were given before its files in labs/" in export(course).stderr
+    assert "needs_regrade (2)" in export(course).stdout
     assert "1 of them private" in verify(course)
     done = run("compile-grader", "regrade", "--course", course.root)
-    assert "1 mark(s) changed" in done.stdout and "labs/" not in done.stderr
+    assert "1 score(s) changed" in done.stdout and "needs_regrade" not in done.stdout
     assert 19 < float(column(course, "score")["narrow"]) < 20
     assert "after a cosh" in page(course, "narrow") and ".cosh()" not in page(course, "narrow")
     assert "PermissionError" in column(course, "notes")["spy"]
@@ -108,7 +108,7 @@ def test_an_exercise_with_graded_work_keeps_its_name(with_own_lab, tmp_path):
         assert "Undo the change to cancel_pairs and negation_pass" in line
     for path in paths:
         edit(path, "cancel_pairs", "negation_pass")
-    assert "0 mark(s) changed" in run("compile-grader", "regrade", "--course", course.root).stdout
+    assert "0 score(s) changed" in run("compile-grader", "regrade", "--course", course.root).stdout
 
 
 def test_an_own_lab_may_be_edited_after_it_is_handed_out(with_own_lab, tmp_path):

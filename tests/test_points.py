@@ -26,7 +26,7 @@ CHOSEN = {"points": {"rewrite_silu": 8, "match_silu": 0}, "extra_credit": ["remo
 @pytest.fixture
 def course(tmp_path, stubbed):
     course = new_course(tmp_path / "course")
-    files = {f"a_1_11_{FILE}": worth(20), f"b_2_12_{FILE}": worth(10)}
+    files = {f"a_1_11_{FILE}": worth(20, "So."), f"b_2_12_{FILE}": worth(10, "So.")}
     grade(zipped(tmp_path / "in.zip", files), course)
     return course
 
@@ -43,6 +43,8 @@ def question_worth(course, points):
 
 def test_export_applies_points_to_work_that_is_graded(course):
     verdicts = {p: b for p, b in contents(course.root).items() if p.name == "verdicts.json"}
+    for student in ("a_1", "b_2"):
+        mark_by_hand(course, student, 0)
     export(course, labs={LAB.name: CHOSEN})
     full, half = (entries(course)[student, LAB.name] for student in ("a_1", "b_2"))
     assert (full["score"], full["max_score"], full["max_total"], full["flags"]) == (18, 14, 16, [])
@@ -50,12 +52,12 @@ def test_export_applies_points_to_work_that_is_graded(course):
     upload = table(course.root / "upload" / LAB.name / "canvas.csv")
     assert [row[-1] for row in upload[1:]] == ["16", "18", "9"]
     assert "9 of 16" in page(course, "b_2") and "4, extra credit" in page(course, "b_2")
-    assert in_gradebook(course, "b_2") == (None, 2, 9)
+    assert in_gradebook(course, "b_2") == (0, 2, 9)
     shown = nbformat.read(course.notebook("autograded", LAB.name, "b_2"), 4)
     assert cell_of(shown, "check_rewrite_silu").metadata.nbgrader.points == 8
     assert "8 points" in cell_of(shown, "about_rewrite_silu").source
     explained = run("compile-grader", "explain", "b_2", "--course", course.root, "--lab", 2).stdout
-    assert "rewrite_silu: 4 of 8" in explained and "Attempt 1: 9 autograded" in explained
+    assert "rewrite_silu: 4 of 8" in explained and "Attempt 1: 9;" in explained
     assert verdicts.items() <= contents(course.root).items()
 
     export(course, labs={})

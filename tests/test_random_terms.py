@@ -1,225 +1,296 @@
-"""Play random terms on a course. After each step its upload equals that of a small model."""
+"""Play seeded random terms against a model that knows what really happened.
 
-import contextlib
-import json
+The course sees only what downloads and people tell it. After each step, every mark that it uploads
+is the model's, and every other is held. Following the holds' steps then releases them all.
+"""
+
 import os
-import shutil
-import tempfile
-from dataclasses import dataclass, field
-from pathlib import Path
+import random
+from dataclasses import dataclass
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from tests.commands import disk_that_fills, run
-from tests.courses import SEED, entries, new_course, with_late_penalty
-from tests.downloads import collected, table, zipped
-from tests.hard_submissions import FILE, LAB
-from tests.stub_engine import TRUNCATED, mark_by_hand, stub_engine, worth
+from autograder.store.course import open_course
+from autograder.store.deciding import mark_of
+from autograder.store.sync import synchronise
+from course_utils.harness.catalogue import lab_named
+from tests.commands import disk_that_fills
+from tests.courses import entries
+from tests.downloads import collected, zipped
+from tests.stub_engine import TRUNCATED, mark_by_hand, worth
 
 pytestmark = pytest.mark.slow
 
-STUDENTS = {"a_1": "1", "b_2": "2"}  # with their ids in Canvas
-DUE_DAY = 2
+CANVAS_IDS = {"ann": "1", "bob": "2", "cyd": "3"}
+ALONE, IN_TEAMS = LABS = lab_named("02"), lab_named("03")
+DUE_DAYS = {ALONE.name: 2, IN_TEAMS.name: 4}  # of January, at noon. Work comes in the morning
+STEPS = 30
 
 
-@dataclass
-class Attempt:
-    work: int | str  # its points, or "untouched" or "damaged"
-    system: str | None  # None for an email
-    position: int | None  # an upload id, or a day
-    number: int
-    points: float = 0
-
-
-@dataclass
-class Student:
-    """The model."""
-
-    attempts: list[Attempt] = field(default_factory=list)
-    received: int = 0
-    picked: Attempt | None = None
-    written: float | None = None
-    extension: int = 0
-
-    def hand_in(self, work, system, position, rate):
-        same = [a for a in self.attempts if a.work == work]
-        same = [a for a in same if system is None or (a.system, a.position) == (system, position)]
-        if not same:
-            self.received += 1
-            self.attempts.append(new := Attempt(work, system, position, self.received))
-            same = [new]
-        self.run(latest(same), rate)
-
-    def run(self, attempt, rate):
-        attempt.points = attempt.work * rate if isinstance(attempt.work, int) else 0
+@dataclass(frozen=True)
+class HandIn:
+    number: int  # in the order of time
+    student: str
+    lab: str
+    day: int
+    through: str
+    points: int | None  # None if the file is damaged
+    written: str
 
     @property
-    def counted(self):
-        readable = [a for a in self.attempts if a.work != "damaged"]
-        return self.picked or latest([a for a in readable if a.work != "untouched"] or readable)
+    def time(self):
+        return f"2026-01-0{self.day} 09:{self.number:02}"
 
     @property
-    def mark(self):
-        if (counted := self.counted) is None:
-            return ""
-        is_late = counted.system == "nbgrader" and counted.position > DUE_DAY + self.extension
-        return "0" if is_late else f"{counted.points + (self.written or 0):g}"
+    def text(self):
+        """An email always differs from other files. Two uploads may be the same."""
+        own = f"{self.points} # {self.number if self.through == 'email' else ''}"
+        if self.points is None:
+            return f"{TRUNCATED}{self.number}".replace(
+                "match_silu", min(lab_named(self.lab).exercises)
+            )
+        return worth(own, self.written, lab_named(self.lab))
 
 
-def latest(attempts):
-    def is_replaced(a):
-        return any(b.system == a.system and b.position > a.position for b in attempts if b.system)
+class Model:
+    """The rules of the manual, on the true times of all that the course has been given."""
 
-    return next((a for a in reversed(attempts) if not is_replaced(a)), None)
-
-
-students = st.sampled_from(list(STUDENTS))
-works = st.sampled_from([20, 10, 5, "untouched", "damaged"])
-failures = st.none() | st.integers(0, 16) | st.integers(0, 60)
-
-
-def text_of(work):
-    return {"untouched": worth(None), "damaged": TRUNCATED}.get(work) or worth(work)
-
-
-class Term(RuleBasedStateMachine):
     def __init__(self):
-        super().__init__()
-        self.stack = contextlib.ExitStack()
-        self.root = Path(self.stack.enter_context(tempfile.TemporaryDirectory()))
-        self.course = with_late_penalty(new_course(self.root / "course"), DUE_DAY)
-        self.stack.enter_context(stub_engine())
-        rows = [f"{student},{number}" for student, number in STUDENTS.items()]
-        (self.course.root / "roster.csv").write_text("\n".join(["Username,Canvas ID", *rows]))
-        self.students, self.rate = {student: Student() for student in STUDENTS}, 1
+        self.given, self.scores, self.picked = [], {}, {}
+        self.teams, self.counts, self.free_days = dict.fromkeys(CANVAS_IDS, ""), "latest", 0
+        self.extensions, self.overrides = ({lab: {} for lab in DUE_DAYS} for _ in range(2))
 
-    def teardown(self):
-        self.stack.close()
+    def party(self, student, lab):
+        team = lab == IN_TEAMS.name and self.teams[student]
+        return tuple(s for s in CANVAS_IDS if s == student or (team and self.teams[s] == team))
 
-    def expected(self):
-        return {STUDENTS[name]: each.mark for name, each in self.students.items() if each.attempts}
+    def work(self, party, lab):
+        return [each for each in self.given if each.student in party and each.lab == lab]
+
+    def marks(self):
+        """By student and lab, each with the hand-in that counts. With no mark it is NaN."""
+        found, left = {}, dict.fromkeys(CANVAS_IDS, self.free_days)
+        for lab in DUE_DAYS:
+            for party in {self.party(student, lab) for student in CANVAS_IDS}:
+                counted = self.picked.get((party, lab)) or self.by_the_rule(party, lab, left)
+                for student in party:
+                    if student in self.overrides[lab]:
+                        found[student, lab] = self.overrides[lab][student], counted
+                    elif counted:
+                        total, free = self.worth(counted, party, left[student])
+                        found[student, lab] = total, counted
+                        left[student] -= free
+        return found
+
+    def by_the_rule(self, party, lab, left):
+        def merit(each):
+            total, free = self.worth(
+                each, party, min(left[student] for student in party), unmarked=2
+            )
+            return (total, -free, each.number) if self.counts == "best" else each.number
+
+        return max((each for each in self.work(party, lab) if each.points), key=merit, default=None)
+
+    def worth(self, hand_in, party, free_days, unmarked=float("nan")):
+        lab = hand_in.lab
+        day = min(each.day for each in self.work(party, lab) if each.text == hand_in.text)
+        extension = max(self.extensions[lab].get(student, 0) for student in party)
+        late = max(day - DUE_DAYS[lab] - extension, 0)
+        written = self.scores.get((party, lab, hand_in.written), unmarked if hand_in.written else 0)
+        free = min(late, free_days)
+        return round(hand_in.points + written - 2.2 * (late - free), 2), free
+
+
+class Play:
+    def __init__(self, term, seed):
+        self.term, self.chance, self.model = term, random.Random(seed), Model()
+        self.handed_in, self.roster, self.backup = {lab: {} for lab in DUE_DAYS}, {}, None
+        days = sorted(self.chance.randint(1, 7) for _ in range(18))
+        self.hand_ins = [self.draw(number, day) for number, day in enumerate(days)]
+        self.model.counts = self.chance.choice(["latest", "latest", "best"])
+        self.model.free_days = self.chance.choice([0, 2])
+        self.new_roster()
+
+    def draw(self, number, day):
+        choices = CANVAS_IDS, DUE_DAYS, ["canvas", "canvas", "nbgrader", "email"]
+        student, lab, through = (self.chance.choice(list(each)) for each in choices)
+        points = self.chance.choice([20, 20, 20, 15, 15, None])
+        return HandIn(
+            number, student, lab, day, through, points, self.chance.choice(["", "One.", "Two."])
+        )
+
+    def command(self, *args):
+        """A write may fail. Then no wrong mark has gone up, and the command is run again."""
+        model, before = self.model, self.uploaded()
+        labs = {
+            lab: {
+                "due": f"2026-01-0{day} 12:00",
+                "extensions": model.extensions[lab],
+                "overrides": model.overrides[lab],
+                "handed_in": self.handed_in[lab],
+                "teams": "Team" if lab == IN_TEAMS.name else None,
+            }
+            for lab, day in DUE_DAYS.items()
+        }
+        late = {"percent_per_day": 10, "free_days": model.free_days}
+        self.term.set(time_zone="UTC", late=late, counts=model.counts, labs=labs)
+        if args[0] in ("grade", "export", "pick") and self.chance.random() < 0.2:
+            with disk_that_fills(self.chance.randint(0, 25)):
+                assert self.term.do(*args, status=None).returncode in (0, 2)
+            truth = model.marks()
+            for place, mark in self.uploaded().items():
+                assert mark == before.get(place) or mark == truth[place][0]
+        self.term.do(*args)
 
     def uploaded(self):
-        path = self.course.root / "upload" / LAB.name / "canvas.csv"
-        return {row[1]: row[-1] for row in table(path)[2:]} if path.exists() else {}
+        by_id = {lab.name: self.term.uploaded(lab) for lab in LABS}
+        return {
+            (student, lab): float(by_id[lab][number])
+            for student, number in CANVAS_IDS.items()
+            for lab in by_id
+            if number in by_id[lab]
+        }
 
-    def command(self, *args, fail_after=None):
-        """If a write fails, each mark is as it was or as it will be. Then the command is rerun."""
-        line = "compile-grader", *args, "--course", self.course.root
-        if fail_after is not None:
-            before, after = self.uploaded(), self.expected()
-            with disk_that_fills(fail_after):
-                done = run(*line, status=None)
-            if done.returncode == 0:
-                return
-            assert done.returncode == 2 and "error: " in done.stderr
-            for number in STUDENTS.values():
-                assert self.uploaded().get(number) in (before.get(number), after.get(number))
-            run("compile-grader", "export", "--course", self.course.root)
-            for number, mark in before.items():
-                assert mark == "" or self.uploaded().get(number) != "" or after.get(number) == ""
-            if args[0] == "forget" and self.uploaded() == after:
-                return
-        run(*line)
+    def held(self):
+        own = entries(self.term.course).items()
+        return {
+            (who.partition("_")[0], lab): each["held"] for (who, lab), each in own if each["held"]
+        }
 
-    def with_marks(self):
-        return [name for name, student in self.students.items() if student.counted]
+    def check(self):
+        truth, uploaded = self.model.marks(), self.uploaded()
+        assert uploaded == {place: truth[place][0] for place in uploaded}
+        assert truth.keys() - uploaded.keys() <= self.held().keys()
+        assert not uploaded.keys() & self.held().keys()
 
-    @rule(
-        uploads=st.dictionaries(students, st.tuples(st.integers(1, 4), works), min_size=1),
-        force=st.booleans(),
-        fail_after=failures,
-    )
-    def download(self, uploads, force, fail_after):
-        files = {}
-        for name, (upload, work) in uploads.items():
-            self.students[name].hand_in(work, "canvas", upload, self.rate)
-            files[f"{name}_{STUDENTS[name]}0{upload}_{FILE}"] = text_of(work)
-        path = zipped(self.root / "download.zip", files)
-        self.command("grade", path, *["--force"] * force, fail_after=fail_after)
+    # The steps
 
-    @rule(name=students, work=works, fail_after=failures)
-    def email(self, name, work, fail_after):
-        self.students[name].hand_in(work, None, None, self.rate)
-        (path := self.root / FILE).write_text(text_of(work))
-        self.command("grade", path, "--student", name, fail_after=fail_after)
+    def grade(self):
+        """Downloads come in any order, and any of them may come again."""
+        each, path = self.chance.choice(self.hand_ins), self.term.new_path()
+        if each not in self.model.given:
+            self.model.given.append(each)
+        if each.through == "canvas":
+            late, user = "_LATE" * (each.day > DUE_DAYS[each.lab]), CANVAS_IDS[each.student]
+            name = f"{each.student}{late}_{user}_{100 + each.number}_{each.number}n.ipynb"
+            self.command(
+                "grade", zipped(path.with_suffix(".zip"), {name: each.text}), "--lab", each.lab
+            )
+        elif each.through == "nbgrader":
+            own = (
+                collected(path, each.student, each.text, each.day, lab_named(each.lab))
+                / each.student
+                / each.lab
+            )
+            next(own.glob("*.ipynb")).rename(own / f"{each.number}n.ipynb")
+            (own / "timestamp.txt").write_text(f"{each.time}:00 UTC")
+            self.command("grade", path)
+        else:
+            (file := self.term.root / f"{each.number}n.ipynb").write_text(each.text)
+            time = ["--handed-in", each.time] * self.chance.randint(0, 1)
+            self.command("grade", file, "--student", each.student, *time)
 
-    @rule(name=students, day=st.integers(1, 4), work=works, fail_after=failures)
-    def collect(self, name, day, work, fail_after):
-        self.students[name].hand_in(work, "nbgrader", day, self.rate)
-        shutil.rmtree(folder := self.root / "collected", ignore_errors=True)
-        self.command("grade", collected(folder, name, text_of(work), day), fail_after=fail_after)
+    def new_roster(self):
+        """It may lack the Canvas ids, or have a namesake. It has no say on a lab that has work."""
+        teams = {student: self.chance.choice(["X", "X", "Y"]) for student in CANVAS_IDS}
+        if not self.model.work(CANVAS_IDS, IN_TEAMS.name):
+            self.model.teams = teams
+        has_ids = not self.roster or self.chance.random() < 0.5
+        rows = [f"{s.title()} Doe,{s},{n * has_ids},{teams[s]}" for s, n in CANVAS_IDS.items()]
+        rows += ["Ann Doe,zed,9,"] * self.chance.randint(0, 1)
+        self.roster, path = teams, self.term.new_path()
+        path.write_text("\n".join(["Name,Username,Canvas ID,Team", *rows]))
+        self.command("export", "--roster", path)
 
-    @precondition(with_marks)
-    @rule(data=st.data(), score=st.sampled_from([0, 1.5, 2]), fail_after=failures)
-    def mark(self, data, score, fail_after):
-        name = data.draw(st.sampled_from(self.with_marks()))
-        self.students[name].written = score
-        mark_by_hand(self.course, name, score)
-        self.command("export", fail_after=fail_after)
+    def change_a_setting(self):
+        model, choice = self.model, self.chance.choice
+        student, lab = choice(list(CANVAS_IDS)), choice(list(DUE_DAYS))
+        own, value = choice([(model.extensions, 1), (model.extensions, 2), (model.overrides, 7)])
+        if own[lab].pop(student, None) is None:
+            own[lab][student] = value
+        if self.chance.random() < 0.3:
+            model.counts, model.free_days = choice(["latest", "best"]), choice([0, 1, 2])
+        self.command("export")
 
-    @precondition(with_marks)
-    @rule(data=st.data(), days=st.integers(0, 2), fail_after=failures)
-    def extend(self, data, days, fail_after):
-        name = data.draw(st.sampled_from(self.with_marks()))
-        self.students[name].extension = days
-        with self.course.gradebook() as gradebook:
-            gradebook.grant_extension(LAB.name, name, days=days)
-        self.command("export", fail_after=fail_after)
+    def mark(self, place=None):
+        """As a marker does: the answer that formgrader shows."""
+        student, lab = place or (
+            self.chance.choice(list(CANVAS_IDS)),
+            self.chance.choice(list(DUE_DAYS)),
+        )
+        if (student, lab) not in self.model.marks() or not (shown := self.shown(student, lab)):
+            return
+        text = self.term.course.notebook("autograded", lab, shown.student).read_text()
+        answer = next((each for each in ("One.", "Two.") if f"<p>{each}" in text), "")
+        score = self.chance.choice([0, 0.5, 2]) if answer else 0
+        self.model.scores[self.model.party(student, lab), lab, answer] = score
+        mark_by_hand(self.term.course, shown.student, score, lab=lab_named(lab))
+        self.command("export")
 
-    @precondition(with_marks)
-    @rule(regrade=st.booleans(), fail_after=failures)
-    def change_the_cases(self, regrade, fail_after):
-        self.rate = 1.5 - self.rate
-        seed = SEED if self.rate == 1 else SEED + 1
-        (self.course.root / "course.json").write_text(json.dumps({"format": 1, "seed": seed}))
-        for name in self.with_marks() if regrade else []:
-            self.students[name].run(self.students[name].counted, self.rate)
-        self.command("regrade" if regrade else "export", fail_after=fail_after)
+    def lose_or_restore_the_gradebook(self):
+        path = self.term.course.root / "gradebook.db"
+        now = path.read_bytes()
+        path.write_bytes(self.backup or b"junk" * 99)
+        self.backup = self.chance.choice([now, now, self.backup, None])
+        self.command("export")
 
-    @precondition(with_marks)
-    @rule(data=st.data(), fail_after=failures)
-    def pick(self, data, fail_after):
-        student = self.students[name := data.draw(st.sampled_from(self.with_marks()))]
-        readable = [attempt for attempt in student.attempts if attempt.work != "damaged"]
-        student.picked = data.draw(st.sampled_from([*readable, None]))
-        number = student.picked.number if student.picked else "latest"
-        self.command("pick", name, "--lab", 2, "--attempt", number, fail_after=fail_after)
+    def release_one(self):
+        """Take the step that a hold names, truthfully. Return whether there was any to take."""
+        held, model = self.held(), self.model
+        steps = [
+            (place, kind)
+            for place, kinds in held.items()
+            for kind in kinds
+            if kind not in ("free_days_unknown", "not_graded")
+        ]
+        if not steps:
+            return False
+        (student, lab), kind = self.chance.choice(steps)
+        party = model.party(student, lab)
+        if kind in ("unmarked", "changed_after_marking"):
+            self.mark((student, lab))
+        elif kind == "time_unknown":
+            work = self.work(student, lab)
+            untimed = self.hand_in_of(work.first_untimed(self.shown(student, lab)))
+            self.handed_in[lab] = {s: t for s, t in self.handed_in[lab].items() if s != student}
+            self.handed_in[lab][student] = untimed.time
+            self.command("export")
+        elif kind in ("unsure_order", "team_has_several", "later_attempt"):
+            right = max((h for h in model.work(party, lab) if h.points), key=lambda h: h.number)
+            numbers = self.work(student, lab).numbers
+            model.picked[party, lab] = right
+            (number,) = (n for attempt, n in numbers.items() if self.hand_in_of(attempt) == right)
+            self.command("pick", student, "--lab", lab, "--attempt", number)
+        else:
+            assert kind in ("after_override", "team_changed")
+            self.command("accept", student, "--lab", lab, "--kind", kind)
+        return True
 
-    @precondition(with_marks)
-    @rule(data=st.data(), fail_after=failures)
-    def forget(self, data, fail_after):
-        student = self.students[name := data.draw(st.sampled_from(self.with_marks()))]
-        student.attempts, student.picked = [], None
-        self.command("forget", name, fail_after=fail_after)
+    # What an instructor would look up on the pages
 
-    @precondition(with_marks)
-    @rule(junk=st.booleans(), fail_after=failures)
-    def lose_the_gradebook(self, junk, fail_after):
-        path = self.course.root / "gradebook.db"
-        path.write_text("junk" * 99) if junk else path.unlink()
-        self.command("export", fail_after=fail_after)
+    def work(self, student, lab):
+        return self.looked_up(student, lab).work
 
-    @invariant()
-    def the_upload_and_the_table_are_the_models(self):
-        assert self.uploaded() == self.expected()
-        if self.expected():
-            totals = {
-                STUDENTS[who]: each["total"] for (who, _), each in entries(self.course).items()
-            }
-            assert {n: "" if t is None else f"{t:g}" for n, t in totals.items()} == self.expected()
+    def shown(self, student, lab):
+        mark = self.looked_up(student, lab)
+        return mark.tally and mark.counted
+
+    def looked_up(self, student, lab):
+        return mark_of(student, lab, synchronise(open_course(self.term.course.root))[1])
+
+    def hand_in_of(self, attempt):
+        return self.hand_ins[int(attempt.files[0].name.partition("n")[0])]
 
 
-TestTerm = Term.TestCase
-TestTerm.settings = settings(
-    max_examples=int(os.getenv("TERMS", "12")),
-    stateful_step_count=20,
-    derandomize=True,
-    database=None,
-    phases=[Phase.generate],  # shrinking a term takes minutes
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+@pytest.mark.parametrize("seed", range(int(os.getenv("TERMS", "8"))))
+def test_each_uploaded_mark_is_right_and_each_other_is_held(term, seed):
+    play = Play(term, seed)
+    steps = {play.grade: 8, play.release_one: 5, play.mark: 2, play.change_a_setting: 2}
+    steps |= {play.new_roster: 1, play.lose_or_restore_the_gradebook: 2}
+    for step in play.chance.choices(list(steps), list(steps.values()), k=STEPS):
+        step()
+        play.check()
+    for _ in range(STEPS):
+        if play.release_one():
+            play.check()
+    assert play.uploaded() == {place: mark for place, (mark, _) in play.model.marks().items()}

@@ -5,7 +5,7 @@ import pytest
 from tests.commands import refusal, run
 from tests.courses import column, export, grade, new_course, page
 from tests.downloads import collected, folders, table, unzipped, zipped
-from tests.hard_submissions import FILE, LAB
+from tests.hard_submissions import FILE, LAB, QUESTION
 from tests.stub_engine import mark_by_hand, worth
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("stubbed")]
@@ -79,15 +79,20 @@ def test_the_latest_work_of_any_member_counts(course, tmp_path):
 
 def test_work_of_two_members_in_no_known_order_asks_for_a_look(course, tmp_path):
     grade(folders(tmp_path / "in", a=worth(5), b=worth(10), c=worth(None), d=worth(5)), course)
-    assert totals(course) == {"A": "10", "B": "10", "C": "5", "D": "5"}
-    assert column(course, "flags")["a"] == "team_has_several"
+    assert column(course, "held") == {
+        "a": "team_has_several",
+        "b": "team_has_several",
+        "c": "",
+        "d": "",
+    }
+    assert column(course, "flags")["a"] == "team_has_several" and totals(course)["C"] == "5"
 
 
 def test_work_that_differs_only_in_its_written_answer_asks_for_a_look(course, tmp_path):
     grade(folders(tmp_path / "in", a=worth(20, "One."), b=worth(20, "Another.")), course)
     assert "team_has_several" in column(course, "flags")["a"]
     explained = run("compile-grader", "explain", "a", "--course", course.root, "--lab", 2).stdout
-    assert "From b: 20 autograded; does not count" in explained
+    assert "does not count" in explained and "filed under a" in explained
 
 
 @pytest.mark.parametrize(("answer", "total"), [("The same.", "22"), ("Another.", "20")])
@@ -96,9 +101,9 @@ def test_a_manual_mark_follows_its_answer_into_a_teammate_s_work(course, tmp_pat
     mark_by_hand(course, "a", 2)
     grade(collected(tmp_path / "in", "b", worth(20, answer), 2), course)
     assert totals(course) == {"A": total, "B": total}
-    assert "no longer in" not in export(course).stderr
     with course.gradebook() as gradebook:
-        assert gradebook.find_submission(LAB.name, "b").score == float(total)
+        grade_of_b = gradebook.find_grade(QUESTION, LAB.name, LAB.name, "b")
+        assert (grade_of_b.score, grade_of_b.needs_manual_grade) == (2, total == "20")
     assert (
         "This notebook does not count" in course.notebook("autograded", LAB.name, "a").read_text()
     )
@@ -106,9 +111,8 @@ def test_a_manual_mark_follows_its_answer_into_a_teammate_s_work(course, tmp_pat
 
 def test_a_member_who_is_in_no_upload_is_named(course, tmp_path):
     (course.root / "roster.csv").write_text("Name,Username,Team\nStudent A,a,7\nStudent B,b,7")
-    files = {f"Student A_1_assignsubmission_file_/{FILE}": worth(20)}
-    said = grade(zipped(tmp_path / "in.zip", files), course).stderr
-    assert "b: The roster has no Moodle id for them" in said and said.count("no Moodle id") == 1
+    grade(zipped(tmp_path / "in.zip", {f"7_1_assignsubmission_file_/{FILE}": worth(20)}), course)
+    assert column(course, "held") == {"a": "no_lms_id", "b": "no_lms_id"}
 
 
 def test_a_member_s_extension_is_the_team_s(course, tmp_path):
@@ -128,11 +132,14 @@ def test_without_the_setting_each_has_only_their_own_mark(course, tmp_path):
     assert not course.notebook("feedback", LAB.name, "b").parent.exists()
 
 
-def test_a_roster_without_the_teams_does_not_replace_the_one_that_has_them(course, tmp_path):
+def test_a_roster_without_the_teams_is_refused_until_the_lab_has_some(course, tmp_path):
     (other := tmp_path / "other.csv").write_text("Name,Teams\nStudent A,1")
     line = refusal("compile-grader", "export", "--course", course.root, "--roster", other)
     assert "which the roster lacks. Did you mean Teams?" in line
     assert (course.root / "roster.csv").read_text() == ROSTER
+    grade(folders(tmp_path / "in", a=worth(20)), course)
+    export(course, "--roster", other)
+    assert totals(course) == {"A": "20", "B": "20"}
 
 
 def test_canvas_s_export_of_groups_is_a_roster(tmp_path):
@@ -148,3 +155,55 @@ def test_canvas_s_export_of_groups_is_a_roster(tmp_path):
         ["102", "20"],
     ]
     assert [row[2] for row in table(course.root / "term.csv")[1:]] == ["Monday", "Monday"]
+
+
+def roster_of(**teams):
+    """Each keyword is a student, whose Canvas id is their place in the alphabet."""
+    rows = [
+        f"{who},{ord(who) - 96},{team}" for who, own in teams.items() for team in own.split("+")
+    ]
+    return "\n".join(["Username,Canvas ID,Team", *rows])
+
+
+def test_a_later_roster_moves_nobody_unless_it_is_given_for_that_lab(term):
+    term.set(IN_TEAMS)
+    term.folders(a=worth(20), c=worth(4), roster=roster_of(a="X", b="X", c="Y", d="Z"))
+    later = roster_of(a="X", b="Y", c="Y", d="X", e="Y")
+    assert "keeps the teams" in term.export(roster=later).stderr
+    term.folders(a=worth(20), c=worth(4), roster=later)
+    assert term.uploaded() == {"1": "20", "2": "20", "3": "4"}
+    assert "match_silu = 4" not in page(term.course, "b")
+    term.export("--lab", 2, roster=later)
+    assert term.uploaded() == {"1": "20", "2": "4", "3": "4", "4": "20", "5": "4"}
+
+
+def test_work_that_comes_after_its_team_has_changed_waits_for_a_person(term):
+    term.set(IN_TEAMS)
+    term.folders(a=worth(20), roster=roster_of(a="X", b="Y", c="Y", d="Z", e="W"))
+    term.folders(b=worth(10), e=worth(5), roster=roster_of(a="X", b="Y", c="Z", d="Y", e="W"))
+    assert term.outcomes() == {"a": 20, "b": ["team_changed"], "c": ["team_changed"], "e": 5}
+    term.do("accept", "b", "--lab", 2)
+    assert term.uploaded() == {"1": "20", "2": "10", "3": "10", "5": "5"}
+
+
+def test_a_student_in_two_teams_is_held_and_sees_neither_s_work(term):
+    term.set(IN_TEAMS)
+    term.folders(a=worth(20), c=worth(4), roster=roster_of(a="X", b="X+Y", c="Y"))
+    assert term.outcomes() == {"a": 20, "b": ["team_unknown"], "c": 4}
+    assert "match_silu =" not in page(term.course, "b")
+    term.folders(b=worth(10))
+    assert term.uploaded() == {}
+
+
+@pytest.mark.parametrize("names", [("G1_11", "G11_1"), ("1-11", "11-1"), ("C", "C#")])
+def test_teams_whose_names_differ_are_two(term, names):
+    term.set(IN_TEAMS)
+    roster = roster_of(a=names[0], b=names[0], c=names[1], d=names[1])
+    term.folders(a=worth(20), **{names[1]: worth(4)}, roster=roster)
+    assert term.uploaded() == {"1": "20", "2": "20", "3": "4", "4": "4"}
+
+
+def test_work_for_a_team_lab_by_nobody_on_its_roster_is_held(term):
+    term.set(IN_TEAMS)
+    term.grade({f"Team Red_3_assignsubmission_file_/{FILE}": worth(20)})
+    assert (term.outcome, term.uploaded(system="moodle")) == (["team_unknown"], {})

@@ -1,18 +1,15 @@
 """The page that a student gets back. Like the report, it needs no other file and runs no script."""
 
+from datetime import UTC, datetime
+
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from autograder.export import account
 from autograder.export.entries import Entry
 from autograder.results import FailedCase
-from autograder.store.marks import Marks
 from autograder.store.written_answers import as_html
 from course_utils.harness.report import with_code_spans
 from course_utils.notes import FOR_STAFF, printable
-
-
-def _days(count: int) -> str:
-    return "1 day" if count == 1 else f"{count} days"
-
 
 PAGES = Environment(
     loader=PackageLoader("autograder.export"),
@@ -22,36 +19,31 @@ PAGES = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-PAGES.globals["as_html"] = as_html
+PAGES.globals |= {"as_html": as_html, "account": account}
 PAGES.filters |= {
     "points": lambda value: "" if value is None else f"{value:g}",
-    "days": _days,
     "prose": with_code_spans,
     "printable": printable,
 }
 
 
-def feedback_page(entry: Entry) -> str:
-    notes = [note for note in entry.result.notes if note.kind not in FOR_STAFF]
-    page = PAGES.get_template("feedback.html")
-    return page.render(
+def render(template: str, zone: str | None, **values: object) -> str:
+    """Each page says when it was made."""
+    made = account.moment(datetime.now(UTC).replace(second=0), zone)
+    return PAGES.get_template(template).render(made=made, **values)
+
+
+def feedback_page(entry: Entry, for_the_team: bool = False) -> str:
+    """A page for the whole team leaves out what is one member's own business."""
+    return render(
+        "feedback.html",
+        entry.work.record.zone,
         entry=entry,
         result=entry.result,
-        marks=entry.marks,
-        notes=notes,
+        notes=[note for note in entry.result.notes if note.kind not in FOR_STAFF],
         grouped=_grouped,
-        adjustments=adjustments(entry.marks),
+        for_the_team=for_the_team,
     )
-
-
-def adjustments(marks: Marks) -> list[str]:
-    """Sentences on why the total is not just the sum of the marks."""
-    if marks.override is not None:
-        return [f"The work earned {marks.earned:g}. The instructor has set the total."]
-    if not marks.days_late:
-        return []
-    free = f", {marks.free_days} of them free" * bool(marks.free_days)
-    return [f"{_days(marks.days_late)} late{free}. Late penalty: {marks.late_penalty:g}."]
 
 
 def _grouped(failures: list[FailedCase]) -> list[list[FailedCase]]:

@@ -11,15 +11,15 @@ from pathlib import Path
 from urllib.parse import quote
 
 from autograder.export.entries import Entry
-from autograder.export.explanation import provenance, standing
-from autograder.export.feedback import PAGES, adjustments
+from autograder.export.feedback import render
 from autograder.export.similarity import Pair
-from autograder.results import Person
+from autograder.export.summary import counts, held_groups
 from autograder.store.course import Course
-from autograder.store.history import Attempt, History
-from autograder.store.history_files import NO_LAB, graded_copy, kept_path
-from autograder.store.marks import sum_of
-from course_utils.files import write_atomically, write_if_changed
+from autograder.store.history import NO_LAB, Attempt
+from autograder.store.history_files import graded_copy, kept_path
+from autograder.store.record import Record
+from autograder.store.tallies import sum_of
+from course_utils.files import write_atomically
 from course_utils.harness.catalogue import HIDDEN, all_labs
 from course_utils.harness.labs import Case, Lab
 from course_utils.harness.outcomes import Status
@@ -47,17 +47,17 @@ class Links:
     up: str = ""
 
     def attempts(self, entry: Entry) -> str:
-        return f"{self.up}{FOLDER}/{quote(entry.student)}/index.html#{entry.history.lab or NO_LAB}"
+        return f"{self.up}{FOLDER}/{quote(entry.student)}/index.html#{entry.lab or NO_LAB}"
 
     def feedback(self, entry: Entry) -> str:
-        path = self.course.notebook("feedback", entry.history.lab or "", entry.student)
+        path = self.course.notebook("feedback", entry.lab or "", entry.student)
         return self._to(path.with_suffix(".html"))
 
     def notebook(self, entry: Entry, attempt: Attempt) -> str:
-        return f"{self.up}{FOLDER}/{quote(entry.student)}/{_notebook_page(entry, attempt)}"
+        return f"{self.up}{FOLDER}/{quote(entry.student)}/{_notebook_page(attempt)}"
 
-    def file(self, history: History, attempt: Attempt, name: str) -> str:
-        return self._to(kept_path(self.course.root, history, attempt, name))
+    def file(self, attempt: Attempt, name: str) -> str:
+        return self._to(kept_path(self.course.root, attempt, name))
 
     def _to(self, path: Path) -> str:
         return self.up + quote(
@@ -77,11 +77,10 @@ class OftenFailed:
 class LabSummary:
     lab: Lab
     entries: list[Entry]
-    roster: list[Person]
 
     @property
     def points(self) -> Points:
-        return self.entries[0].marks.points
+        return self.entries[0].points
 
     @cached_property
     def graded(self) -> list[Entry]:
@@ -89,17 +88,11 @@ class LabSummary:
 
     @cached_property
     def scores(self) -> list[float]:
-        return [entry.marks.score or 0 for entry in self.graded]
+        return [entry.score or 0 for entry in self.graded]
 
     @cached_property
     def totals(self) -> list[float]:
-        return [entry.marks.total or 0 for entry in self.graded]
-
-    @cached_property
-    def to_mark(self) -> dict[str, list[Entry]]:
-        """For each written question, those whose answers wait for a person."""
-        waiting = {q: [e for e in self.graded if q in e.marks.unmarked] for q in self.lab.questions}
-        return {question: entries for question, entries in waiting.items() if entries}
+        return [entry.total for entry in self.graded if entry.total is not None]
 
     @cached_property
     def bands(self) -> list[int]:
@@ -109,7 +102,7 @@ class LabSummary:
         return [counts[band] for band in range(11)]
 
     def mean_of(self, exercise: str) -> float:
-        return statistics.fmean(e.marks.exercises[exercise].score or 0 for e in self.graded)
+        return statistics.fmean(e.exercises[exercise].score or 0 for e in self.graded)
 
     def statuses_of(self, exercise: str) -> Counter[Status]:
         return Counter(entry.result.exercises[exercise].status for entry in self.graded)
@@ -134,13 +127,8 @@ class LabSummary:
     def similar(self) -> list[Pair]:
         return _pairs_of(self.entries)
 
-    @property
-    def absent(self) -> list[Person]:
-        present = {entry.match.person for entry in self.entries}
-        return [person for person in self.roster if person not in present]
 
-
-def write_report(course: Course, entries: list[Entry], roster: list[Person]) -> None:
+def write_report(course: Course, record: Record, entries: list[Entry]) -> None:
     """A student who has no mark any more loses their pages."""
     by_student = defaultdict(list)
     for entry in entries:
@@ -151,49 +139,49 @@ def write_report(course: Course, entries: list[Entry], roster: list[Person]) -> 
         if folder.name not in by_student:
             shutil.rmtree(folder)
     for lab in all_labs().values():
-        _write_similar_page(course, lab, [entry for entry in entries if entry.lab is lab])
-    write_atomically(course.root / REPORT, class_report(entries, roster, Links(course)))
-
-
-def class_report(entries: list[Entry], roster: list[Person], links: Links) -> str:
+        _write_similar_page(course, lab, [entry for entry in entries if entry.lab == lab.name])
     labs = [
-        LabSummary(lab, own, roster)
+        LabSummary(lab, own)
         for lab in all_labs(HIDDEN).values()
-        if (own := [entry for entry in entries if entry.result.lab == lab.name])
+        if (own := [entry for entry in entries if entry.lab == lab.name])
     ]
-    flagged = [(entry, reasons) for entry in entries if (reasons := _reasons_to_look(entry))]
-    flagged.sort(key=lambda pair: (pair[0].result.graded, not pair[0].match.problem))
-    page = PAGES.get_template("report.html")
-    return page.render(
-        labs=labs, flagged=flagged, links=links, statistics=statistics, sum_of=sum_of
+    page = render(
+        "report.html",
+        record.zone,
+        labs=labs,
+        entries=entries,
+        groups=held_groups(entries),
+        flagged=[(entry, reasons) for entry in entries if (reasons := _reasons_to_look(entry))],
+        links=Links(course),
+        counts=counts,
+        statistics=statistics,
+        sum_of=sum_of,
     )
+    write_atomically(course.root / REPORT, page)
 
 
 def _write_student_pages(course: Course, entries: list[Entry]) -> None:
     folder, links = course.root / FOLDER / entries[0].student, Links(course, up="../../")
-    words: dict[str, object] = {
-        "standing": standing,
-        "provenance": provenance,
-        "reasons": _reasons_to_look,
-    }
-    words["adjustments"] = adjustments
-    page = PAGES.get_template("student.html").render(entries=entries, links=links, **words)
-    write_if_changed(folder / "index.html", page)
+    page = render(
+        "student.html", course.zone, entries=entries, links=links, reasons=_reasons_to_look
+    )
+    write_atomically(folder / "index.html", page, flush=False)
     present = {path.name for path in folder.iterdir()} - {"index.html"}
     for entry in entries:
-        for attempt in (attempt for attempt in entry.history.attempts if attempt.copies):
-            if (name := _notebook_page(entry, attempt)) in present:
+        for attempt in (attempt for attempt in entry.work.attempts if attempt.copies):
+            if (name := _notebook_page(attempt)) in present:
                 present.remove(name)
                 continue
-            notebook = graded_copy(course.root, entry.history, attempt)
-            shown = {"entry": entry, "attempt": attempt, "notebook": notebook, "links": links}
-            write_atomically(folder / name, PAGES.get_template("notebook.html").render(**shown))
+            shown = {"entry": entry, "notebook": graded_copy(course.root, attempt), "links": links}
+            write_atomically(
+                folder / name, render("notebook.html", course.zone, **shown), flush=False
+            )
     for name in present:
         (folder / name).unlink()
 
 
 def _write_similar_page(course: Course, lab: Lab, entries: list[Entry]) -> None:
-    results = {entry.history.student: entry.result for entry in entries}
+    results = {entry.result.student: entry.result for entry in entries if entry.tally}
 
     def code(student: str | None, exercise: str) -> str:
         if student is None:
@@ -202,9 +190,7 @@ def _write_similar_page(course: Course, lab: Lab, entries: list[Entry]) -> None:
 
     path = course.root / FOLDER / f"{lab.name}-similar.html"
     if pairs := _pairs_of(entries):
-        write_if_changed(
-            path, PAGES.get_template("similar.html").render(lab=lab, pairs=pairs, code=code)
-        )
+        write_atomically(path, render("similar.html", course.zone, lab=lab, pairs=pairs, code=code))
     else:
         path.unlink(missing_ok=True)
 
@@ -215,20 +201,19 @@ def _pairs_of(entries: list[Entry]) -> list[Pair]:
     return sorted(pairs, key=lambda pair: (pair.other is None, -pair.share))
 
 
-def _notebook_page(entry: Entry, attempt: Attempt) -> str:
+def _notebook_page(attempt: Attempt) -> str:
     """Its name has all that its content depends on, so it is written only once."""
-    history, copy = entry.history, attempt.verdicts.copy if attempt.verdicts else 0
-    teammate = f"-{zlib.crc32(history.student.encode()):x}" * (history.student != entry.student)
-    return f"{history.lab}-{attempt.number}-{copy}{teammate}.html"
+    return f"{attempt.lab}-{zlib.crc32(attempt.key.encode()):x}-{attempt.result.copy}.html"
 
 
 def _reasons_to_look(entry: Entry) -> list[str]:
-    result, notes = entry.result, entry.result.notes
+    """Those that do not hold the mark."""
+    result, notes = entry.result, entry.result.notes if entry.tally else []
     # A broken cell is everyday, unless it may have cost marks.
-    if result.graded and all(mark.score == mark.max_score for mark in result.exercises.values()):
+    if all(mark.score == mark.max_score for mark in result.exercises.values()):
         notes = [note for note in notes if note.kind not in _BROKEN_CELL]
-    notes = notes + entry.remarks
     stopped = [
         f"{n} {_STOPS[e.status]}." for n, e in result.exercises.items() if e.status in _STOPS
     ]
-    return list(filter(None, [entry.match.problem, *map(str, notes), *stopped]))
+    is_a_stranger = entry.work.record.roster is not None and not entry.person.is_listed
+    return ["Not on the roster."] * is_a_stranger + [*map(str, notes + entry.remarks), *stopped]

@@ -7,38 +7,43 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from autograder.export.entries import Entry
-from autograder.store.marks import sum_of
+from autograder.store.tallies import sum_of
 from course_utils.notes import as_sentences
 
 # The columns of grades.csv, in order. docs/formats.md describes them.
 COLUMNS: dict[str, Callable[[Entry], object]] = {
-    "student": lambda entry: entry.result.student,
-    "lab": lambda entry: entry.result.lab,
+    "student": lambda entry: entry.student,
+    "lab": lambda entry: entry.lab,
     "status": lambda entry: entry.result.status,
-    "score": lambda entry: entry.marks.score,
+    "score": lambda entry: entry.score,
     "max_score": lambda entry: entry.max_score,
-    "written_score": lambda entry: sum_of(entry.marks.questions),
-    "written_max_score": lambda entry: entry.lab and entry.marks.points.max_written,
-    "late_penalty": lambda entry: entry.marks.late_penalty,
+    "written_score": lambda entry: sum_of(entry.questions),
+    "written_max_score": lambda entry: entry.lab and entry.points.max_written,
+    "late_penalty": lambda entry: entry.penalty,
     "notes": lambda entry: as_sentences(entry.result.notes),
-    "name": lambda entry: entry.match.name,
+    "name": lambda entry: entry.person.name,
     "late": lambda entry: "yes" if entry.is_late else "",
-    "total": lambda entry: entry.marks.total,
+    "total": lambda entry: entry.total,
     "max_total": lambda entry: entry.max_total,
     "flags": lambda entry: " ".join(entry.flags),
-    "days_late": lambda entry: entry.marks.days_late,
-    "team": lambda entry: entry.credit.team,
+    "days_late": lambda entry: entry.days_late,
+    "team": lambda entry: entry.team,
     "version": lambda entry: entry.result.version,
+    "held": lambda entry: " ".join(entry.held),
+    "excused": lambda entry: "yes" if entry.is_excused else "",
 }
 
 
 def as_csv(entries: Iterable[Entry]) -> str:
-    rows = [[value(entry) for value in COLUMNS.values()] for entry in entries]
+    rows = [
+        [value(entry) for value in COLUMNS.values()] for entry in entries if not entry.is_absent
+    ]
     return as_table([COLUMNS, *rows])
 
 
 def as_json(entries: Iterable[Entry]) -> str:
-    return json.dumps({"format": 1, "submissions": list(map(_as_json, entries))}, indent=1) + "\n"
+    submissions = [_as_json(entry) for entry in entries if not entry.is_absent]
+    return json.dumps({"format": 1, "submissions": submissions}, indent=1) + "\n"
 
 
 def as_table(rows: Iterable[Iterable[Any]]) -> str:
@@ -61,19 +66,21 @@ def _as_json(entry: Entry) -> dict[str, Any]:
             "max_score": plain(mark.max_score),
             "status": result.exercises[name].status,
         }
-        for name, mark in entry.marks.exercises.items()
+        for name, mark in entry.exercises.items()
     }
     return {
-        "student": result.student,
-        "lab": result.lab,
+        "student": entry.student,
+        "lab": entry.lab,
         "status": result.status,
-        "score": plain(entry.marks.score),
+        "score": plain(entry.score),
         "max_score": plain(entry.max_score),
-        "total": plain(entry.marks.total),
+        "total": plain(entry.total),
         "max_total": plain(entry.max_total),
         "flags": entry.flags,
         "notes": list(map(str, result.notes)),
         "exercises": exercises,
+        "held": entry.held,
+        "excused": entry.is_excused,
     }
 
 

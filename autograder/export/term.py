@@ -6,14 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from autograder.export.entries import Entry
-from autograder.export.feedback import PAGES
+from autograder.export.feedback import render
 from autograder.export.report import Links
 from autograder.export.tables import as_table
-from autograder.intake.roster import section_of
-from autograder.results import Person
 from autograder.store.course import Course
-from autograder.store.students import label_of
-from course_utils.harness.catalogue import all_labs
+from autograder.store.people import Person
 
 TABLE, PAGE = "term.csv", "term.html"
 
@@ -27,8 +24,11 @@ class Standing:
     section: str
     entries: dict[str, Entry]  # by lab
 
+    def is_excused(self, lab: str) -> bool:
+        return lab in self.entries and self.entries[lab].is_excused
+
     def mark(self, lab: str) -> float | None:
-        return self.entries[lab].marks.total if lab in self.entries else None
+        return self.entries[lab].total if lab in self.entries else None
 
     @property
     def total(self) -> float:
@@ -36,16 +36,16 @@ class Standing:
 
     @property
     def late_days(self) -> int:
-        return sum(entry.marks.days_late or 0 for entry in self.entries.values())
+        return sum(entry.days_late or 0 for entry in self.entries.values())
 
     @property
     def free_days_used(self) -> int:
-        return sum(entry.marks.free_days for entry in self.entries.values())
+        return sum(entry.free_days for entry in self.entries.values())
 
     @property
     def pending(self) -> list[str]:
         """The labs whose marks are not final."""
-        return [lab for lab, e in self.entries.items() if e.marks.total is None or e.marks.unmarked]
+        return [lab for lab, e in self.entries.items() if e.holds]
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,10 @@ class Term:
     standings: list[Standing]
     max_totals: dict[str, float]  # by lab: those that anyone has handed in
 
-    @property
-    def max_total(self) -> float:
-        return round(sum(self.max_totals.values()), 2)
+    def max_total(self, standing: Standing | None = None) -> float:
+        """Without the labs from which this student is excused."""
+        owed = (lab for lab in self.max_totals if not (standing and standing.is_excused(lab)))
+        return round(sum(self.max_totals[lab] for lab in owed), 2)
 
     @cached_property
     def sections(self) -> dict[str, "Term"]:
@@ -64,27 +65,33 @@ class Term:
             own[standing.section].append(standing)
         return {section: Term(standings, self.max_totals) for section, standings in own.items()}
 
-    def percent(self, total: float) -> float | None:
-        return round(100 * total / self.max_total, 1) if self.max_total else None
+    def percent(self, standing: Standing) -> float | None:
+        return round(100 * standing.total / most, 1) if (most := self.max_total(standing)) else None
 
-    def mean(self, lab: str | None = None) -> float:
-        """Of one lab, or of the totals. Whoever handed in nothing counts as 0."""
-        return statistics.fmean((s.mark(lab) or 0) if lab else s.total for s in self.standings)
+    @property
+    def mean_percent(self) -> float | None:
+        return _mean([each for each in map(self.percent, self.standings) if each is not None])
+
+    def mean(self, lab: str | None = None) -> float | None:
+        """Of one lab, or of the totals. Whoever handed in nothing counts as 0, unless excused."""
+        if lab is None:
+            return _mean([standing.total for standing in self.standings])
+        return _mean([s.mark(lab) or 0 for s in self.standings if not s.is_excused(lab)])
 
 
-def term_of(entries: list[Entry], roster: list[Person]) -> Term:
+def term_of(entries: list[Entry], people: list[Person]) -> Term:
     """By section and name. Everyone on the roster has a row."""
-    of_labs = [entry for entry in entries if entry.lab]
-    by_owner = defaultdict(list)
-    for entry in of_labs:
-        by_owner[entry.credit.owner].append(entry)
-    standings = [_standing(own) for own in by_owner.values()]
-    present = {entry.match.person for entry in of_labs}
-    absent = (person for person in roster if person not in present)
-    standings += [Standing(label_of(p), p.name, section_of(p), {}) for p in absent]
+    by_person: dict[Person, dict[str, Entry]] = {
+        person: {} for person in people if person.is_listed
+    }
+    max_totals = {}
+    for entry in sorted(entries, key=lambda entry: entry.lab or ""):
+        if entry.lab and (entry.work.parties.has_work or not entry.is_excused):
+            by_person.setdefault(entry.person, {})[entry.lab] = entry
+            max_totals[entry.lab] = entry.points.max_total
+    standings = [Standing(p.label, p.name, p.section, own) for p, own in by_person.items()]
     standings.sort(key=lambda s: (s.section, (s.name or s.student).casefold(), s.student))
-    max_totals = {entry.history.lab: entry.marks.points.max_total for entry in of_labs}
-    return Term(standings, {lab: max_totals[lab] for lab in all_labs() if lab in max_totals})
+    return Term(standings, max_totals)
 
 
 def term_table(term: Term) -> str:
@@ -92,7 +99,7 @@ def term_table(term: Term) -> str:
     rows = [
         (
             *(s.student, s.name, s.section, *map(s.mark, term.max_totals)),
-            *(s.late_days, s.free_days_used, s.total, term.max_total, term.percent(s.total)),
+            *(s.late_days, s.free_days_used, s.total, term.max_total(s), term.percent(s)),
             " ".join(s.pending),
         )
         for s in term.standings
@@ -102,13 +109,8 @@ def term_table(term: Term) -> str:
 
 def term_page(term: Term, course: Course) -> str:
     free_days = course.settings.late.free_days if course.settings.late else 0
-    return PAGES.get_template("term.html").render(
-        term=term, free_days=free_days, links=Links(course)
-    )
+    return render("term.html", course.zone, term=term, free_days=free_days, links=Links(course))
 
 
-def _standing(entries: list[Entry]) -> Standing:
-    entries = sorted(entries, key=lambda entry: entry.history.lab or "")
-    first, by_lab = entries[0], {entry.history.lab or "": entry for entry in entries}
-    section = section_of(first.match.person) if first.match.person else ""
-    return Standing(first.student, first.match.name, section, by_lab)
+def _mean(values: list[float]) -> float | None:
+    return round(statistics.fmean(values), 1) if values else None

@@ -1,37 +1,41 @@
-"""What `compile-grader grade` and `regrade` do, and what they show meanwhile."""
+"""What `compile-grader grade` and `regrade` do."""
 
 import os
 import tempfile
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import psutil
 import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from autograder.engine import cluster
 from autograder.engine.grader import Grader
 from autograder.export.course_export import export_course
-from autograder.grade.batch import Fate, Work, grade_batch, regrading, take_submissions
+from autograder.grade.batch import Fate, Task, grade_batch, running_again, take_submissions
+from autograder.grade.filing import context_of, filed_under
+from autograder.grade.progress import BatchProgress
 from autograder.intake.downloads import stage, submissions_of
 from autograder.intake.roster import read_roster
-from autograder.results import Submission
-from autograder.store.course import Course, is_course, open_course, open_or_init_course
-from autograder.store.history import History
-from autograder.store.history_files import all_histories, load_history
+from autograder.results import Submission, System
+from autograder.store.course import ROSTER, Course, is_course, open_course, open_or_init_course
+from autograder.store.deciding import attempt_numbered, mark_of, pick
+from autograder.store.decisions import HandedIn, about
+from autograder.store.entering_rosters import enter_roster, enter_worksheet, listed
+from autograder.store.history import Attempt
+from autograder.store.holds_on_work import contenders
+from autograder.store.journal import Journal
 from autograder.store.labs_folder import use_labs_of
-from autograder.store.receiving import attempt_numbered, pick
-from autograder.store.students import Students, course_roster
+from autograder.store.record import Record
+from autograder.store.settings import SETTINGS, Settings, read_moment
+from autograder.store.sync import synchronise
 from course_utils.commands.app import warn
 from course_utils.errors import CourseError
 from course_utils.harness.catalogue import lab_named
-from course_utils.harness.points import Points
-from course_utils.notes import as_sentences, printable
+from course_utils.notes import as_sentences
 from course_utils.sandbox.confinement import expect_confinement, foreseen_gaps
 from course_utils.sandbox.protocol import Trial
 from course_utils.sandbox.supervisor import plan_for
@@ -46,69 +50,84 @@ class Options:
     roster: Path | None = None
     student: str | None = None
     scheduler: str | None = None
+    handed_in: str | None = None
 
 
 def grade_submissions(given: Path, root: Path, workers: Workers, options: Options) -> None:
     """All the input is read, and any cluster reached, before any of it goes into the course."""
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="compile-grader-")))
-        submissions = _take_in(given, root, scratch, options)
+        known = _as_it_will_be(root, options.roster)
+        time = _time_given(options, known.zone)
+        submissions = _take_in(given, root, scratch, known, options)
         labs = sorted({each.lab for each in submissions if each.lab and each.copies})
         client = options.scheduler and stack.enter_context(cluster.connect(options.scheduler))
         course = open_or_init_course(root)
-        if course.trial.must_confine and not client:
-            expect_confinement(foreseen_gaps())
         private = tuple(str(path.resolve()) for path in (root, given, scratch))
         trial = replace(course.trial, private=private)
+        grader = _grader(trial, course, workers, client)
         if labs and not client:  # on another core, meanwhile
             workers.get_ready(plan_for(labs[0], trial))
         stack.enter_context(course.lock())
         _bring_up_to_date(course, labs)
-        if options.roster:
-            course.keep_roster(options.roster)
-        works = take_submissions(course, submissions, options.force)
-        tally = _Tally(course, len(works))
-        _run(works, course, _grader(course, trial, workers, client), options.jobs, tally)
-    typer.echo(", ".join(f"{count} {word}" for word, count in sorted(tally.fates.items())) + ".")
-    _expect_no_mark_is_stale(works)
+        with course.writing:
+            roster = enter_roster(course, course.record(), options.roster)
+            tasks = take_submissions(course, submissions, options.force)
+            attempts = [attempt for task in tasks for attempt in task.attempts]
+            if roster:
+                enter_worksheet(course, course.record(), roster, graded_with=attempts)
+            if time:
+                _enter_time(course, attempts, time)
+        _run(
+            tasks,
+            course,
+            grader,
+            options.jobs,
+            progress := BatchProgress(course.settings, len(tasks)),
+        )
+        typer.echo(", ".join(f"{n} {fate}" for fate, n in sorted(progress.fates.items())) + ".\n")
+        _finish(course, tasks)
 
 
 def regrade_course(root: Path, workers: Workers, options: Options) -> None:
+    """Each attempt that counts, and any that could take its place."""
     course, labs = open_course(root), [lab_named(name).name for name in options.labs]
     with ExitStack() as stack:
         client = options.scheduler and stack.enter_context(cluster.connect(options.scheduler))
+        grader = _grader(course.trial, course, workers, client)
         stack.enter_context(course.lock())
-        histories = [h for h in all_histories(root) if not labs or h.lab in labs]
-        for history in (
-            h for h in histories if h.counted and h.result.graded and not h.counted.copies
-        ):
+        record, marks = synchronise(course)
+        marks = [mark for mark in marks if not labs or mark.lab in labs]
+        for mark in (mark for mark in marks if mark.tally and not mark.tally.attempt.copies):
             remedy = "The mark stands until you grade that file again."
-            warn(f"{history.student}: no copy of {history.lab} is held. {remedy}")
-        if not (works := [work for work in map(regrading, histories) if work.to_run]):
+            warn(f"{mark.student}: the course has no copy of {mark.lab}. {remedy}")
+        tasks = running_again(record.histories, (a for mark in marks for a in contenders(mark)))
+        if not tasks:
             raise CourseError(f"{root} holds no notebook of {' or '.join(labs) or 'any lab'}.")
-        _bring_up_to_date(course, {work.history.lab or "" for work in works})
-        tally = _Tally(course, len(works), only_changes=True)
-        _run(works, course, _grader(course, course.trial, workers, client), options.jobs, tally)
-    typer.echo(f"{tally.fates[Fate.GRADED]} regraded, and {tally.changed} mark(s) changed.")
-    _expect_no_mark_is_stale(works)
+        _bring_up_to_date(course, {task.history.lab or "" for task in tasks})
+        progress = BatchProgress(course.settings, len(tasks), only_changes=True)
+        _run(tasks, course, grader, options.jobs, progress)
+        typer.echo(
+            f"{progress.fates[Fate.GRADED]} regraded, and {progress.changed} score(s) changed.\n"
+        )
+        _finish(course, tasks)
 
 
-def pick_attempt(course: Course, history: History, number: int | None, workers: Workers) -> None:
+def pick_attempt(
+    course: Course, student: str, lab: str, number: int | None, workers: Workers
+) -> None:
     """The attempt is graded first, if it never was. So a pick never leaves a student unmarked."""
-    student, lab = history.student, history.lab or ""
     with course.lock():
-        if number is not None:
-            work = Work(history, history, given={number}, to_run={number})
-            if attempt_numbered(history, number).awaits_grading:
-                grade_batch([work], course, Grader(course.trial, workers, warn), lambda _: None, 1)
-            if not (attempt := attempt_numbered(work.history, number)).is_graded:
-                cause = as_sentences(attempt.why_unusable)
-                raise CourseError(f"Attempt {number} has no mark. {cause}")
-        pick(course, student, lab, number)
-    after = load_history(course.root, student, lab)
-    assert after.counted
-    work = Work(history, after, given={after.counted.number})
-    typer.echo(_line(course, _at_the_points_of(course, work)))
+        record, marks = synchronise(course)
+        mark = mark_of(student, lab, marks)
+        attempt = None if number is None else attempt_numbered(mark, number)
+        if attempt and attempt.awaits_grading:
+            (task,) = tasks = running_again(record.histories, [attempt])
+            grade_batch(tasks, course, Grader(course.trial, workers, warn), lambda _: None, 1)
+            attempt = task.last
+        if attempt and not attempt.is_graded:
+            raise CourseError(f"Attempt {number} has no mark. {as_sentences(attempt.why_unusable)}")
+        pick(course, mark, attempt)
 
 
 def cores() -> int:
@@ -117,23 +136,50 @@ def cores() -> int:
     return len(affinity()) if affinity else os.cpu_count() or 1
 
 
-def _take_in(given: Path, root: Path, scratch: Path, options: Options) -> list[Submission]:
+def _as_it_will_be(root: Path, roster: Path | None) -> Record:
+    """The record of a course that may be new, as if this roster had been entered."""
     use_labs_of(root)
+    if is_course(root):
+        record = open_course(root).record()
+    else:
+        record = Record(Settings(seed=0), [], Journal(root))
+    if roster or (root / ROSTER).exists():
+        record.journal.suppose(listed(read_roster(roster or root / ROSTER)))
+    return record
+
+
+def _time_given(options: Options, zone: str | None) -> datetime | None:
+    if options.handed_in and not options.student:
+        raise CourseError("--handed-in is for a single notebook, with --student.")
+    try:
+        return read_moment(options.handed_in, zone) if options.handed_in else None
+    except ValueError as problem:
+        raise CourseError(f"--handed-in: {problem}.") from None
+
+
+def _take_in(
+    given: Path, root: Path, scratch: Path, known: Record, options: Options
+) -> list[Submission]:
     labs = [lab_named(name).name for name in options.labs]
-    roster = read_roster(options.roster) if options.roster else course_roster(root)
-    students = Students(all_histories(open_course(root).root) if is_course(root) else [], roster)
-    if known := options.student and students.named(options.student):
-        if known != options.student:
-            warn(f"{options.student} is recorded as {known}.")
-    elif options.student and students.ids:
-        warn(f"{options.student} is new to the course. If that is a slip, `forget` undoes it.")
-    student = known or options.student
-    staged = stage(given, scratch, students.context(root), student)
+    student = options.student and filed_under(options.student, known, warn)
+    staged = stage(given, scratch, context_of(root, known), student)
     if not (submissions := submissions_of(staged, labs)):
         raise CourseError(f"{given} has no submissions of {' or '.join(labs)}.")
     for text in staged.warnings:
         warn(text)
     return submissions
+
+
+def _enter_time(course: Course, attempts: list[Attempt], time: datetime) -> None:
+    for attempt in attempts:
+        origin = attempt.origin
+        if origin and (origin.time or (origin.system is System.CANVAS and not origin.late)):
+            remedy = f'To change it, set "handed_in" in {SETTINGS}.'
+            warn(
+                f"This file came through {origin.system.title()} too, and keeps that time. {remedy}"
+            )
+        else:
+            Journal(course.root).add([HandedIn(attempt=attempt.key, value=time, **about(attempt))])
 
 
 def _bring_up_to_date(course: Course, labs: Iterable[str]) -> None:
@@ -142,77 +188,29 @@ def _bring_up_to_date(course: Course, labs: Iterable[str]) -> None:
             warn(warning)
 
 
-def _grader(course: Course, trial: Trial, workers: Workers, client: Any) -> Grader:
+def _grader(trial: Trial, course: Course, workers: Workers, client: Any) -> Grader:
     if client:
         return cluster.ClusterGrader(client, course.trial, warn)
+    if trial.must_confine:
+        expect_confinement(foreseen_gaps())
     return Grader(trial, workers, warn)
 
 
 def _run(
-    works: list[Work], course: Course, grader: Grader, jobs: int | None, tally: "_Tally"
+    tasks: list[Task], course: Course, grader: Grader, jobs: int | None, progress: BatchProgress
 ) -> None:
     at_a_time = cluster.IN_FLIGHT if isinstance(grader, cluster.ClusterGrader) else cores()
     try:
-        with tally:
-            grade_batch(works, course, grader, tally.note, jobs or at_a_time)
+        with progress:
+            grade_batch(tasks, course, grader, progress.note, jobs or at_a_time)
     except KeyboardInterrupt:
         warn("Interrupted. What is graded is saved: run the same command to go on.")
         export_course(course)
         raise typer.Exit(130) from None
+
+
+def _finish(course: Course, tasks: list[Task]) -> None:
     export_course(course)
-
-
-def _expect_no_mark_is_stale(works: list[Work]) -> None:
-    if failed := [work for work in works if work.failures and work.fate is Fate.KEPT]:
+    if failed := [task for task in tasks if task.failures]:
         cause = as_sentences(failed[0].failures[:1])
-        raise CourseError(f"{len(failed)} could not be run, and keep their earlier marks. {cause}")
-
-
-class _Tally(Progress):
-    """A line for each student and lab, above a bar that only a terminal shows."""
-
-    def __init__(self, course: Course, total: int, only_changes: bool = False) -> None:
-        console = Console(soft_wrap=True)
-        columns = *Progress.get_default_columns(), MofNCompleteColumn()
-        super().__init__(*columns, console=console, disable=not console.is_terminal, transient=True)
-        self._task, self._only_changes = self.add_task("Grading", total=total), only_changes
-        self._course = course
-        self.fates, self.changed = Counter[Fate](), 0
-
-    def note(self, work: Work) -> None:
-        work = _at_the_points_of(self._course, work)
-        has_changed = (
-            work.old_score is not None or work.history.result.graded > work.before.result.graded
-        )
-        self.fates[work.fate] += 1
-        self.changed += has_changed
-        is_routine = work.fate is Fate.GRADED and self._only_changes and not has_changed
-        if work.fate is not Fate.UNCHANGED and not is_routine:
-            print(_line(self._course, work), flush=True)
-        self.advance(self._task)
-
-
-def _points(course: Course, work: Work) -> Points:
-    return course.settings.points(lab_named(work.history.lab)) if work.history.lab else Points()
-
-
-def _at_the_points_of(course: Course, work: Work) -> Work:
-    points = _points(course, work)
-    return replace(work, before=work.before.out_of(points), history=work.history.out_of(points))
-
-
-def _line(course: Course, work: Work) -> str:
-    result = work.history.result
-    parts = [result.student, result.lab or "unknown lab"]
-    if not result.graded:
-        return printable("  ".join([*parts, f"not graded: {as_sentences(result.notes)}"]))
-    parts.append(f"{result.score:g} of {_points(course, work).max_score:g}")
-    given = work.history.decisions.by_hand
-    by_hand = [name for name in result.exercises if name in given and given[name].score is not None]
-    remarks = [
-        work.why_kept if work.fate is Fate.KEPT else "",
-        "" if work.old_score is None else f"was {work.old_score:g}",
-        f"the manual mark of {by_hand[0]} stands" if by_hand and work.old_score is not None else "",
-        f"{len(result.notes)} note(s)" if result.notes else "",
-    ]
-    return printable("  ".join([*parts, "; ".join(filter(None, remarks))]).rstrip())
+        raise CourseError(f"{len(failed)} could not be run. Any earlier verdicts are kept. {cause}")

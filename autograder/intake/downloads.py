@@ -84,20 +84,22 @@ def stage(given: Path, scratch: Path, course: Context, student: str | None = Non
 
 def identities(origin: Origin) -> list[tuple[System, str]]:
     """By these a student is known again: after a change of name, or once anonymity is lifted."""
+    if origin.system is System.MOODLE:  # its number is another student's in the next assignment
+        return [(origin.system, origin.label)]
     upload = [(origin.system, f"upload {origin.upload} {origin.file}")] * bool(origin.upload)
     return [*upload, (origin.system, origin.id or origin.name)]
 
 
 def collected(student: str, folder: Path) -> dict[Path, Origin]:
     """The origin of a lab's folder, if nbgrader collected it. A time that is junk is left empty."""
-    time, secret = (_text_of(folder / name) for name in (TIMESTAMP, SECRET))
-    if not time.strip():
+    if not (stamp := _text_of(folder / TIMESTAMP).strip()):
         return {}
     try:
-        time = parse_utc(time.strip()).isoformat()
+        time = parse_utc(stamp).isoformat()
     except (ValueError, OverflowError):
         time = ""
-    return {folder: Origin(System.NBGRADER, student, time=time, receipt=secret)}
+    secret = _text_of(folder / SECRET)
+    return {folder: Origin(System.NBGRADER, student, time=time, receipt=secret, stamp=stamp)}
 
 
 def submissions_of(staged: Staged, chosen: list[str]) -> list[Submission]:

@@ -7,8 +7,7 @@ import statistics
 from collections.abc import Collection
 from pathlib import Path
 
-from dateutil.parser import parse as parse_date
-
+from autograder.intake.times import local_time
 from autograder.results import Origin, System
 from course_utils.errors import CourseError
 from course_utils.files import decode
@@ -39,11 +38,6 @@ _BLACKBOARD = re.compile(rf"(?P<head>.+?_.+?)_{_BLACKBOARD_TIME}(?:\.txt|_(?P<fi
 _BRIGHTSPACE = re.compile(
     rf"(?P<receipt>(?P<id>\d+)-\d+ - (?P<name>.+?) - (?P<time>{_NO_DASH}\d{{4}}{_NO_DASH}))"
     r"(?: - (?P<file>.+))?"
-)
-_BRIGHTSPACE_TIME = re.compile(
-    r"(?P<day>\d{4}-\d\d-\d\d|.*[a-z].*?\d{4}),?\s(?P<hour>\d\d?)[:_.]?(?P<minute>\d\d)"
-    r"\s?(?P<half>[ap]\.?m)?\.?",
-    re.IGNORECASE,
 )
 
 Matches = dict[Path, re.Match[str]]
@@ -188,12 +182,7 @@ def _from_brightspace(matches: Matches) -> dict[Path, Origin]:
 
 
 def _brightspace_time(text: str, path: Path) -> str:
-    """A date such as 01-10-2026 has two readings, so the month must be a word or the year first."""
-    try:
-        if match := _BRIGHTSPACE_TIME.fullmatch(text):
-            spelt = "{day} {hour}:{minute} {half}".format(**match.groupdict(default=""))
-            return parse_date(spelt).isoformat()
-    except ValueError:
-        pass
+    if time := local_time(text):
+        return time.isoformat()
     remedy = "Set your Brightspace account to English, and download again."
     raise CourseError(f"The time in {path.name} cannot be read. {remedy}")

@@ -1,57 +1,92 @@
 """Read a class list: an LMS's gradebook or grading worksheet, or any table of students."""
 
+import hashlib
 import re
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from autograder.intake.tables import Table, plain_title, read_table
-from autograder.results import Person, System
+from autograder.intake.tables import Table, plain_title, read_tables
+from autograder.results import System
 from course_utils.errors import CourseError
 
-_NAMES = ("student", "fullname", "name", "studentname")
-_FIRST_NAMES, _LAST_NAMES = ("firstname", "givenname"), ("lastname", "surname", "familyname")
+_NAMES = ("student", "fullname", "name", "studentname", "nom")
+_FIRST_NAMES = ("firstname", "givenname", "vorname", "prénom", "nombre")
+_LAST_NAMES = ("lastname", "surname", "familyname", "nachname", "nomdefamille", "apellidos")
 _LOGINS = (
-    *("sisloginid", "sisuserid", "email", "emailaddress", "username", "login", "loginid"),
-    *("id", "idnumber", "studentid", "orgdefinedid"),
+    *("username", "sisloginid", "login", "loginid", "email", "emailaddress"),
+    *("sisuserid", "orgdefinedid", "idnumber", "studentid", "id"),
 )
-_KNOWN = {*_NAMES, *_FIRST_NAMES, *_LAST_NAMES, *_LOGINS, "canvasid", "canvasuserid", "identifier"}
+_CANVAS_IDS, _SECTIONS = ("canvasid", "canvasuserid"), ("section", "sections")
+_ANY_NAME = {*_NAMES, *_FIRST_NAMES, *_LAST_NAMES}
+_KNOWN = {*_ANY_NAME, *_LOGINS, *_CANVAS_IDS, "identifier"}
 _NOT_STUDENTS = ("points possible", "student, test", "test student", "total")
-_SECTIONS = ("section", "sections")
+
+Cells = dict[str, str]  # a row, by the plain titles of its columns
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What a roster says of who one student is."""
+
+    name: str
+    logins: tuple[str, ...] = ()  # with email addresses and student numbers
+    canvas_id: str = ""
+    moodle_id: str = ""  # for one assignment
+    username: str = field(default="", compare=False)  # these two are among the logins
+    org_defined_id: str = field(default="", compare=False)
+    section: str = field(default="", compare=False)
+
+    def __str__(self) -> str:
+        ids = filter(None, (*self.logins, self.canvas_id, self.moodle_id))
+        return f"{self.name} ({found})".strip() if (found := next(ids, "")) else self.name
 
 
 @dataclass(frozen=True)
 class Roster:
-    people: list[Person] = field(default_factory=list)
-    system: System | None = None  # the LMS that exported it, if its columns say
-    columns: list[str] = field(default_factory=list)
+    rows: dict[Listing, list[Cells]]  # a student may be listed more than once
+    system: System | None  # the LMS that exported it, if its columns say
+    columns: list[str]
+    digest: str
 
     def has_column(self, title: str) -> bool:
         return plain_title(title) in map(plain_title, self.columns)
 
+    def column(self, title: str) -> list[list[str]]:
+        """For each student in turn, their cells in it that are not empty."""
+        key = plain_title(title)
+        return [[row[key] for row in own if row.get(key)] for own in self.rows.values()]
+
+    @property
+    def may_hold_names(self) -> list[str]:
+        """If no column is known to have the names: those that are not known at all."""
+        unknown = [t for t in self.columns if plain_title(t) not in {*_KNOWN, *_SECTIONS, ""}]
+        return [] if _ANY_NAME & set(map(plain_title, self.columns)) else unknown
+
 
 def read_roster(path: Path) -> Roster:
+    """A workbook may have a tab for each section."""
+    rows = defaultdict(list)
     try:
-        table = read_table(path, _KNOWN)
-        if _KNOWN.isdisjoint(header := table.header):
+        tables = read_tables(path, _KNOWN)
+        best = max(tables, key=lambda table: len(_KNOWN & set(table.header)))
+        if not (known := _KNOWN & set(best.header)):
             raise CourseError(
                 "no row names a column such as Student, Full name, Email or Username."
             )
-        system = _system_of(table)
-        rows = [(line, row) for line, row in table.rows if list(map(plain_title, row)) != header]
-        people = [_person(header, row, line, system is System.CANVAS) for line, row in rows]
+        system = _system_of(best)
+        for table in (table for table in tables if _KNOWN & set(table.header) == known):
+            for line, row in table.rows:
+                cells = _cells(table.header, row, line)
+                is_header = list(map(plain_title, row)) == table.header
+                if not is_header and (listing := _listing(cells, line, system is System.CANVAS)):
+                    rows[listing].append(cells)
     except CourseError as problem:
         raise CourseError(f"{path}: {problem}") from None
-    if not (found := list(dict.fromkeys(filter(None, people)))):
+    if not rows:
         raise CourseError(f"{path} lists no students.")
-    return Roster(found, system, [title.strip() for title in table.titles])
-
-
-def cell_of(person: Person, title: str) -> str:
-    return person.cells.get(plain_title(title), "")
-
-
-def section_of(person: Person) -> str:
-    return next(filter(None, map(person.cells.get, _SECTIONS)), "")
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+    return Roster(dict(rows), system, [title.strip() for title in best.titles], digest)
 
 
 def _system_of(table: Table) -> System | None:
@@ -67,28 +102,33 @@ def _system_of(table: Table) -> System | None:
     return None
 
 
-def _person(header: list[str], row: list[str], line: int, is_canvas: bool) -> Person | None:
-    cells = {column: " ".join(cell.split()) for column, cell in zip(header, row, strict=False)}
+def _cells(header: list[str], row: list[str], line: int) -> Cells:
     if any(cell.strip() for cell in row[len(header) :]):
         raise CourseError(f"line {line} has more cells than the header. Is a name not in quotes?")
+    return {column: " ".join(cell.split()) for column, cell in zip(header, row, strict=False)}
 
+
+def _listing(cells: Cells, line: int, is_canvas: bool) -> Listing | None:
     def first(columns: tuple[str, ...]) -> str:
         return next(filter(None, map(cells.get, columns)), "")
 
-    name = first(_NAMES) or f"{first(_FIRST_NAMES)} {first(_LAST_NAMES)}".strip()
-    canvas_id = cells.pop("id", "") if is_canvas else first(("canvasid", "canvasuserid"))
+    given, family = first(_FIRST_NAMES), first(_LAST_NAMES)
+    name = first(_NAMES) or f"{given} {family}".strip()
+    if given not in name and not family:  # beside Vorname, Name is the surname
+        name = f"{given} {name}"
+    canvas_id = cells.pop("id", "") if is_canvas else first(_CANVAS_IDS)
     # Brightspace puts a # before each id.
     logins = {column: _whole(cells.get(column, "").removeprefix("#")) for column in _LOGINS}
-    person = Person(
+    listing = Listing(
         name,
         tuple(filter(None, logins.values())),
         _number(canvas_id, r"(\d+)", line),
         _number(cells.get("identifier", ""), r"[^\W\d][^\d]*(\d+)", line),
         username=logins["username"],
         org_defined_id=logins["orgdefinedid"],
-        cells=cells,
+        section=first(_SECTIONS),
     )
-    return person if re.search(r"\w", str(person)) and name.lower() not in _NOT_STUDENTS else None
+    return listing if re.search(r"\w", str(listing)) and name.lower() not in _NOT_STUDENTS else None
 
 
 def _number(cell: str, pattern: str, line: int) -> str:

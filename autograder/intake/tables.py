@@ -4,7 +4,6 @@ import csv
 import io
 import re
 import unicodedata
-import zipfile
 from collections.abc import Set
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,18 +25,29 @@ Rows = list[tuple[int, list[str]]]  # each with its number, as a spreadsheet sho
 class Table:
     titles: list[str]  # the header, as it is written
     rows: Rows
+    tab: str = ""  # its name, in a workbook
 
     @property
     def header(self) -> list[str]:
         return list(map(plain_title, self.titles))
 
 
-def read_table(path: Path, known: Set[str]) -> Table:
-    """The header is the early row that names the most of the `known` columns."""
-    tables = [Table([], [])]
-    for rows in _readings(path.read_bytes()):
-        tables += [Table(row, rows[at + 1 :]) for at, (_, row) in enumerate(rows[:MAX_TITLE_ROWS])]
-    return max(tables, key=lambda table: len(known & set(table.header)))
+def read_tables(path: Path, known: Set[str]) -> list[Table]:
+    """One for each tab. Its header is the early row that names the most of the `known` columns."""
+
+    def best(readings: list[Rows], tab: str = "") -> Table:
+        tables = [Table([], readings[0], tab)]
+        for rows in readings:
+            early = enumerate(rows[:MAX_TITLE_ROWS])
+            tables += [Table(row, rows[at + 1 :], tab) for at, (_, row) in early]
+        return max(tables, key=lambda table: len(known & set(table.header)))
+
+    data = path.read_bytes()
+    if data.startswith(b"\xd0\xcf\x11\xe0"):
+        raise CourseError("it is an old spreadsheet's own file. Save it as CSV.")
+    if data.startswith(b"PK\x03\x04"):
+        return [best([rows], tab) for tab, rows in _tabs(data).items()]
+    return [best(_with_each_separator(_text(data)))]
 
 
 def plain_title(title: str) -> str:
@@ -45,13 +55,7 @@ def plain_title(title: str) -> str:
     return re.sub(r"[\W_]", "", title.casefold())
 
 
-def _readings(data: bytes) -> list[Rows]:
-    """One for each sheet of a workbook, or for each separator that a text may have."""
-    if data.startswith(b"\xd0\xcf\x11\xe0"):
-        raise CourseError("it is an old spreadsheet's own file. Save it as CSV.")
-    if data.startswith(b"PK\x03\x04"):
-        return _sheets(data)
-    text = _text(data)
+def _with_each_separator(text: str) -> list[Rows]:
     readers = (
         csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
         for separator in ",;\t|"
@@ -62,23 +66,31 @@ def _readings(data: bytes) -> list[Rows]:
         raise CourseError(str(error)) from None
 
 
-def _sheets(data: bytes) -> list[Rows]:
+def _tabs(data: bytes) -> dict[str, Rows]:
     import openpyxl  # late, since it takes a while to import
 
     try:
-        books = [openpyxl.load_workbook(io.BytesIO(data), data_only=only) for only in (True, False)]
-    except (zipfile.BadZipFile, KeyError, OSError, ValueError):
-        raise CourseError("it is a spreadsheet's own file, and no .xlsx. Save it as CSV.") from None
-    return [_rows_of(*both) for both in zip(*books, strict=True)]
+        values, formulas = (
+            openpyxl.load_workbook(io.BytesIO(data), data_only=only) for only in (True, False)
+        )
+    except Exception as error:  # the library has no one class for what it cannot read
+        cause = str(error).partition("\n")[0]
+        raise CourseError(f"it cannot be read as .xlsx ({cause}). Save it as CSV.") from None
+    return {
+        tab.title: [
+            (number, [_as_shown(cell, formulas[tab.title]) for cell in row])
+            for number, row in enumerate(tab.iter_rows(), 1)
+        ]
+        for tab in values.worksheets
+    }
 
 
-def _rows_of(values: Any, formulas: Any) -> Rows:
-    """A formula that was never worked out stays as its text, and is not taken for a blank."""
-    for cell in (cell for row in values.iter_rows() for cell in row):
-        # One whose result is the empty text has a type of its own.
-        if cell.value is None and cell.data_type == "n" and formulas[cell.coordinate].value:
-            cell.value = formulas[cell.coordinate].value
-    return list(enumerate((["" if v is None else str(v) for v in row] for row in values.values), 1))
+def _as_shown(cell: Any, formulas: Any) -> str:
+    """A formula that was never worked out stays as its text, and 100% is not taken for 1."""
+    if cell.value is None:  # a formula whose result is the empty text has a type of its own
+        return str(formulas[cell.coordinate].value or "") if cell.data_type == "n" else ""
+    is_percentage = cell.data_type == "n" and "%" in cell.number_format
+    return f"{100 * cell.value:g}%" if is_percentage else str(cell.value)
 
 
 def _text(data: bytes) -> str:

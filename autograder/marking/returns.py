@@ -1,36 +1,34 @@
-"""Read filled marking sheets, and put each mark that is beyond doubt into the gradebook."""
+"""Read filled marking sheets, and put each mark that is beyond doubt into the journal."""
 
 import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from autograder.intake.tables import plain_title, read_table
+from autograder.intake.tables import Table, plain_title, read_tables
 from autograder.marking.sheets import COLUMNS, FOLDER, key_of
 from autograder.results import scaled
 from autograder.store.course import Course
-from autograder.store.credits import counting_instead, credits_of
-from autograder.store.gradebook import read_submitted, resolve, write_by_hand
-from autograder.store.history import ByHand, History
-from autograder.store.marks import earned_by
-from autograder.store.students import course_roster
+from autograder.store.decisions import Commented, Decision, Marked, Way, about
+from autograder.store.history import Attempt
+from autograder.store.marks import Mark
 from autograder.store.sync import synchronise
+from autograder.store.tallies import Score
 from course_utils.errors import CourseError
 from course_utils.files import write_atomically
-from course_utils.harness.catalogue import all_labs
 
 _NEEDED = {"key", "mark"}
 _LOCK_FILES = ("~$", ".~lock.")  # what Excel and LibreOffice put beside a sheet that is open
-
-Place = tuple[str, str, str]  # a student, a lab and a question
+_KEY = re.compile(r"k[0-9a-f]{11}", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Line:
     """A row of a sheet in which a marker has written something."""
 
+    sheet: str  # its file's name
     where: str
     key: str
     mark: str
@@ -42,108 +40,113 @@ class Line:
 class Answer:
     """What a key stands for."""
 
-    history: History
+    mark: Mark
+    attempt: Attempt
     question: str
-    text: str | None
 
     @property
-    def place(self) -> Place:
-        return self.history.student, self.history.lab or "", self.question
+    def score(self) -> Score:
+        return self.mark.questions[self.question]
+
+    @property
+    def still_counts(self) -> bool:
+        own, counted = (
+            each.written.get(self.question) for each in (self.attempt.result, self.mark.result)
+        )
+        return self.question in self.mark.questions and own == counted
 
 
 @dataclass
 class Outcome:
     entered: int = 0
-    known: int = 0  # the gradebook had these already
+    known: int = 0  # the course had these already
     problems: list[str] = field(default_factory=list)
 
 
 def take_in_sheets(course: Course, paths: list[Path], replace_marks: bool) -> Outcome:
     """The course keeps a copy of each sheet, so even a mark that is not entered is not lost."""
-    paths = [path for path in paths if not path.name.startswith(_LOCK_FILES)]
-    lines = [line for path in paths for line in _lines_of(path)]
-    outcome, by_place = Outcome(), defaultdict(list)
+    paths, outcome = [path for path in paths if not path.name.startswith(_LOCK_FILES)], Outcome()
+    lines = [line for path in paths for line in _lines_of(path, outcome.problems)]
+    by_answer, decisions = defaultdict(list), []
     with course.writing:
         for path in paths:
             digest = hashlib.sha256(path.read_bytes()).hexdigest()[:8]
             write_atomically(course.root / FOLDER / "returned" / f"{digest}-{path.name}", path)
-        answers = dict(_answers(course, synchronise(course)))
+        record, marks = synchronise(course)
+        answers = _answers(marks)
         for line in lines:
             try:
                 answer = _answer_of(line, answers)
-                score = _score(line, _points(course, answer))
-                by_place[answer.place].append((line, answer, score))
+                score = _score(line, answer.score.max_score)
+                by_answer[answer.mark.work, answer.question].append((answer, line, score))
             except CourseError as problem:
                 outcome.problems.append(f"{line.where}: {problem}")
-        with course.open_gradebook() as gradebook:
-            rows = read_submitted(gradebook, None)
-            for (student, lab, question), given in by_place.items():
-                answer, submitted = given[0][1], rows[student, lab]
-                old = submitted.by_hand.get(question, ByHand())
-                is_free = replace_marks or _is_outdated(course, answer)
-                try:
-                    new = _agreed([(line, score) for line, _, score in given], old, is_free)
-                except CourseError as problem:
-                    outcome.problems.append(str(problem))
-                    continue
-                points = _points(course, answer)
-                write_by_hand(gradebook, submitted, question, replace(new, out_of=points), points)
-                if any(score is not None for *_, score in given):
-                    resolve(gradebook, submitted, question)
-                outcome.known += new == old
-                outcome.entered += new != old
-            gradebook.db.commit()
+        for given in by_answer.values():
+            try:
+                new = _decisions(
+                    given[0][0], [(line, score) for _, line, score in given], replace_marks
+                )
+            except CourseError as problem:
+                outcome.problems.append(str(problem))
+                continue
+            decisions += new
+            outcome.entered, outcome.known = outcome.entered + bool(new), outcome.known + (not new)
+        record.journal.add(decisions)
     return outcome
 
 
-def _lines_of(path: Path) -> Iterator[Line]:
+def _lines_of(path: Path, problems: list[str]) -> Iterator[Line]:
+    """From every tab. A row that cannot be read for lack of a header goes into `problems`."""
     try:
-        table = read_table(path, _NEEDED | {"outof", "comment"})
+        tables = read_tables(path, _NEEDED | {"outof", "comment"})
     except CourseError as problem:
         raise CourseError(f"{path}: {problem}") from None
-    if missing := _NEEDED - set(table.header):
+    if missing := min((_NEEDED - set(table.header) for table in tables), key=len):
         raise CourseError(f"{path} is not a marking sheet: it has no column named {min(missing)}.")
+    for table in tables:
+        tab = f", tab {table.tab}" * (len(tables) > 1)
+        if has_header := _NEEDED.issubset(table.header):
+            _expect_our_columns(path, table)
+        for number, row in table.rows:
+            where = f"{path.name}{tab}, row {number}"
+            if has_header and (line := _line(path.name, where, table, row)):
+                yield line
+            elif not has_header and any(_KEY.fullmatch(cell.strip()) for cell in row):
+                problems.append(f"{where}: its tab has no header. Copy that row there too.")
+
+
+def _expect_our_columns(path: Path, table: Table) -> None:
     ours = {plain_title(title): title for title in COLUMNS}
     theirs = [title for title in table.titles if plain_title(title) not in (*ours, "")]
     if theirs and (lost := [ours[c] for c in ("outof", "comment") if c not in table.header]):
         raise CourseError(f"{path} has no column named {lost[0]}. Is that now {theirs[0]!r}?")
-    for number, row in table.rows:
-        cells = defaultdict(str, zip(table.header, map(str.strip, row), strict=False))
-        where = f"{path.name}, row {number}"
-        if any(cell.strip() for cell in row[len(table.header) :]):
-            raise CourseError(f"{where} has more cells than the header. Is a comma not in quotes?")
-        if (cells["mark"] or cells["comment"]) and cells["key"].casefold() != "key":
-            yield Line(
-                where, cells["key"].casefold(), cells["mark"], cells["outof"], cells["comment"]
-            )
 
 
-def _answers(course: Course, histories: list[History]) -> Iterator[tuple[str, Answer]]:
+def _line(sheet: str, where: str, table: Table, row: list[str]) -> Line | None:
+    cells = defaultdict(str, zip(table.header, map(str.strip, row), strict=False))
+    if any(cell.strip() for cell in row[len(table.header) :]):
+        raise CourseError(f"{where} has more cells than the header. Is a comma not in quotes?")
+    key, comment = cells["key"].casefold(), cells["comment"].replace("\r\n", "\n")
+    is_filled = (cells["mark"] or comment) and key != "key"
+    return Line(sheet, where, key, cells["mark"], cells["outof"], comment) if is_filled else None
+
+
+def _answers(marks: list[Mark]) -> dict[str, Answer]:
     """By key: the answers of every attempt, since a sheet may be older than the latest."""
-    instead = counting_instead(credits_of(histories, course_roster(course.root), course.settings))
-    for history in histories:
-        marked = instead.get((history.student, history.lab), history)
-        for attempt in history.received:
-            for question, text in attempt.verdicts.written.items() if attempt.verdicts else ():
-                yield key_of(history, attempt, question), Answer(marked, question, text)
+    return {
+        key_of(attempt, question): Answer(mark, attempt, question)
+        for mark in marks
+        for attempt in mark.work.numbers
+        for question in attempt.result.written
+    }
 
 
 def _answer_of(line: Line, answers: dict[str, Answer]) -> Answer:
     if (answer := answers.get(line.key)) is None:
         raise CourseError(f"no answer in this course has the key {line.key!r}.")
-    result = answer.history.result
-    if not result.graded or result.written.get(answer.question) != answer.text:
+    if not answer.still_counts:
         raise CourseError("that answer no longer counts. Write a new sheet for the one that does.")
     return answer
-
-
-def _points(course: Course, answer: Answer) -> float:
-    return course.settings.points(all_labs()[answer.place[1]]).questions[answer.question].points
-
-
-def _is_outdated(course: Course, answer: Answer) -> bool:
-    points = course.settings.points(all_labs()[answer.place[1]])
-    return earned_by(answer.history, points).questions[answer.question].is_outdated
 
 
 def _score(line: Line, points: float) -> float | None:
@@ -165,18 +168,61 @@ def _number(cell: str) -> float:
     return float(text.replace(",", "."))
 
 
-def _agreed(given: list[tuple[Line, float | None]], old: ByHand, is_free: bool) -> ByHand:
-    """The one mark that the lines and the gradebook agree on, with all their comments."""
+def _decisions(
+    answer: Answer, given: list[tuple[Line, float | None]], replace_marks: bool
+) -> list[Decision]:
+    """The one mark that the lines agree on, and their comments, as far as they are new."""
+    assert answer.mark.counted
+    old, new = answer.score, list[Decision]()
+    whose, task = about(answer.mark.counted), answer.question
     marked = {score: line for line, score in given if score is not None}
     if len(marked) > 1:
         each = "; ".join(f"{line.where} gives {line.mark}" for line in marked.values())
         raise CourseError(f"One answer has different marks: {each}. Neither is entered.")
-    score = next(iter(marked), old.score)
-    if old.score not in (None, score) and not is_free:
-        both = f"it gives {score:g}, and the gradebook has {old.score:g}"
-        raise CourseError(f"{given[0][0].where}: {both}. --replace takes the sheet's.")
-    # A comment that explained another mark goes with it.
-    comment = old.comment or "" if old.score in (None, score) else ""
-    for text in (line.comment.replace("\r\n", "\n") for line, _ in given):
-        comment = comment if text in comment else f"{comment}\n{text}".strip()
-    return replace(old, score=score, comment=comment or None)
+    for score, line in ((score, line) for score, line in marked.items() if score != old.by_hand):
+        if old.by_hand is not None and not replace_marks:
+            both = f"it gives {score:g}, and the gradebook has {old.by_hand:g}"
+            raise CourseError(f"{line.where}: {both}. --replace takes the sheet's.")
+        new.append(
+            Marked(
+                way=Way.SHEET,
+                task=task,
+                answer=old.answer,
+                score=score,
+                extra_credit=old.extra_credit or None,
+                out_of=old.max_score,
+                **whose,
+            )
+        )
+    earlier = (each for each in answer.mark.work.decisions(Commented) if each.task == task)
+    parts, text = {each.sheet: each.part for each in reversed(list(earlier))}, old.comment
+    for line, _ in given:
+        if (with_it := _with_comment(text, line, parts)) != text:
+            text, parts[line.sheet] = with_it, line.comment
+            new.append(
+                Commented(
+                    way=Way.SHEET,
+                    task=task,
+                    text=text,
+                    sheet=line.sheet,
+                    part=line.comment,
+                    **whose,
+                )
+            )
+    return new
+
+
+def _with_comment(text: str, line: Line, parts: dict[str, str]) -> str:
+    """Each sheet has its own part of the text. A part that is edited or extended is replaced."""
+    whole, own = f"\n{text}\n", line.comment
+    if not own or own == parts.get(line.sheet) or f"\n{own}\n" in whole:
+        return text
+    if line.sheet not in parts and any(part.startswith(own) for part in parts.values()):
+        return text  # an older copy of a sheet that has been extended since
+    extended = [
+        each for each in (text, *parts.values(), *text.splitlines()) if own.startswith(each)
+    ]
+    for part in filter(None, [parts.get(line.sheet), *extended]):
+        if f"\n{part}\n" in whole:
+            return whole.replace(f"\n{part}\n", f"\n{own}\n", 1).strip()
+    return f"{text}\n{own}".strip()

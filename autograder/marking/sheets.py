@@ -11,11 +11,11 @@ from openpyxl import Workbook
 from openpyxl.styles import Alignment, Font
 from openpyxl.worksheet.datavalidation import DataValidation
 
-from autograder.export.entries import Entry
 from autograder.export.tables import as_table
 from autograder.intake.archives import unused
 from autograder.store.course import Course
-from autograder.store.history import Attempt, History
+from autograder.store.history import Attempt
+from autograder.store.marks import Mark
 from course_utils.errors import CourseError
 from course_utils.files import write_atomically
 from course_utils.harness.labs import Lab
@@ -30,9 +30,9 @@ MAX_ANSWER_CHARS = 30_000  # Excel's cells hold a little more
 Row = list[Any]
 
 
-def key_of(history: History, attempt: Attempt, question: str) -> str:
+def key_of(attempt: Attempt, question: str) -> str:
     """It names one answer and gives away no student. No spreadsheet takes it for a number."""
-    place = history.student, history.lab, attempt.number, attempt.seen.isoformat(), question
+    place = attempt.student, attempt.lab, attempt.number, attempt.seen.isoformat(), question
     return f"k{hashlib.sha256(ascii(place).encode()).hexdigest()[:11]}"
 
 
@@ -44,13 +44,13 @@ def question_of(lab: Lab, given: str | None) -> str:
     raise CourseError(f"Name one of the questions of {lab.name} with --question: {questions}.")
 
 
-def to_mark(entries: list[Entry], question: str, with_marked: bool) -> list[Entry]:
-    """One entry for each piece of work, so a team's answer is marked once."""
+def to_mark(marks: list[Mark], question: str, with_marked: bool) -> list[Mark]:
+    """One for each piece of work, so a team's answer is marked once."""
     works = {}
-    for entry in (entry for entry in entries if question in entry.marks.questions):
-        mark = entry.marks.questions[question]
-        if mark.score is None or mark.is_outdated or (with_marked and mark.by_hand):
-            works[entry.history.student] = entry
+    for mark in (mark for mark in marks if question in mark.questions and not mark.is_set_by_hand):
+        score = mark.questions[question]
+        if score.awaits_a_person or (with_marked and score.by_hand is not None):
+            works[mark.work] = mark
     return list(works.values())
 
 
@@ -58,7 +58,7 @@ def write_sheets(
     course: Course,
     lab: Lab,
     question: str,
-    entries: list[Entry],
+    marks: list[Mark],
     markers: Sequence[str],
     anonymous: bool,
     as_csv: bool,
@@ -68,7 +68,7 @@ def write_sheets(
         raise CourseError("Give each marker another name.")
     points = course.settings.points(lab).questions[question].points
     # In the order of their keys, which is neither that of the names nor that of handing in.
-    rows = sorted(_row(entry, question, points, anonymous) for entry in entries)
+    rows = sorted(_row(mark, question, points, anonymous) for mark in marks)
     guide, written = _guide(lab, question, points), {}
     for index, name in enumerate(names[: len(rows)]):
         own = rows[index :: len(names)]
@@ -78,13 +78,13 @@ def write_sheets(
     return written
 
 
-def _row(entry: Entry, question: str, points: float, anonymous: bool) -> Row:
-    assert entry.history.counted
-    answer = entry.result.written[question] or "(None was found. See the notebook in formgrader.)"
+def _row(mark: Mark, question: str, points: float, anonymous: bool) -> Row:
+    assert mark.counted
+    answer = mark.result.written[question] or "(None was found. See the notebook in formgrader.)"
     if len(answer) > MAX_ANSWER_CHARS:
         answer = f"{answer[:MAX_ANSWER_CHARS]}\n(The rest is in formgrader.)"
-    who = "" if anonymous else entry.credit.team or entry.match.name or entry.student
-    key = key_of(entry.history, entry.history.counted, question)
+    who = "" if anonymous else mark.team or mark.person.name or mark.student
+    key = key_of(mark.counted, question)
     return [key, printable(who), printable(answer), None, points, None]
 
 

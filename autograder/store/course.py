@@ -7,7 +7,7 @@ import os
 import sqlite3
 import sysconfig
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
@@ -29,15 +29,17 @@ from traitlets.config import Config, PyFileConfigLoader
 from autograder.build.forms import as_text, check_cell_id, source_notebook
 from autograder.build.record import expect_recorded, is_recorded
 from autograder.build.reweighting import with_points
+from autograder.engine.fingerprint import own_files
 from autograder.intake.archives import unused
-from autograder.intake.roster import read_roster
-from autograder.store.credits import Credit, teams_by_lab
-from autograder.store.format_1 import migrate
+from autograder.intake.downloads import TIMESTAMP, collected
+from autograder.intake.submissions import student_id
+from autograder.results import Origin
+from autograder.store import format_1, format_2
+from autograder.store.history_files import all_histories
+from autograder.store.journal import JOURNAL, Journal
 from autograder.store.labs_folder import use_labs_of
-from autograder.store.marks import Marks, NbgraderPolicy, marks_for
-from autograder.store.rescaling import rescale
+from autograder.store.record import NbgraderPolicy, Record
 from autograder.store.settings import SETTINGS, Settings, read_settings, write_settings
-from autograder.store.students import ROSTER
 from course_utils.commands.app import warn
 from course_utils.errors import CourseError
 from course_utils.files import write_atomically
@@ -47,7 +49,7 @@ from course_utils.harness.points import points_of
 from course_utils.notebook.releases import lab_cells
 from course_utils.sandbox.protocol import Trial
 
-CONFIG = "nbgrader_config.py"
+CONFIG, ROSTER = "nbgrader_config.py", "roster.csv"
 CONFIG_TEXT = '''\
 """nbgrader's settings for this course. Run nbgrader from this folder."""
 
@@ -88,6 +90,12 @@ class Course:
     def directory(self) -> CourseDirectory:
         return CourseDirectory(config=self.config)
 
+    @property
+    def zone(self) -> str | None:
+        """That of course.json, or else the one that nbgrader is set to."""
+        of_nbgrader = self.config.Exchange.get("timezone", "")
+        return self.settings.time_zone or (of_nbgrader if "/" in of_nbgrader else None)
+
     def gradebook(self) -> Gradebook:
         # To make one nbgrader runs `alembic` by name, and the environment may not be active.
         path = os.pathsep.join([os.environ["PATH"], sysconfig.get_path("scripts")])
@@ -109,19 +117,18 @@ class Course:
     def gradebook_name(self) -> str:
         return self._gradebook_file.name if self._gradebook_file else "The gradebook"
 
-    def marks_for(self, credits: Sequence[Credit]) -> list[Marks]:
-        return marks_for(credits, self.settings, self._late_policy)
-
-    def keep_roster(self, path: Path) -> None:
-        """Make it the course's roster, if it can be read and has the columns of the teams."""
-        teams_by_lab(read_roster(path), self.settings)
-        write_atomically(self.root / ROSTER, path)
-
-    @cached_property
-    def collected_folders(self) -> list[Path]:
-        """Those in submitted/ that nbgrader's exchange has filled."""
-        submitted = self.root / self.directory.submitted_directory
-        return [path.parent for path in submitted.glob("*/*/timestamp.txt")]
+    def record(self) -> Record:
+        """Read all that the course has recorded."""
+        journal = Journal(self.root)
+        return Record(
+            self.settings,
+            all_histories(self.root, journal.withdrawn),
+            journal,
+            self.zone,
+            self._late_policy,
+            self._collected(),
+            {lab: own_files(lab) for lab in all_labs()},
+        )
 
     @cached_property
     def writing(self) -> FileLock:
@@ -148,8 +155,7 @@ class Course:
 
     def add_lab(self, lab: Lab) -> str | None:
         """Make the lab an assignment, or bring it up to today's lesson. Return any warning."""
-        with self.writing, self.open_gradebook() as gradebook:
-            self.follow_points(gradebook, [lab])
+        self.follow_points([lab])
         source, release = (self.notebook(step, lab.name) for step in ("source", "release"))
         latest = self._source_notebook(lab)
         if not release.exists():
@@ -171,13 +177,8 @@ class Course:
         self._generate_release(lab)
         return None
 
-    def follow_points(self, gradebook: Gradebook, labs: Collection[Lab] = ()) -> None:
-        """Put the points of course.json into the gradebook, and then into the labs' notebooks.
-
-        nbgrader copies a source's points to the gradebook, and would leave the marks as they are.
-        """
-        labs = labs or all_labs().values()
-        rescale(self.root, gradebook, {lab.name: self.settings.points(lab) for lab in labs})
+    def follow_points(self, labs: Collection[Lab]) -> None:
+        """Put the points of course.json into the labs' notebooks."""
         for lab, step in product(labs, ("source", "release")):
             with contextlib.suppress(CourseError, FileNotFoundError):  # `add_lab` sees to those
                 old = _read(path := self.notebook(step, lab.name))
@@ -214,6 +215,15 @@ class Course:
             except NbGraderException as error:
                 raise CourseError(f"nbgrader could not make {lab.name}: {error}") from None
 
+    def _collected(self) -> dict[tuple[str, str], Origin]:
+        """By student and lab: what nbgrader's exchange has put in submitted/."""
+        stamps = (self.root / self.directory.submitted_directory).glob(f"*/*/{TIMESTAMP}")
+        return {
+            (student_id(folder.parent.name), folder.name): origin
+            for folder in (path.parent for path in stamps if path.parent.name in all_labs())
+            for origin in collected(student_id(folder.parent.name), folder).values()
+        }
+
     @cached_property
     def _late_policy(self) -> NbgraderPolicy:
         step = AssignLatePenalties(config=self.config, log=quiet_log())
@@ -237,9 +247,12 @@ def open_course(root: Path, warn: Callable[[str], object] = warn) -> Course:
             raise CourseError(f"{root} is not a course: it has no {needed}.")
     use_labs_of(root)
     course = Course(root.resolve(), read_settings(root), warn)
-    if (root / "results").is_dir():
-        with course.writing:
-            migrate(course.root, course.notebook)
+    with course.writing:
+        if (root / "results").is_dir():
+            format_1.migrate(course.root, course.notebook)
+        if not (root / JOURNAL).exists():
+            format_2.migrate(course.root, course.record(), course.open_gradebook, warn)
+        format_2.move_old_files_aside(course.root)
     for lab in (lab for lab in all_labs().values() if is_own(lab.name)):
         _expect_the_tasks_that_were_graded(course, lab)
     return course

@@ -1,4 +1,4 @@
-"""Take a course of format 1 into the store.
+"""Bring a course of format 1 up to format 2.
 
 Format 1 kept each student's latest result in results/, its file in submitted/, the files that it
 replaced in superseded/, and the latest name from an LMS in origins.json.
@@ -15,13 +15,14 @@ from autograder.intake.archives import unused
 from autograder.intake.downloads import collected
 from autograder.intake.submissions import HandIn, submission_for, submissions_in
 from autograder.results import File, Origin, Result, Submission
-from autograder.store.history import ByHand, History
+from autograder.store.format_2 import DECISIONS
+from autograder.store.history import History
 from autograder.store.history_files import (
+    FOLDER,
     add_attempt,
     as_origin,
     as_result,
     load_history,
-    save_decisions,
     save_verdicts,
 )
 from course_utils.errors import CourseError
@@ -37,8 +38,8 @@ _NOTES = {
     NoteKind.CELL_ERROR: r"Cell (?P<cell>\d+) raised (?P<error>.*)",
     NoteKind.CELL_CUT_DOWN: r"Cell (?P<cell>\d+) (?P<ending>.*), so only its definitions .*",
     NoteKind.CELL_LEFT_OUT: r"Cell (?P<cell>\d+) (?P<ending>.*), so it was left out\.",
-    NoteKind.CHANGED_AFTER_MARKING: r"(?P<name>\w+) was changed after a person had marked it\.",
 }
+_CHANGED = re.compile(r"(\w+) was changed after a person had marked it\.")
 
 
 def migrate(root: Path, places: Places) -> None:
@@ -49,9 +50,9 @@ def migrate(root: Path, places: Places) -> None:
         _take_in(root, places, result, origins.get((result.student, result.lab)))
     (aside := root / KEPT_IN).mkdir(exist_ok=True)
     if (
-        root / "grades.csv"
-    ).exists():  # the only copy of manual marks, should the gradebook be lost
-        write_atomically(aside / "grades.csv", root / "grades.csv")
+        grades := root / "grades.csv"
+    ).exists():  # with the manual marks, should the gradebook be lost
+        write_atomically(aside / grades.name, grades)
     for name in ("results", "origins.json", "superseded"):
         if (root / name).exists():
             (root / name).rename(unused(aside / name))
@@ -84,7 +85,7 @@ def _take_in(root: Path, places: Places, result: Result, origin: Origin | None) 
         if result.graded and submission is submissions[-1]:
             known["tries_exercises"] = not all(map(result.is_untouched, result.exercises))
         history = add_attempt(root, history, submission, **known)
-    if result.graded and not history.result.graded:
+    if result.graded and not history.received[-1].is_graded:
         _keep_verdicts(root, history, result)
 
 
@@ -101,10 +102,12 @@ def _not_kept(result: Result, origin: Origin | None) -> Submission:
 
 
 def _keep_verdicts(root: Path, history: History, result: Result) -> None:
-    outdated = [note for note in result.notes if note.kind is NoteKind.CHANGED_AFTER_MARKING]
-    by_hand = {note.fields["name"]: ByHand(answer="an earlier one") for note in outdated}
-    history = save_decisions(root, history, by_hand=by_hand, shown=len(history.received))
-    notes = [note for note in result.notes if note not in outdated]
+    changed = {str(note): m[1] for note in result.notes if (m := _CHANGED.fullmatch(str(note)))}
+    by_hand = {name: {"answer": "an earlier one"} for name in changed.values()}
+    decisions = {"format": 2, "by_hand": by_hand, "shown": len(history.received)}
+    folder = (root / FOLDER / history.received[0].key).parent
+    write_atomically(folder / DECISIONS, json.dumps(decisions))
+    notes = [note for note in result.notes if str(note) not in changed]
     save_verdicts(root, history, len(history.received), replace(result, notes=notes))
 
 

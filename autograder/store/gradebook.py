@@ -5,16 +5,15 @@ nbgrader's own objects take several queries for each mark, which is minutes for 
 
 import warnings
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from nbgrader.api import Base, Gradebook
-from sqlalchemy import Row, select
+from nbgrader.api import Base, Gradebook, new_uuid
+from pydantic import BaseModel
+from sqlalchemy import Column, MetaData, Row, String, Table, Text, select
 from sqlalchemy.exc import SAWarning
 
 from autograder.build.forms import check_cell_id
-from autograder.store.history import ByHand, Dates, History
-from autograder.store.marks import Marks, automatic_scores
 
 # nbgrader builds a submission in an order that SQLAlchemy warns about. It is saved whole.
 warnings.filterwarnings("ignore", "Object of type .* not in session", SAWarning)
@@ -23,7 +22,38 @@ _TABLES = Base.metadata.tables
 _ASSIGNMENTS, _LESSONS, _CELLS = _TABLES["assignment"], _TABLES["notebook"], _TABLES["base_cell"]
 _SUBMISSIONS, _NOTEBOOKS = _TABLES["submitted_assignment"], _TABLES["submitted_notebook"]
 _GRADES, _COMMENTS = _TABLES["grade"], _TABLES["comment"]
-_POINTS = _TABLES["grade_cells"]
+_POINTS, _STUDENTS = _TABLES["grade_cells"], _TABLES["student"]
+# Our own table. Each copy of the gradebook thus knows what we wrote in it, however old it is.
+_WRITTEN = Table(
+    "written_by_compile_grader",
+    MetaData(),
+    Column("id", String(32), primary_key=True),  # of a submitted notebook, or else empty
+    Column("content", Text),
+)
+
+
+class Fields(BaseModel):
+    """What formgrader shows of one exercise or question."""
+
+    answer: str = ""  # its digest
+    points: float = 0
+    score: float | None = None
+    extra_credit: float | None = None
+    comment: str = ""
+    needs_a_look: bool = False  # formgrader clears this when a person saves or resolves the mark
+
+
+class WrittenForOne(BaseModel):
+    """What we last wrote for one student and lab. Whatever differs from it, a person entered."""
+
+    tasks: dict[str, Fields] = {}
+    extension: timedelta | None = None
+    notebook: str = ""  # a digest of the one in autograded/
+
+
+class WrittenForAll(BaseModel):
+    decisions: int = 0  # how many the journal had
+    due: dict[str, datetime | None] = {}
 
 
 @dataclass
@@ -31,135 +61,133 @@ class Submitted:
     """One student's rows for one lab. Grades and comments are by exercise or question."""
 
     row: Row[Any]
+    written: WrittenForOne | None
     grades: dict[str, Row[Any]] = field(default_factory=dict)
     comments: dict[str, Row[Any]] = field(default_factory=dict)
 
-    @property
-    def id(self) -> str:
-        return str(self.row.id)
-
-    @property
-    def by_hand(self) -> dict[str, ByHand]:
-        comments = {name: row.manual_comment for name, row in self.comments.items()}
-        given = {
-            name: ByHand(
-                row.manual_score, row.extra_credit, comments.get(name) or None, out_of=row.max_score
-            )
-            for name, row in self.grades.items()
-        }
-        return {name: each for name, each in given.items() if each != ByHand()}
-
-    @property
-    def dates(self) -> Dates:
-        return Dates(self.row.duedate, self.row.extension, self.row.timestamp)
-
-    def awaits_a_look(self, name: str) -> bool:
-        """Formgrader clears this when a person saves or resolves the mark."""
-        return bool(self.grades[name].needs_manual_grade)
+    def fields(self, task: str) -> Fields:
+        """As they are now, beside the answer and the points that we last showed."""
+        grade, comment = self.grades[task], self.comments.get(task)
+        before = self.written.tasks.get(task) if self.written else None
+        return Fields(
+            answer=before.answer if before else "",
+            points=before.points if before else grade.max_score,
+            score=grade.manual_score,
+            extra_credit=grade.extra_credit,
+            comment=(comment and comment.manual_comment) or "",
+            needs_a_look=grade.needs_manual_grade,
+        )
 
 
-def read_submitted(gradebook: Gradebook, student: str | None) -> dict[tuple[str, str], Submitted]:
-    """By student and lab: of one student, or of all."""
+Rows = dict[tuple[str, str], Submitted]  # by student and lab
+
+
+def read_submitted(gradebook: Gradebook) -> Rows:
+    written = _read_written(gradebook)
     # An assignment may have further notebooks of the instructor's, which are not ours to mark.
     is_a_lab = (_LESSONS.c.id == _NOTEBOOKS.c.notebook_id) & (
         _LESSONS.c.name == _ASSIGNMENTS.c.name
     )
     notebooks = _NOTEBOOKS.join(_SUBMISSIONS).join(_ASSIGNMENTS).join(_LESSONS, is_a_lab)
-    chosen = [] if student is None else [_SUBMISSIONS.c.student_id == student]
     query = select(
         _NOTEBOOKS,
         *_SUBMISSIONS.c["student_id", "timestamp", "extension"],
-        *_ASSIGNMENTS.c["name", "duedate"],
-        _ASSIGNMENTS.c.id.label("lab_id"),
+        _ASSIGNMENTS.c.name,
     )
-    rows = gradebook.db.execute(query.select_from(notebooks).where(*chosen))
-    found = {row.id: Submitted(row) for row in rows}
+    found = {
+        row.id: Submitted(
+            row, WrittenForOne.model_validate_json(text) if (text := written.get(row.id)) else None
+        )
+        for row in gradebook.db.execute(query.select_from(notebooks))
+    }
     for table in (_GRADES, _COMMENTS):
         cells = notebooks.join(table).join(_CELLS, _CELLS.c.id == table.c.cell_id)
         cells = cells.outerjoin(_POINTS, _POINTS.c.id == _CELLS.c.id)
         query = select(table, _CELLS.c.name, _POINTS.c.max_score).select_from(cells)
-        for row in gradebook.db.execute(query.where(*chosen)):
+        for row in gradebook.db.execute(query):
             own = found[row.notebook_id]
             name = row.name.removeprefix(check_cell_id(""))
             (own.grades if table is _GRADES else own.comments)[name] = row
     return {(each.row.student_id, each.row.name): each for each in found.values()}
 
 
-def read_points(gradebook: Gradebook) -> dict[tuple[str, str], Row[Any]]:
-    """By lab and by exercise or question."""
-    cells = _POINTS.join(_CELLS).join(_LESSONS).join(_ASSIGNMENTS)
-    query = select(_POINTS, _CELLS.c.name, _LESSONS.c.name.label("lab")).select_from(cells)
-    rows = gradebook.db.execute(query.where(_LESSONS.c.name == _ASSIGNMENTS.c.name))
-    return {(row.lab, row.name.removeprefix(check_cell_id(""))): row for row in rows}
+def read_written_for_all(gradebook: Gradebook) -> WrittenForAll:
+    return WrittenForAll.model_validate_json(_read_written(gradebook).get("", "{}"))
 
 
-def read_due_dates(gradebook: Gradebook) -> dict[str, tuple[str, datetime | None]]:
-    """By lab: its row's id, and its date."""
-    return {row.name: (row.id, row.duedate) for row in gradebook.db.execute(select(_ASSIGNMENTS))}
+def read_due_dates(gradebook: Gradebook) -> dict[str, datetime | None]:
+    rows = gradebook.db.execute(select(_ASSIGNMENTS))
+    return {row.name: row.duedate and row.duedate.replace(tzinfo=UTC) for row in rows}
 
 
 # The caller of each function below commits.
 
 
-def write_points(gradebook: Gradebook, cell: Row[Any], points: float) -> None:
-    _update(gradebook, _POINTS, cell, max_score=points)
+def write_for_all(gradebook: Gradebook, wanted: WrittenForAll, before: WrittenForAll) -> None:
+    for row in gradebook.db.execute(select(_ASSIGNMENTS)).all():
+        if row.name in wanted.due:
+            due = wanted.due[row.name]
+            _update(gradebook, _ASSIGNMENTS, row, duedate=due and due.replace(tzinfo=None))
+    _note_as_written(gradebook, "", wanted, before)
 
 
-def write_date(gradebook: Gradebook, column: str, row: str, value: object) -> None:
-    table = _ASSIGNMENTS if column == "duedate" else _SUBMISSIONS
-    gradebook.db.execute(table.update().where(table.c.id == row), {column: value})
+def write_points(gradebook: Gradebook, points: dict[tuple[str, str], float]) -> None:
+    """They are by lab, and by exercise or question."""
+    cells = _POINTS.join(_CELLS).join(_LESSONS).join(_ASSIGNMENTS)
+    query = select(_POINTS, _CELLS.c.name, _LESSONS.c.name.label("lab")).select_from(cells)
+    for row in gradebook.db.execute(query.where(_LESSONS.c.name == _ASSIGNMENTS.c.name)).all():
+        place = row.lab, row.name.removeprefix(check_cell_id(""))
+        _update(gradebook, _POINTS, row, max_score=points.get(place, row.max_score))
 
 
-def write_by_hand(
-    gradebook: Gradebook, submitted: Submitted, name: str, given: ByHand, points: float
+def write_names(gradebook: Gradebook, names: dict[str, tuple[str, str]]) -> None:
+    """Each student's first and last."""
+    for row in gradebook.db.execute(select(_STUDENTS)).all():
+        if row.id in names:
+            _update(
+                gradebook, _STUDENTS, row, first_name=names[row.id][0], last_name=names[row.id][1]
+            )
+
+
+def write_for_one(
+    gradebook: Gradebook,
+    submitted: Submitted,
+    wanted: WrittenForOne,
+    automatic: dict[str, float | None],
+    penalty: float,
+    timestamp: datetime | None,
 ) -> None:
-    if grade := submitted.grades.get(name):
-        score = given.score_out_of(points)
-        _update(gradebook, _GRADES, grade, manual_score=score, extra_credit=given.extra_credit)
-    if comment := submitted.comments.get(name):
-        _update(gradebook, _COMMENTS, comment, manual_comment=given.comment)
-
-
-def resolve(gradebook: Gradebook, submitted: Submitted, name: str) -> None:
-    """Say that a person has looked at the answer that is shown, as formgrader does."""
-    _update(gradebook, _GRADES, submitted.grades[name], needs_manual_grade=False)
-
-
-def write_marks(gradebook: Gradebook, submitted: Submitted, history: History, marks: Marks) -> None:
-    """Make the rows say what the history does."""
-    result, row = history.result, submitted.row
-    automatic = automatic_scores(result, marks.points)
-    for name, grade in submitted.grades.items():
-        mark = marks.all.get(name)
-        to_mark = mark is None or mark.score is None or mark.is_outdated
+    for task, fields in wanted.tasks.items():
+        grade = submitted.grades[task]
+        # A tab that still shows another answer knows the row by its old id, and can save no mark.
+        row_id = grade.id if submitted.fields(task).answer in ("", fields.answer) else new_uuid()
+        marks: dict[str, Any] = {"manual_score": fields.score, "extra_credit": fields.extra_credit}
+        marks["auto_score"] = automatic.get(task)
         _update(
-            gradebook, _GRADES, grade, auto_score=automatic.get(name), needs_manual_grade=to_mark
+            gradebook, _GRADES, grade, id=row_id, needs_manual_grade=fields.needs_a_look, **marks
         )
-    for name, comment in submitted.comments.items():
-        remark = "No response." if result.is_untouched(name) else None
-        _update(gradebook, _COMMENTS, comment, auto_comment=remark)
-    _update(gradebook, _NOTEBOOKS, row, late_submission_penalty=marks.late_penalty or None)
-    _update(
-        gradebook,
-        _SUBMISSIONS,
-        row,
-        row.assignment_id,
-        timestamp=history.handed_in(history.counted),
-    )
+        if comment := submitted.comments.get(task):
+            _update(gradebook, _COMMENTS, comment, manual_comment=fields.comment or None)
+    row, dates = submitted.row, {"timestamp": timestamp, "extension": wanted.extension}
+    _update(gradebook, _NOTEBOOKS, row, late_submission_penalty=penalty or None)
+    _update(gradebook, _SUBMISSIONS, row, row.assignment_id, **dates)
+    _note_as_written(gradebook, row.id, wanted, submitted.written)
 
 
-def restore_decisions(gradebook: Gradebook, submitted: Submitted, history: History) -> None:
-    """Put the store's copy of what people decided into new rows."""
-    row, dates = submitted.row, history.decisions.dates
-    for name, given in history.decisions.by_hand.items():
-        if grade := submitted.grades.get(name):
-            write_by_hand(gradebook, submitted, name, given, grade.max_score)
-    _update(gradebook, _SUBMISSIONS, row, row.assignment_id, extension=dates.extension)
-    _update(gradebook, _ASSIGNMENTS, row, row.lab_id, duedate=dates.due)
+def _read_written(gradebook: Gradebook) -> dict[str, str]:
+    _WRITTEN.create(gradebook.db.connection(), checkfirst=True)
+    return {row.id: row.content for row in gradebook.db.execute(select(_WRITTEN))}
+
+
+def _note_as_written(gradebook: Gradebook, key: str, now: BaseModel, before: object) -> None:
+    if now != before:
+        gradebook.db.execute(_WRITTEN.delete().where(_WRITTEN.c.id == key))
+        gradebook.db.execute(_WRITTEN.insert(), {"id": key, "content": now.model_dump_json()})
 
 
 def _update(
     gradebook: Gradebook, table: Any, row: Row[Any], key: str | None = None, **values: Any
 ) -> None:
-    if any(getattr(row, name) != value for name, value in values.items()):
-        gradebook.db.execute(table.update().where(table.c.id == (key or row.id)), values)
+    """Only what differs is written, so a mark that is saved meanwhile stays."""
+    if changes := {name: value for name, value in values.items() if getattr(row, name) != value}:
+        gradebook.db.execute(table.update().where(table.c.id == (key or row.id)).values(changes))

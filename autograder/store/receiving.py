@@ -1,13 +1,12 @@
-"""Change a history: take in a submission, pick an attempt, or withdraw them all."""
+"""Take a submission into a history."""
 
 from datetime import datetime
 
 from autograder.intake.submissions import submission_of
 from autograder.results import File, Origin, Submission
 from autograder.store.course import Course
-from autograder.store.history import Attempt, History, latest
-from autograder.store.history_files import add_attempt, all_histories, load_history, save_decisions
-from course_utils.errors import CourseError
+from autograder.store.history import Attempt, History
+from autograder.store.history_files import add_attempt
 
 
 def receive(
@@ -19,8 +18,8 @@ def receive(
     fresh = [file for file in files if not history.attempts_with(file)]
     partly_kept = _of_format_1(history, files) if fresh else []
     old = {file.digest for attempt in partly_kept for file in attempt.files}
-    if all(file.digest in old for file in fresh) and (again := latest(holding + partly_kept)):
-        return history, again.number
+    if all(file.digest in old for file in fresh):
+        return history, max(attempt.number for attempt in holding + partly_kept)
     submitted = course.root / course.directory.submitted_directory
     facts = {
         "seen": seen,
@@ -34,7 +33,7 @@ def receive(
 
 def _of_format_1(history: History, files: list[File]) -> list[Attempt]:
     """Those that these files may be. Format 1 kept one file of a hand-in, and the latest origin."""
-    old = [attempt for attempt in history.held if attempt.from_format_1]
+    old = [attempt for attempt in history.standing if attempt.from_format_1]
     origins = [origin for attempt in old for origin in attempt.origins]
 
     def is_newer(new: Origin | None) -> bool:
@@ -46,33 +45,3 @@ def _of_format_1(history: History, files: list[File]) -> list[Attempt]:
         return []
     digests = {file.digest for file in files} - {""}
     return [attempt for attempt in old if digests & {kept.digest for kept in attempt.files}]
-
-
-def attempt_numbered(history: History, number: int) -> Attempt:
-    for attempt in history.attempts:
-        if attempt.number == number:
-            return attempt
-    numbers = ", ".join(str(attempt.number) for attempt in history.attempts)
-    raise CourseError(
-        f"{history.student} has no attempt {number} at {history.lab}, only {numbers}."
-    )
-
-
-def pick(course: Course, student: str, lab: str, number: int | None) -> None:
-    """Make this attempt count from now on. With None, the latest usable one counts again."""
-    with course.writing:
-        history = load_history(course.root, student, lab)
-        among = 0 if number is None else len(history.received)
-        save_decisions(course.root, history, picked=number, picked_among=among)
-
-
-def withdraw(course: Course, student: str, labs: list[str]) -> int:
-    """The attempts at these labs, or by default at all. Return of how many labs there were any."""
-    with course.writing:
-        own = [h for h in all_histories(course.root, student) if h.attempts]
-        if not (chosen := [history for history in own if not labs or history.lab in labs]):
-            raise CourseError(f"The course has no such result for {student!r}. See grades.csv.")
-        for history in chosen:
-            numbers = [attempt.number for attempt in history.received]
-            save_decisions(course.root, history, withdrawn=numbers, picked=None)
-    return len(chosen)

@@ -15,6 +15,7 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainValidator,
+    StrictBool,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -32,20 +33,24 @@ SETTINGS = "course.json"
 DAY = timedelta(days=1)
 
 
-def _moment(text: object, info: ValidationInfo) -> datetime:
-    """A time as people write it, in the course's zone unless it has an offset."""
+def read_moment(text: object, zone: str | None) -> datetime:
+    """A time as people write it, in this zone unless it has an offset. Return it in UTC."""
     try:
         moment = datetime.fromisoformat(text if isinstance(text, str) and ":" in text else "")
     except ValueError:
         raise ValueError(f'{text!r} is not a date and a time like "2027-02-05 23:59"') from None
     if moment.tzinfo:
-        return moment
-    if not (zone := info.context and info.context["time_zone"]):
+        return moment.astimezone(UTC)
+    if not zone:
         raise ValueError(f'{text} has no time zone. Set one, as in "time_zone": "Europe/Paris"')
     moment = moment.replace(tzinfo=ZoneInfo(zone))
     if moment.utcoffset() != moment.replace(fold=1).utcoffset():
         raise ValueError(f"the clocks change at {text} in {zone}. Add its offset, such as +01:00")
-    return moment
+    return moment.astimezone(UTC)
+
+
+def _moment(given: object, info: ValidationInfo) -> datetime:
+    return read_moment(given, info.context and info.context["time_zone"])
 
 
 def _extension(given: object, info: ValidationInfo) -> datetime | timedelta:
@@ -90,15 +95,18 @@ class LatePolicy(_Section):
 
 
 class LabSettings(_Section):
-    """The last three are by a student's id or login, or by a team's name."""
+    """The last four are by any of a student's ids, or by a team's name."""
 
     points: dict[str, Amount] = {}
     extra_credit: list[str] = []
     due: Moment | None = None
     teams: str | None = None  # a column of the roster
+    cap: Amount | None = None  # on a total
+    zero_for_no_work: StrictBool = False
     extensions: dict[str, Extension] = {}
     handed_in: dict[str, Moment] = {}
     overrides: dict[str, Amount] = {}
+    excused: list[str] = []
 
 
 class GradescopeSettings(_Section):
@@ -114,8 +122,9 @@ class Settings(_Section):
     memory_megabytes: float = Limits.memory_megabytes
     sandbox: Literal["required", "optional"] = "required"
     time_zone: str | None = None
-    lms_time_zone: str | None = None  # of the times in Blackboard's and Brightspace's names
+    lms_time_zone: str | None = None  # of the times that an LMS gives
     late: LatePolicy | None = None
+    counts: Literal["latest", "best"] = "latest"  # of a student's attempts
     labs: dict[str, LabSettings] = {}
     gradescope: GradescopeSettings = GradescopeSettings()
 
@@ -159,11 +168,6 @@ class Settings(_Section):
 
 
 _AS_SHIPPED = LabSettings()
-
-
-def in_utc(moment: datetime) -> datetime:
-    """As nbgrader keeps a time."""
-    return moment.astimezone(UTC).replace(tzinfo=None)
 
 
 def write_settings(root: Path, seed: int | None) -> None:

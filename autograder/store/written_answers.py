@@ -1,4 +1,4 @@
-"""A written answer as HTML: as the student saw it, and with nothing in it that can run."""
+"""A written answer or a comment as HTML: as it was meant, and with nothing in it that can run."""
 
 import re
 from collections.abc import Mapping
@@ -35,7 +35,9 @@ def pasted_pictures(notebook: Notebook | None, text: str) -> dict[str, str]:
     return found
 
 
-def as_html(text: str, pictures: Mapping[str, str] | None = None) -> Markup:
+def as_html(
+    text: str, pictures: Mapping[str, str] | None = None, keeps_lines: bool = False
+) -> Markup:
     """Without `pictures` it shows none at all, which keeps a page of feedback small."""
 
     def allowed(tag: str, attribute: str, value: str) -> str | None:
@@ -46,7 +48,7 @@ def as_html(text: str, pictures: Mapping[str, str] | None = None) -> Markup:
         return value if attribute != "href" or re.match(r"https?://", value) else None
 
     cleaned = nh3.clean(
-        _markdown().render(text),
+        _markdown(keeps_lines).render(text),
         tags=nh3.ALLOWED_TAGS | _FORMULAS,
         attributes={"a": {"href"}, "img": {"src"}, "math": {"display"}, "ol": {"start"}},
         attribute_filter=allowed,
@@ -56,9 +58,9 @@ def as_html(text: str, pictures: Mapping[str, str] | None = None) -> Markup:
 
 
 @cache
-def _markdown() -> MarkdownIt:
+def _markdown(keeps_lines: bool) -> MarkdownIt:
     """Anything like a tag stays text, since FX prints targets as `<built-in function mul>`."""
-    markdown = MarkdownIt("commonmark", {"html": False}).enable("table")
+    markdown = MarkdownIt("commonmark", {"html": False, "breaks": keeps_lines}).enable("table")
     # A price is no formula: in "$5 and $6" a space comes before the second sign, and a digit after.
     no_prices: dict[str, Any] = {"allow_space": False, "allow_digits": False}
     return markdown.use(dollarmath_plugin, renderer=_formula, double_inline=True, **no_prices)
