@@ -20,7 +20,14 @@ BRANCH = "gh-pages"  # the site is kept there, since Colab opens notebooks from 
 
 _MANUAL = {
     "For students": ["students", "backend"],
-    "For instructors": ["instructors", "own-course", "teaching", "grading", "formats"],
+    "For instructors": [
+        "instructors",
+        "own-course",
+        "teaching",
+        "grading",
+        "formats",
+        "../CHANGELOG",
+    ],
     "For contributors": ["../CONTRIBUTING", "authors", "architecture", "measurements"],
 }
 
@@ -41,7 +48,12 @@ def sources(labs: Sequence[Lab], repository: Repository | None, cache: Path) -> 
     """By their paths. Those under extra/ go into the site as they are."""
     files: Files = {
         path.relative_to(CLONE).as_posix(): path.read_bytes()
-        for path in (*CLONE.glob("docs/**/*.*"), CLONE / "CONTRIBUTING.md", CLONE / "LICENSE")
+        for path in (
+            *CLONE.glob("docs/**/*.*"),
+            CLONE / "CHANGELOG.md",
+            CLONE / "CONTRIBUTING.md",
+            CLONE / "LICENSE",
+        )
     }
     graded = [lab for lab in labs if lab.module != START]
     for lab in labs:
