@@ -23,7 +23,7 @@ def log_lines(record: Record, marks: list[Mark], student: str | None) -> Iterato
     for decision in record.journal.decisions:
         for whom, text in reader.lines(decision):
             who = f"{decision.by or 'someone'} ({decision.way})"
-            parts = moment(decision.at, record.zone), who, decision.lab, whom, text
+            parts = moment(decision.at.replace(second=0), record.zone), who, decision.lab, whom, text
             yield printable("  ".join(filter(None, parts)))
 
 
