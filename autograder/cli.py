@@ -291,15 +291,23 @@ def forget(
     student: Annotated[str, typer.Argument(metavar="ID", help="As in grades.csv.")],
     course: CourseOption,
     lab: LabsOption = None,
+    attempt: Annotated[
+        int | None, typer.Option(metavar="N", help="Only this attempt, of the one --lab.")
+    ] = None,
 ) -> None:
     """Take a student's marks and pages out of the exports. Their files and manual marks stay."""
     from autograder.store.course import open_course
-    from autograder.store.deciding import withdraw
+    from autograder.store.deciding import withdraw, withdraw_attempt
     from autograder.store.history import NO_LAB
 
     with (opened := open_course(course)).lock():
         labs = [name if name == NO_LAB else _labs([name])[0].name for name in lab or []]
-        typer.echo(f"{withdraw(opened, student, labs)} result(s) withdrawn.\n")
+        if attempt is None:
+            typer.echo(f"{withdraw(opened, student, labs)} result(s) withdrawn.\n")
+        elif len(labs) == 1:
+            withdraw_attempt(opened, student, labs[0], attempt)
+        else:
+            raise CourseError("--attempt needs one --lab.")
     export(course)
 
 

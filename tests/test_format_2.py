@@ -1,7 +1,9 @@
 """A term that release fda59f2 stored keeps every mark, comment, date and choice."""
 
+import contextlib
 import json
 import shutil
+import sqlite3
 
 import pytest
 
@@ -11,6 +13,7 @@ from tests.courses import column, page
 from tests.downloads import table
 from tests.hard_submissions import LAB
 from tests.stored import STORED
+from tests.stub_engine import mark_by_hand
 
 pytestmark = pytest.mark.slow
 
@@ -70,6 +73,22 @@ def test_a_gradebook_from_before_the_upgrade_can_be_put_back(root):
     (root / "gradebook.db").write_bytes(old)
     export(root)
     assert uploaded(root) == UPLOADED
+
+
+def test_what_is_changed_in_the_gradebook_after_the_upgrade_is_taken_in(root):
+    course = open_course(root)
+    mark_by_hand(course, "g", 0.5)
+    mark_by_hand(course, "a", None)
+    export(root)
+    assert (uploaded(root).get("1"), uploaded(root)["7"]) == (None, "20.5")
+    assert column(course, "held")["a"] == "unmarked" and "For a." not in page(course, "a")
+
+
+def test_a_comment_that_was_deleted_before_the_upgrade_stays_deleted(root):
+    with contextlib.closing(sqlite3.connect(root / "gradebook.db")) as database, database:
+        database.execute("update comment set manual_comment = null where manual_comment = 'For a.'")
+    export(root)
+    assert uploaded(root) == UPLOADED and "For a." not in page(open_course(root), "a")
 
 
 def test_what_came_from_course_json_goes_when_it_is_taken_out(root):

@@ -192,6 +192,52 @@ def test_an_email_can_be_given_its_time(term):
     assert "not a date" in term.email(worth(5), "u1", "--handed-in", "Friday", status=2).stderr
 
 
+def test_a_time_that_a_hold_asked_for_is_not_that_of_work_which_comes_with_it(term):
+    term.set(DUE, **LATE)
+    term.download(500, worth(20), late=True)
+    term.set(DUE | {"handed_in": {"1": THE_NEXT_DAY}}, **LATE)
+    term.download(600, worth(10), late=True)
+    assert_is_held(term, "time_unknown")
+    term.do("pick", "a_1", "--lab", 2, "--attempt", 1)
+    assert term.outcome == 17.8
+
+
+def test_a_time_stays_with_its_attempt_until_its_name_is_taken_out(term):
+    def give(**times):
+        term.set(DUE | {"handed_in": times}, **LATE, counts="best")
+        return term.export().stdout
+
+    term.collect(worth(16), 1, "u1")
+    term.download(500, worth(20), late=True, roster=CLASS)
+    assert "attempt 2 came" in give()
+    give(u1="2026-01-09 09:00")  # a slip, by which the first attempt counts
+    assert term.outcome == 16
+    for times in ({"u1": THE_NEXT_DAY}, {"1": THE_NEXT_DAY}):
+        give(**times)
+        assert term.outcome == 17.8
+    term.download(600, worth(19), late=True)
+    assert "attempt 3 came" in give(**{"1": THE_NEXT_DAY})
+    give(**{"1": "2026-01-09 09:00"})
+    assert term.outcome == 17.8
+    assert "attempt 2 came" in give()
+
+
+def test_work_that_canvas_calls_late_only_in_a_later_download_waits_for_its_time(term):
+    term.set(DUE, **LATE)
+    for late in (False, True, False):
+        term.download(500, worth(20), late=late)
+    assert_is_held(term, "time_unknown")
+    term.set(DUE | {"handed_in": {"1": THE_NEXT_DAY}}, **LATE)
+    term.export()
+    assert term.outcome == 17.8
+
+
+def test_a_stamp_that_is_no_time_is_not_known(term):
+    term.set(DUE, **LATE)
+    term.collect(worth(20), 1, stamp="2026-01-01 09:00:00 +25")
+    assert_is_held(term, "time_unknown")
+
+
 def test_a_whole_class_with_no_times_is_released_in_one_step(term):
     term.set(DUE, **LATE)
     term.folders(u1=worth(20), u2=worth(10), u3=worth(10, "So."), roster=CLASS)
@@ -226,10 +272,72 @@ def test_the_worksheet_tells_when_a_student_goes_back_to_an_earlier_file(term):
         assert term.uploaded(system="moodle") == {"1": mark}
 
 
-def test_free_days_wait_for_an_earlier_lab_s_time(term):
+def test_a_newer_worksheet_tells_of_work_that_the_course_lacks(term):
+    def sheet(day, of_bo=""):
+        return worksheet(
+            (1, "Ann Lee", "ann", f"{day} January 2026, 9:00 AM"), (2, "Bo", "bo", of_bo)
+        )
+
+    term.set(DUE | {"zero_for_no_work": True}, **LATE, lms_time_zone="UTC")
+    term.grade(moodle(Ann_Lee_1=worth(20)), roster=sheet(1))
+    term.email(worth(20), "ann@example.org", "--handed-in", "2026-01-09 09:00")
+    assert list(term.outcomes().values()) == [20, 0]
+    term.export(roster=(newer := sheet(3, "1 January 2026, 9:00 AM")))
+    assert list(term.outcomes().values()) == [["later_attempt"], ["not_graded"]]
+    term.grade(moodle(Ann_Lee_1=worth(10), Bo_2=worth(5)), roster=newer)
+    assert term.uploaded(system="moodle") == {"1": "7.8", "2": "5"}
+
+
+@pytest.mark.parametrize("by_worksheet", [True, False])
+def test_one_time_does_for_a_team_whose_members_each_have_a_folder(term, by_worksheet):
+    time = "3 January 2026, 9:00 AM" if by_worksheet else ""
+    header, *rows = worksheet((1, "Ann Lee", "ann", time), (2, "Bo Ek", "bo", time)).splitlines()
+    sheet = "\n".join([f"{header},Group", *(f"{row},Red" for row in rows)])
+    lab = DUE | {"teams": "Group", "handed_in": {} if by_worksheet else {"Red": THE_NEXT_DAY}}
+    term.set(lab, **LATE, lms_time_zone="UTC")
+    term.grade(moodle(Ann_Lee_1=worth(20), Bo_Ek_2=worth(20)), roster=sheet)
+    assert term.uploaded(system="moodle") == {"1": "17.8", "2": "17.8"}
+
+
+@pytest.mark.parametrize(("most", "outcome"), [("15.00", ["over_lms_maximum"]), ("25,00", 20)])
+def test_moodles_worksheet_says_how_much_the_assignment_takes(term, most, outcome):
+    term.set({"extra_credit": ["remove_dead_code"]})
+    sheet = f'Identifier,Full name,Maximum Grade\nParticipant 1,Ann Lee,"{most}"'
+    term.grade(moodle(Ann_Lee_1=worth(20)), roster=sheet)
+    assert term.outcome == outcome
+
+
+@pytest.mark.parametrize("slip", [20, -1])
+def test_a_mark_that_is_out_of_range_waits(term, slip):
+    term.download(500, worth(20, "So."))
+    mark_by_hand(term.course, "a_1", slip)
+    term.export()
+    assert_is_held(term, "out_of_range")
+    for lab, outcome in (({}, ["out_of_range"]), ({"cap": 150}, 150)):
+        term.set(lab | {"overrides": {"1": 150}})
+        term.export()
+        assert term.outcome == outcome
+
+
+def test_nobody_gets_zero_while_their_extension_runs(term):
+    term.set(DUE | {"zero_for_no_work": True, "extensions": {"u2": "2999-01-01 12:00"}}, **LATE)
+    term.download(500, worth(20), roster=CLASS)
+    assert term.uploaded() == {"1": "20", "3": "0"}
+
+
+def test_one_attempt_can_be_withdrawn(term):
+    term.download(500, worth(20))
+    term.email(worth(5))
+    assert "one --lab" in term.do("forget", "a_1", "--attempt", 2, status=2).stderr
+    term.do("forget", "a_1", "--lab", 2, "--attempt", 2)
+    assert term.uploaded() == {"1": "20"}
+
+
+@pytest.mark.parametrize("text", [worth(20), TRUNCATED], ids=["graded", "damaged"])
+def test_free_days_wait_for_an_earlier_lab_s_time(term, text):
     later, late = lab_named("03"), {"percent_per_day": 10, "free_days": 1}
     term.set(**LATE | {"late": late}, labs={"02": DUE, "03": {"due": "2026-01-04 12:00"}})
-    term.folders(a=worth(20))
+    term.email(text, "a")
     term.collect(worth(20, lab=later), 5, lab=later)
     assert term.outcomes(later) == {"a": ["free_days_unknown"]}
     term.email(worth(20), "a", "--handed-in", THE_NEXT_DAY)

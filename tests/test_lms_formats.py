@@ -166,7 +166,7 @@ def test_moodles_ids_are_trusted_before_names(a_class, given, encoding):
 
 def test_a_moodle_groups_number_is_not_taken_for_a_participants(a_class):
     warnings = a_class.grade({"Team Red_103_assignsubmission_file_/w.ipynb": worth(20)}, WORKSHEET)
-    assert "gives their number to Jiří Dvořák" in warnings
+    assert "of Team Red_103 to Jiří Dvořák" in warnings
     assert not (a_class.upload / "moodle.csv").exists()
 
 

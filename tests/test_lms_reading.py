@@ -211,9 +211,7 @@ def test_a_roster_has_its_names_under_other_languages_titles(header, tmp_path):
 
 
 def test_a_roster_whose_names_are_not_found_says_so(term):
-    assert (
-        "one of Sukunimi, Etunimi" in term.export(roster="Sukunimi,Etunimi,Email\nD,J,j@x").stderr
-    )
+    assert "Sukunimi or Etunimi" in term.export(roster="Sukunimi,Etunimi,Email\nD,J,j@x").stderr
 
 
 def test_a_workbook_lists_the_students_of_every_tab_or_says_what_is_wrong_with_it(tmp_path):

@@ -135,11 +135,12 @@ def test_a_mark_is_for_the_answer_and_the_points_that_its_sheet_showed(course, t
 
 
 def test_an_answer_that_changed_after_marking_is_marked_again(course, tmp_path):
-    mark_by_hand(course, "anna", 2)
+    mark_by_hand(course, "anna", 2, "Of the old answer.")
     grade(folders(tmp_path / "new", anna=worth(20, "Anew.")), course)
     assert "changed_after_marking" in column(course, "flags")["anna"]
     read_back(course, saved(tmp_path / "s.csv", filled(*sheets(course, "--csv"), anna=(2, ""))))
     assert "changed_after_marking" not in column(course, "flags")["anna"]
+    assert comment_for(course, "anna") is None
 
 
 def test_another_table_is_refused(course):
@@ -200,3 +201,11 @@ def test_each_comment_is_there_once_however_often_its_sheet_is_changed_and_read(
         path = saved(tmp_path / f"{name}.csv", filled(sheet, anna=(1, comment)))
         read_back(course, path, "--replace")
         assert comment_for(course, "anna") == f"From formgrader.\n{kept}"
+
+
+def test_two_markers_comments_are_both_kept_though_their_files_have_one_name(course, tmp_path):
+    (sheet,) = sheets(course, "--csv")
+    for marker, comment in (("ana", "No"), ("ben", "Not bad")):
+        (tmp_path / marker).mkdir()
+        read_back(course, saved(tmp_path / marker / "all.csv", filled(sheet, anna=(1, comment))))
+    assert comment_for(course, "anna") == "No\nNot bad"

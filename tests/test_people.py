@@ -96,6 +96,47 @@ def test_a_worksheets_numbers_serve_only_its_own_lab(term):
     assert students_of_the_term(term) == ["Ann Lee_1", "Bo Ek_2"]
 
 
+def test_a_worksheet_that_the_download_contradicts_swaps_no_marks(term):
+    wrong = worksheet((2, "Ann Lee", "ann"), (1, "Bo Ek", "bo"), (3, "Cy Ho", "cy"))
+    term.set({"zero_for_no_work": True})
+    term.grade(moodle(Ann_Lee_1=worth(20), Bo_Ek_2=worth(5)), roster=wrong)
+    term.do("link", "--suggested")
+    assert term.uploaded(system="moodle") == {} and "The worksheet gives" in term.report
+    term.export(roster=worksheet((1, "Ann Lee", "ann"), (2, "Bo Ek", "bo"), (4, "Cy Ho", "cy")))
+    assert term.uploaded(system="moodle") == {"1": "20", "2": "5", "4": "0.000001"}
+
+
+def test_work_under_a_hidden_name_waits_if_a_setting_may_be_for_it(term):
+    def sheet(*names):
+        times = "1 January 2026, 9:00 AM", "3 January 2026, 9:00 AM"
+        return worksheet(*((n + 1, name, name.lower(), times[n]) for n, name in enumerate(names)))
+
+    term.export(roster="Name,Email\nAnn,ann@example.org\nBo,bo@example.org")
+    term.set(DUE | {"extensions": {"bo@example.org": 1}}, **LATE, lms_time_zone="UTC")
+    files = moodle(Participant_1=worth(20), Participant_2=worth(20))
+    assert (
+        "no names" not in term.grade(files, roster=sheet("", "").replace("@example.org", "")).stderr
+    )
+    assert term.uploaded(system="moodle") == {"1": "20"}
+    term.export(roster=sheet("Ann", "Bo"))
+    assert term.uploaded(system="moodle") == {"1": "20", "2": "20"}
+
+
+def test_a_number_that_only_counts_the_rows_joins_nobody(term):
+    term.folders(al=worth(20), roster="ID,Name,Username,Canvas ID\n1,Ann Lee,al,7")
+    term.folders(bl=worth(5), roster="ID,Name,Username\n1,Bo Lee,bl")
+    assert (term.uploaded(), term.outcomes()["bl"]) == ({"7": "20"}, ["no_lms_id"])
+
+
+def test_a_later_roster_replaces_only_that_of_its_own_section(term):
+    term.set({"zero_for_no_work": True})
+    term.download(500, worth(20), roster=canvas_gradebook([("A, A", 1), ("B, B", 2), ("C, C", 3)]))
+    term.export(roster=canvas_gradebook([("D, D", 4), ("E, E", 5)]))
+    assert sorted(term.uploaded()) == list("12345")
+    term.export(roster=canvas_gradebook([("A, A", 1), ("B, B", 2)]))
+    assert sorted(term.uploaded()) == list("1245")
+
+
 def test_a_worksheet_for_plain_folders_is_given_with_its_lab(term):
     term.folders(**{"ann@example.org": worth(20)})
     sheet = worksheet((4, "Ann Lee", "ann"))
@@ -137,11 +178,82 @@ def test_a_setting_is_for_one_student(term):
     assert "2 could be jsmith or other" in said.stderr
 
 
-def test_a_misspelt_name_holds_the_mark_that_it_may_be_meant_for(term):
-    term.set({"overrides": {"studnet_one": 2}})
+@pytest.mark.parametrize(("key", "value"), [("overrides", 2), ("handed_in", "2026-01-01 09:00Z")])
+def test_a_misspelt_name_holds_the_mark_that_it_may_be_meant_for(term, key, value):
+    term.set({key: {"studnet_one": value}})
     said = term.folders(student_one=worth(20), another=worth(20)).stderr
     assert "Did you mean student_one?" in said
     assert term.outcomes() == {"another": 20, "student_one": ["name_in_settings"]}
+
+
+def test_a_name_that_is_nobody_s_holds_each_mark_that_it_could_change(term):
+    term.set(DUE | {"extensions": {"zz": 1}}, **LATE)
+    term.collect(worth(20), 1, "early")
+    term.collect(worth(20), 3, "late")
+    assert term.outcomes() == {"early": 20, "late": ["name_in_settings"]}
+    term.set({"excused": ["u1"]})
+    term.download(500, worth(20))  # Canvas gives no login
+    assert term.outcomes()["a_1"] == ["name_in_settings"]
+    term.export(roster=canvas_gradebook([("A, A", 1)]))
+    assert term.uploaded() == {"1": "EX"}
+
+
+def teams(**of):
+    rows = (f"{who},{number},{team}" for number, (who, team) in enumerate(of.items(), start=1))
+    return "\n".join(["Username,Canvas ID,Team", *rows])
+
+
+def test_a_word_for_no_team_makes_no_team(term):
+    term.set({"teams": "Team"})
+    term.folders(a=worth(20), b=worth(5), roster=teams(a="N/A", b="N/A"))
+    assert term.uploaded() == {"1": "20", "2": "5"}
+
+
+def test_teams_that_are_asked_for_after_a_later_roster_are_not_taken_from_it(term):
+    first = teams(a="X", b="X", c="Y")
+    term.folders(a=worth(20), c=worth(5), roster=first)
+    term.export(roster=teams(a="X", b="Y", c="Y"))
+    term.set({"teams": "Team"})
+    term.export()
+    assert term.uploaded() == {}
+    term.export("--lab", 2, roster=first)
+    assert term.uploaded() == {"1": "20", "2": "20", "3": "5"}
+
+
+def test_nobody_gets_zero_whose_new_team_has_handed_in(term):
+    term.set({"teams": "Team", "zero_for_no_work": True})
+    term.folders(a=worth(20), roster=teams(a="X", b="Y", c="Z"))
+    term.folders(b=worth(10), roster=teams(a="X", b="Y", c="Y"))
+    assert term.outcomes() == {"a": 20, "b": ["team_changed"], "c": ["team_changed"]}
+
+
+@pytest.mark.parametrize("linked_first", [True, False])
+def test_two_marks_for_one_answer_wait_for_a_third_that_has_seen_both(term, linked_first):
+    term.folders(a=worth(20, "So."), b=worth(20, "So."))
+    for _ in range(linked_first):
+        term.do("link", "a", "b")
+    mark_by_hand(term.course, "a", 2, "One.")
+    mark_by_hand(term.course, "b", 1, "Two.")
+    term.do("link", "a", "b")
+    assert term.outcome == ["changed_after_marking"] and "two marks (1 and 2)" in term.report
+    assert all(each in page(term.course, "a") for each in ("One.", "Two."))
+    mark_by_hand(term.course, "b", 1.5, "Three.")
+    term.export()
+    term.do("forget", "b")
+    assert term.outcome == 21.5 and "One." not in page(term.course, "a")
+
+
+def test_each_teammate_s_extension_in_the_gradebook_is_their_own_to_revoke(term):
+    term.set(DUE | {"teams": "Team"}, **LATE)
+    term.export(roster=teams(a="X", b="X"))
+    term.collect(worth(10), 1, "b")
+    term.collect(worth(20), 4)
+    for days, mark in (({"a": 2, "b": 1}, "20"), ({"a": 0}, "17.8")):
+        with term.course.gradebook() as opened:
+            for who, each in days.items():
+                opened.grant_extension(LAB.name, who, days=each)
+        term.export()
+        assert term.uploaded() == {"1": mark, "2": mark}
 
 
 @pytest.fixture
@@ -181,6 +293,18 @@ def test_a_mark_given_in_an_older_gradebook_against_a_newer_one_is_held(term, gr
         term.course.notebook("feedback", LAB.name, "a_1").with_suffix(".html")
     )
     mark_by_hand(term.course, "a_1", 1)
+    term.export()
+    assert term.outcome == 21
+
+
+def test_a_command_that_fails_records_nothing(term, gradebook):
+    mark_by_hand(term.course, "a_1", 1)
+    term.export()
+    mark_by_hand(term.course, "a_1", 2)
+    term.set({"overrides": {"1": 5, "a_1": 6}})
+    term.export(status=2)
+    mark_by_hand(term.course, "a_1", 1)
+    term.set()
     term.export()
     assert term.outcome == 21
 

@@ -241,7 +241,7 @@ class Play:
             (place, kind)
             for place, kinds in held.items()
             for kind in kinds
-            if kind not in ("free_days_unknown", "not_graded")
+            if kind != "free_days_unknown"
         ]
         if not steps:
             return False
@@ -249,10 +249,12 @@ class Play:
         party = model.party(student, lab)
         if kind in ("unmarked", "changed_after_marking"):
             self.mark((student, lab))
+        elif kind == "not_graded":
+            model.overrides[lab][student] = 3
+            self.command("export")
         elif kind == "time_unknown":
             work = self.work(student, lab)
             untimed = self.hand_in_of(work.first_untimed(self.shown(student, lab)))
-            self.handed_in[lab] = {s: t for s, t in self.handed_in[lab].items() if s != student}
             self.handed_in[lab][student] = untimed.time
             self.command("export")
         elif kind in ("unsure_order", "team_has_several", "later_attempt"):

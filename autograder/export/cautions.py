@@ -32,8 +32,7 @@ def cautions(record: Record, marks: Sequence[Mark]) -> Iterator[str]:
 
 def _about_a_lab(record: Record, lab: str, marks: list[Mark]) -> Iterator[str]:
     parties = marks[0].work.parties
-    untimed = (name for name in record.settings.of(lab).handed_in if not parties.meant_by(name))
-    for name in (*parties.unknown_names, *untimed):
+    for name in parties.unknown_names:
         advice = nearest(name, [*(person.label for person in record.people.all), *parties.teams])
         yield f"{SETTINGS} names {name} under {lab}, who is no student so far.{advice}"
     if len({mark.result.version for mark in marks if mark.tally}) > 1:

@@ -23,7 +23,13 @@ def log_lines(record: Record, marks: list[Mark], student: str | None) -> Iterato
     for decision in record.journal.decisions:
         for whom, text in reader.lines(decision):
             who = f"{decision.by or 'someone'} ({decision.way})"
-            parts = moment(decision.at.replace(second=0), record.zone), who, decision.lab, whom, text
+            parts = (
+                moment(decision.at.replace(second=0), record.zone),
+                who,
+                decision.lab,
+                whom,
+                text,
+            )
             yield printable("  ".join(filter(None, parts)))
 
 
@@ -81,7 +87,7 @@ class _Reader:
             case d.Marked(task=task, score=score, extra_credit=extra):
                 parts = [] if score is None else [f"{score:g} of {decision.out_of:g}"]
                 parts += [] if extra is None else [f"extra credit {extra:g}"]
-                return f"{task}: {', '.join(parts)}{' (in doubt)' * (not decision.answer)}"
+                return f"{task}: {', '.join(parts)}"
             case d.Commented(task=task, text=text):
                 return f"{task}: comment {text!r}"
             case d.HandedIn(attempt=attempt):

@@ -23,7 +23,7 @@ from autograder.intake.roster import read_roster
 from autograder.results import Submission, System
 from autograder.store.course import ROSTER, Course, is_course, open_course, open_or_init_course
 from autograder.store.deciding import attempt_numbered, mark_of, pick
-from autograder.store.decisions import HandedIn, about
+from autograder.store.decisions import Dated, HandedIn, about
 from autograder.store.entering_rosters import enter_roster, enter_worksheet, listed
 from autograder.store.history import Attempt
 from autograder.store.holds_on_work import contenders
@@ -31,7 +31,7 @@ from autograder.store.journal import Journal
 from autograder.store.labs_folder import use_labs_of
 from autograder.store.record import Record
 from autograder.store.settings import SETTINGS, Settings, read_moment
-from autograder.store.sync import synchronise
+from autograder.store.sync import enter_awaited_times, synchronise
 from course_utils.commands.app import warn
 from course_utils.errors import CourseError
 from course_utils.harness.catalogue import lab_named
@@ -72,6 +72,7 @@ def grade_submissions(given: Path, root: Path, workers: Workers, options: Option
         _bring_up_to_date(course, labs)
         with course.writing:
             roster = enter_roster(course, course.record(), options.roster)
+            enter_awaited_times(course)
             tasks = take_submissions(course, submissions, options.force)
             attempts = [attempt for task in tasks for attempt in task.attempts]
             if roster:
@@ -144,7 +145,7 @@ def _as_it_will_be(root: Path, roster: Path | None) -> Record:
     else:
         record = Record(Settings(seed=0), [], Journal(root))
     if roster or (root / ROSTER).exists():
-        record.journal.suppose(listed(read_roster(roster or root / ROSTER)))
+        record.journal.suppose([listed(read_roster(roster or root / ROSTER))])
     return record
 
 
@@ -171,15 +172,18 @@ def _take_in(
 
 
 def _enter_time(course: Course, attempts: list[Attempt], time: datetime) -> None:
+    journal = Journal(course.root)
+    dated = {each.attempt for each in journal.of(Dated)}
     for attempt in attempts:
         origin = attempt.origin
-        if origin and (origin.time or (origin.system is System.CANVAS and not origin.late)):
+        is_on_time_in_canvas = origin and origin.system is System.CANVAS and not origin.late
+        if origin and (origin.time or attempt.key in dated or is_on_time_in_canvas):
             remedy = f'To change it, set "handed_in" in {SETTINGS}.'
             warn(
                 f"This file came through {origin.system.title()} too, and keeps that time. {remedy}"
             )
         else:
-            Journal(course.root).add([HandedIn(attempt=attempt.key, value=time, **about(attempt))])
+            journal.add([HandedIn(attempt=attempt.key, value=time, **about(attempt))])
 
 
 def _bring_up_to_date(course: Course, labs: Iterable[str]) -> None:

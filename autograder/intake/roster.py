@@ -61,7 +61,8 @@ class Roster:
     def may_hold_names(self) -> list[str]:
         """If no column is known to have the names: those that are not known at all."""
         unknown = [t for t in self.columns if plain_title(t) not in {*_KNOWN, *_SECTIONS, ""}]
-        return [] if _ANY_NAME & set(map(plain_title, self.columns)) else unknown
+        is_anonymous = any(row.moodle_id for row in self.rows)
+        return [] if is_anonymous or _ANY_NAME & set(map(plain_title, self.columns)) else unknown
 
 
 def read_roster(path: Path) -> Roster:

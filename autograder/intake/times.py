@@ -37,7 +37,10 @@ def time_of(origin: Origin, course_zone: str | None, lms_zone: str | None) -> da
     if not origin.time:
         return None
     if origin.system is System.NBGRADER:
-        return _stamped(origin.stamp or origin.time, course_zone)
+        try:
+            return _stamped(origin.stamp or origin.time, course_zone)
+        except (ValueError, OverflowError):  # as with an offset of +25
+            return None
     return in_zone(datetime.fromisoformat(origin.time), lms_zone)
 
 

@@ -28,7 +28,7 @@ _KEY = re.compile(r"k[0-9a-f]{11}", re.IGNORECASE)
 class Line:
     """A row of a sheet in which a marker has written something."""
 
-    sheet: str  # its file's name
+    sheet: str  # its file's path
     where: str
     key: str
     mark: str
@@ -109,7 +109,7 @@ def _lines_of(path: Path, problems: list[str]) -> Iterator[Line]:
             _expect_our_columns(path, table)
         for number, row in table.rows:
             where = f"{path.name}{tab}, row {number}"
-            if has_header and (line := _line(path.name, where, table, row)):
+            if has_header and (line := _line(str(path.resolve()), where, table, row)):
                 yield line
             elif not has_header and any(_KEY.fullmatch(cell.strip()) for cell in row):
                 problems.append(f"{where}: its tab has no header. Copy that row there too.")
@@ -188,27 +188,35 @@ def _decisions(
                 way=Way.SHEET,
                 task=task,
                 answer=old.answer,
+                replaces=[each.id for each in old.marks],
                 score=score,
                 extra_credit=old.extra_credit or None,
                 out_of=old.max_score,
                 **whose,
             )
         )
-    earlier = (each for each in answer.mark.work.decisions(Commented) if each.task == task)
-    parts, text = {each.sheet: each.part for each in reversed(list(earlier))}, old.comment
+    said = reversed(answer.mark.work.decisions(Commented))
+    parts = {
+        each.sheet: each.part for each in said if (each.task, each.answer) == (task, old.answer)
+    }
+    # A comment on an answer that has been replaced goes when this one is marked.
+    is_stale = all(each.answer not in (old.answer, "") for each in old.comments)
+    shown, ids = old.comment, [each.id for each in old.comments]
+    text = "" if is_stale else shown
     for line, _ in given:
-        if (with_it := _with_comment(text, line, parts)) != text:
-            text, parts[line.sheet] = with_it, line.comment
-            new.append(
-                Commented(
-                    way=Way.SHEET,
-                    task=task,
-                    text=text,
-                    sheet=line.sheet,
-                    part=line.comment,
-                    **whose,
-                )
+        if (text := _with_comment(text, line, parts)) != shown:
+            comment = Commented(
+                way=Way.SHEET,
+                task=task,
+                answer=old.answer,
+                replaces=ids,
+                text=text,
+                sheet=line.sheet,
+                part=line.comment,
+                **whose,
             )
+            new.append(comment)
+            shown, ids, parts[line.sheet] = text, [comment.id], line.comment
     return new
 
 
@@ -217,12 +225,15 @@ def _with_comment(text: str, line: Line, parts: dict[str, str]) -> str:
     whole, own = f"\n{text}\n", line.comment
     if not own or own == parts.get(line.sheet) or f"\n{own}\n" in whole:
         return text
-    if line.sheet not in parts and any(part.startswith(own) for part in parts.values()):
+    if line.sheet not in parts and any(_extends(part, own) for part in parts.values()):
         return text  # an older copy of a sheet that has been extended since
-    extended = [
-        each for each in (text, *parts.values(), *text.splitlines()) if own.startswith(each)
-    ]
+    extended = [each for each in (text, *parts.values(), *text.splitlines()) if _extends(own, each)]
     for part in filter(None, [parts.get(line.sheet), *extended]):
         if f"\n{part}\n" in whole:
             return whole.replace(f"\n{part}\n", f"\n{own}\n", 1).strip()
     return f"{text}\n{own}".strip()
+
+
+def _extends(text: str, start: str) -> bool:
+    """By whole words: "Not bad" does not extend "No"."""
+    return re.match(rf"{re.escape(start)}(?!(?<=\w)\w)", text) is not None

@@ -79,12 +79,19 @@ def withdraw(course: Course, student: str, labs: Collection[str]) -> int:
     return len(chosen)
 
 
+def withdraw_attempt(course: Course, student: str, lab: str, number: int) -> None:
+    with course.writing:
+        record, marks = synchronise(course)
+        attempt = attempt_numbered(mark_of(student, lab, marks), number)
+        record.journal.add([Withdrawn(attempts=[attempt.key], **about(attempt))])
+
+
 def link(course: Course, names: Sequence[str], is_one_person: bool) -> None:
     with course.writing:
         record, _ = synchronise(course)
         one, other = (_id_named(record.people, name) for name in names)
         decision = Linked(ids=(one, other), is_one_person=is_one_person)
-        (trial := course.record()).journal.suppose(decision)
+        (trial := course.record()).journal.suppose([decision])
         if (trial.people.with_id(one) is trial.people.with_id(other)) != is_one_person:
             both = " and ".join(names)
             if not is_one_person:

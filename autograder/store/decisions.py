@@ -2,6 +2,7 @@
 
 import contextlib
 import getpass
+import secrets
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from functools import cache
@@ -50,12 +51,22 @@ def about(work: Attempt | History) -> About:
     return {"lab": work.lab or "", "student": work.student}
 
 
-class Marked(Decision):
-    """A person's points for one answer. With none, it takes an earlier mark back."""
+class OnAnswer(Decision):
+    """What a person says of one answer. Two such that did not see each other both stand."""
 
-    kind: Literal["mark"] = "mark"
     task: str  # an exercise or a question
     answer: str  # a digest of the one that they read. It is empty if that is not known
+    id: str = Field(default_factory=lambda: secrets.token_hex(6))
+    replaces: list[str] = []  # the ids of those that they were shown
+
+
+NO_MARK = None, None  # no score, and no extra credit
+
+
+class Marked(OnAnswer):
+    """With no points, it takes a mark back."""
+
+    kind: Literal["mark"] = "mark"
     score: float | None
     extra_credit: float | None = None
     out_of: float  # what the task was worth then
@@ -67,11 +78,10 @@ class Marked(Decision):
         return scaled(self.score, self.out_of, points), self.extra_credit
 
 
-class Commented(Decision):
+class Commented(OnAnswer):
     kind: Literal["comment"] = "comment"
-    task: str
     text: str
-    sheet: str = ""  # if it came from a marking sheet: that file's name, and its part of the text
+    sheet: str = ""  # if it came from a marking sheet: that file, and its part of the text
     part: str = ""
 
 
@@ -132,7 +142,7 @@ class Linked(Decision):
 
 
 class Listed(Decision):
-    """A roster. The next two give a student by their place in `rows`."""
+    """A roster. The next two kinds give a student by their place in `rows`."""
 
     kind: Literal["roster"] = "roster"
     digest: str
@@ -150,10 +160,12 @@ class Teamed(Decision):
 
 
 class Numbered(Decision):
-    """The Moodle numbers of this roster are those of this lab."""
+    """This roster is Moodle's worksheet for this lab."""
 
     kind: Literal["worksheet"] = "worksheet"
     roster: str
+    times: dict[int, NaiveDatetime]  # when each last handed anything in
+    maximum: float | None  # the most that the assignment takes
 
 
 class Dated(Decision):

@@ -7,10 +7,21 @@ and with what the journal has recorded since.
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 
-from autograder.store.decisions import About, Commented, Decision, Due, Extended, Marked, Way
+from autograder.store.decisions import (
+    NO_MARK,
+    About,
+    Commented,
+    Decision,
+    Due,
+    Extended,
+    Marked,
+    Way,
+)
 from autograder.store.gradebook import Fields, Submitted, WrittenForAll, WrittenForOne
+from autograder.store.journal import Journal
 from autograder.store.record import Record
 from autograder.store.settings import SETTINGS
+from autograder.store.work import Said
 
 Warn = Callable[[str], object]
 
@@ -40,24 +51,10 @@ def changed_entries(
     journal = record.journal
     for task in rows.grades:
         before, now = written.tasks.get(task, Fields()), rows.fields(task)
-        marks = [d for d in journal.about(Marked, lab, [student], since) if d.task == task]
-        if (answer := _answer_marked(before, now, marks)) is not None:
-            yield Marked(
-                way=Way.GRADEBOOK,
-                task=task,
-                answer=answer,
-                score=now.score,
-                extra_credit=now.extra_credit,
-                out_of=now.points,
-                **about,
-            )
-        newer = [d.text for d in journal.about(Commented, lab, [student], since) if d.task == task]
-        if now.comment not in (before.comment, *newer):
-            # Neither is lost, since it is not known which is the later.
-            texts = [*newer[-1:], now.comment]
-            yield Commented(
-                way=Way.GRADEBOOK, task=task, text="\n".join(filter(None, texts)), **about
-            )
+        if not now.points and now.given != before.given and any(now.given):
+            warn(f"{student}, {lab}: {task} is worth 0 points, so it takes no mark.")
+        yield from _new_mark(journal, about, task, before, now)
+        yield from _new_comment(journal, about, task, before, now)
     extensions = journal.about(Extended, lab, [student], since)
     if (extension := rows.row.extension) in (written.extension, *(d.value for d in extensions)):
         return
@@ -67,13 +64,49 @@ def changed_entries(
         yield Extended(way=Way.GRADEBOOK, value=extension, **about)
 
 
-def _answer_marked(before: Fields, now: Fields, newer: list[Marked]) -> str | None:
-    """Its digest, or None if there is no new mark. It is empty if a newer mark disputes this."""
-    given = now.score, now.extra_credit
-    is_resolved = before.needs_a_look and not now.needs_a_look and given != (None, None)
-    if not now.points or (given == (before.score, before.extra_credit) and not is_resolved):
-        return None
-    rivals = [each for each in newer if not now.answer or each.answer in (now.answer, "")]
-    if any(each.given(now.points) == given for each in rivals):
-        return None
-    return "" if rivals else now.answer
+def _new_mark(
+    journal: Journal, about: About, task: str, before: Fields, now: Fields
+) -> Iterator[Marked]:
+    is_resolved = before.needs_a_look and not now.needs_a_look and now.given != NO_MARK
+    if not now.points or (now.given == before.given and not is_resolved):
+        return
+    known = _entered_over(journal, Marked, about, task, now.answer, before.mark_ids)
+    if all(each.given(now.points) != now.given for each in known):
+        yield Marked(
+            way=Way.GRADEBOOK,
+            task=task,
+            answer=now.answer,
+            replaces=before.mark_ids,
+            score=now.score,
+            extra_credit=now.extra_credit,
+            out_of=now.points,
+            **about,
+        )
+
+
+def _new_comment(
+    journal: Journal, about: About, task: str, before: Fields, now: Fields
+) -> Iterator[Commented]:
+    if now.comment == before.comment:
+        return
+    known = _entered_over(journal, Commented, about, task, now.answer, before.comment_ids)
+    if all(each.text != now.comment for each in known):
+        yield Commented(
+            way=Way.GRADEBOOK,
+            task=task,
+            answer=now.answer,
+            replaces=before.comment_ids,
+            text=now.comment,
+            **about,
+        )
+
+
+def _entered_over(
+    journal: Journal, kind: type[Said], about: About, task: str, answer: str, shown: list[str]
+) -> list[Said]:
+    """What the journal already has from a gradebook that showed the same.
+
+    With no `answer`, we never wrote to this copy, and it may have shown anything.
+    """
+    said = (d for d in journal.about(kind, about["lab"], [about["student"]]) if d.task == task)
+    return [each for each in said if not answer or (each.answer, each.replaces) == (answer, shown)]

@@ -1,10 +1,12 @@
 """Record what a roster says: who is who, the teams, and Moodle's numbers and times."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from autograder.intake.roster import Roster, read_roster
+from autograder.intake.tables import plain_title
 from autograder.intake.times import local_time
 from autograder.results import Origin, System
 from autograder.store.course import ROSTER, Course
@@ -12,13 +14,13 @@ from autograder.store.decisions import Dated, Listed, Numbered, Teamed, Way, abo
 from autograder.store.history import Attempt
 from autograder.store.names import are_alike, hidden_names, team_key, team_of
 from autograder.store.parties import Parties, members_of
-from autograder.store.people import row_id
 from autograder.store.record import Record
 from autograder.store.settings import SETTINGS
 from course_utils.errors import CourseError, nearest
 from course_utils.files import write_atomically
 
-_TIME = "Last modified (submission)"  # a column of Moodle's worksheet
+_TIME, _MAXIMUM = "Last modified (submission)", "Maximum Grade"  # in Moodle's worksheet
+_NO_TEAM = ("", "na", "none", "tbd")  # as `plain_title` gives them
 
 
 def enter_roster(
@@ -36,11 +38,10 @@ def enter_roster(
     if given:
         write_atomically(course.root / ROSTER, given)
     journal.add([listed(roster), *teams] if is_new else teams)
-    if is_new and (titles := roster.may_hold_names):
-        course.warn(
-            f"The roster gives no names. If one of {', '.join(titles)} has them, call it Name."
-        )
-    for new in (new for new in teams if not new.binds):
+    of_teams = {plain_title(own.teams or "") for own in record.settings.labs.values()}
+    if is_new and (titles := [t for t in roster.may_hold_names if plain_title(t) not in of_teams]):
+        course.warn(f"The roster gives no names. If {' or '.join(titles)} has them, call it Name.")
+    for new in (new for new in teams if not new.binds and record.teams(new.lab)):
         _say_if_the_teams_differ(course, record.anew(), new)
     return roster if given or is_new else None
 
@@ -65,11 +66,27 @@ def enter_worksheet(
         remedy = "To use its numbers, pass it to `export` with `--lab`."
         course.warn(f"It is not clear which lab this worksheet of Moodle's is for. {remedy}")
         return
+    written = {place: "".join(cells[:1]) for place, cells in enumerate(roster.column(_TIME))}
+    times = {place: time for place, text in written.items() if (time := local_time(text))}
+    if unread := [
+        text for place, text in written.items() if text.strip("-") and place not in times
+    ]:
+        remedy = "Download it in English, and pass it without saving it again."
+        course.warn(f"The worksheet's time {unread[0]!r} cannot be read. {remedy}")
+    most = re.fullmatch(r"\d+(\.\d+)?", "".join(roster.column(_MAXIMUM)[0][:1]).replace(",", "."))
     latest = {each.lab: each.roster for each in journal.of(Numbered)}
-    new = (lab for lab in labs if latest.get(lab) != roster.digest)
-    journal.add(Numbered(way=Way.ROSTER, lab=lab, roster=roster.digest) for lab in new)
-    record = record.anew()
-    journal.add(time for lab in labs for time in _times(course, record, roster, lab, graded_with))
+    journal.suppose(
+        Numbered(
+            way=Way.ROSTER,
+            lab=lab,
+            roster=roster.digest,
+            times=times,
+            maximum=most and float(most[0]),
+        )
+        for lab in labs
+        if latest.get(lab) != roster.digest
+    )
+    journal.add(time for lab in labs for time in _times(record.anew(), lab, graded_with))
 
 
 def _teams(record: Record, roster: Roster, labs: Collection[str]) -> Iterator[Teamed]:
@@ -85,10 +102,11 @@ def _teams(record: Record, roster: Roster, labs: Collection[str]) -> Iterator[Te
             )
         teams, spelt = defaultdict(list), dict[str, str]()
         for place, names in enumerate(roster.column(column)):
-            for team in {spelt.setdefault(team_key(n), n) for n in names if n.strip("-_ ")}:
+            for team in {
+                spelt.setdefault(team_key(n), n) for n in names if plain_title(n) not in _NO_TEAM
+            }:
                 teams[team].append(place)
-        has_work = any(history.lab == lab and history.attempts for history in record.histories)
-        binds = lab in labs or not (has_work and bound and bound.teams)
+        binds = lab in labs or not _has_had_other_teams(record, lab, column, roster)
         is_known = earlier and (earlier[-1].roster, earlier[-1].column) == (roster.digest, column)
         if not is_known or (lab in labs and not earlier[-1].binds):
             yield Teamed(
@@ -101,6 +119,19 @@ def _teams(record: Record, roster: Roster, labs: Collection[str]) -> Iterator[Te
             )
 
 
+def _has_had_other_teams(record: Record, lab: str, column: str, roster: Roster) -> bool:
+    """Whether its first work came under teams that were recorded, or under another roster's."""
+    if not (seen := [a.seen for h in record.histories if h.lab == lab for a in h.attempts]):
+        return False
+    if bound := record.teams(lab):
+        return bool(bound.teams)
+    then = [each for each in record.journal.of(Listed) if each.at < min(seen)][-1:]
+    return any(
+        each.digest != roster.digest and plain_title(column) in map(plain_title, each.columns)
+        for each in then
+    )
+
+
 def _say_if_the_teams_differ(course: Course, record: Record, new: Teamed) -> None:
     def groups(teamed: Teamed | None) -> set[object]:
         return {*map(frozenset, members_of(teamed, record.people).values())} if teamed else set()
@@ -111,7 +142,18 @@ def _say_if_the_teams_differ(course: Course, record: Record, new: Teamed) -> Non
 
 
 def _labs_of(record: Record, roster: Roster, being_graded: set[str]) -> set[str]:
-    """By how many of each lab's files have the name that the worksheet gives their number."""
+    """Those that a worksheet is for. It is empty if that is not clear."""
+    fits = _fits(record, roster)
+    highest = max(filter(None, fits.values()), default=0)
+    if best := {lab for lab, fit in fits.items() if fit == highest > 0.5}:
+        return best & being_graded or (best if len(best) == 1 else set())
+    known = {each.lab for each in record.journal.of(Numbered) if each.roster == roster.digest}
+    # With none of a download's numbers it is another lab's. With other names, it is in dispute.
+    return known or {lab for lab in being_graded if fits.get(lab, 0) is not None}
+
+
+def _fits(record: Record, roster: Roster) -> dict[str, float | None]:
+    """For each lab with files from Moodle: of the numbers that it shares, how many names agree."""
     names = {row.moodle_id: row.name for row in roster.rows}
     origins: dict[str, list[Origin]] = defaultdict(list)
     for history in (history for history in record.histories if history.lab):
@@ -122,37 +164,22 @@ def _labs_of(record: Record, roster: Roster, being_graded: set[str]) -> set[str]
     for lab, found in ((lab, found) for lab, found in origins.items() if found):
         hidden, numbered = hidden_names(found), [o for o in found if o.id in names]
         alike = sum(o.name in hidden or are_alike(o.name, names[o.id]) for o in numbered)
-        fits[lab] = alike / len(numbered) if numbered else 0
-    if best := {lab for lab, fit in fits.items() if fit == max(fits.values()) > 0.5}:
-        return best & being_graded or (best if len(best) == 1 else set())
-    known = {each.lab for each in record.journal.of(Numbered) if each.roster == roster.digest}
-    has_its_numbers = {lab for lab in fits if any(o.id in names for o in origins[lab])}
-    return known or {lab for lab in being_graded if lab in has_its_numbers or lab not in fits}
+        fits[lab] = alike / len(numbered) if numbered else None
+    return fits
 
 
-def _times(
-    course: Course, record: Record, roster: Roster, lab: str, graded_with: Sequence[Attempt]
-) -> Iterator[Dated]:
+def _times(record: Record, lab: str, graded_with: Sequence[Attempt]) -> Iterator[Dated]:
     """A time is of the files that were downloaded with it, or of the only ones that there are."""
-    written = {
-        record.people.with_id(row_id(roster.digest, place)): cells[0]
-        for place, cells in enumerate(roster.column(_TIME))
-        if cells and cells[0] != "-"
-    }
-    if unread := [text for text in written.values() if local_time(text) is None]:
-        remedy = "Download it in English, and pass it without saving it again."
-        course.warn(f"The worksheet's time {unread[0]!r} cannot be read. {remedy}")
     downloaded = {attempt.key for attempt in graded_with}
-    for party in Parties(record, lab, [h for h in record.histories if h.lab == lab]):
+    parties = Parties(record, lab, [h for h in record.histories if h.lab == lab])
+    for party in parties:
         attempts = [attempt for history in party.histories for attempt in history.attempts]
         own = [a for a in attempts if a.origin and a.origin.system is System.MOODLE]
         known = record.journal.about(Dated, lab, {attempt.student for attempt in own})
         its = [a for a in own if a.key in downloaded] or ([] if known else own)
-        times = filter(None, (local_time(written.get(person, "")) for person in party.members))
+        # Each member of a team may have a folder, with the same files.
+        is_one_hand_in = len({frozenset(file.digest for file in a.files) for a in its}) == 1
+        time = max(filter(None, map(parties.worksheet_times.get, party.members)), default=None)
         # A time that other files have already is from an older worksheet.
-        if (
-            len(its) == 1
-            and (time := max(times, default=None))
-            and all(time != d.time for d in known)
-        ):
-            yield Dated(way=Way.ROSTER, attempt=its[0].key, time=time, **about(its[0]))
+        if is_one_hand_in and time and all(time != each.time for each in known):
+            yield from (Dated(way=Way.ROSTER, attempt=a.key, time=time, **about(a)) for a in its)

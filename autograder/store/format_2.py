@@ -16,8 +16,8 @@ from typing import Any
 from nbgrader.api import Gradebook
 
 from autograder.intake.archives import unused
-from autograder.intake.times import time_of
 from autograder.store.decisions import (
+    NO_MARK,
     Commented,
     Decision,
     Due,
@@ -31,7 +31,11 @@ from autograder.store.decisions import (
 )
 from autograder.store.gradebook import (
     Fields,
+    Rows,
     Submitted,
+    WrittenForAll,
+    WrittenForOne,
+    note_as_written,
     read_due_dates,
     read_submitted,
     read_written_for_all,
@@ -41,10 +45,10 @@ from autograder.store.history_files import FOLDER, Json, read_stored
 from autograder.store.record import Record
 from autograder.store.work import answer_digest
 from course_utils.errors import CourseError
+from course_utils.files import write_atomically
 from course_utils.harness.catalogue import all_labs
 
 DECISIONS, DATES, KEPT_IN = "decisions.json", ".dates.json", "format-2"
-_NO_MARK = None, None
 _BY = "the upgrade"  # format 2 did not keep who had decided, or when
 
 
@@ -54,24 +58,41 @@ def migrate(
     open_gradebook: Callable[[], AbstractContextManager[Gradebook]],
     warn: Callable[[str], object],
 ) -> None:
-    """Its one write is the journal. A new course gets an empty one."""
+    """It is done once the journal is written. A new course gets an empty one."""
     if not record.histories:
-        return record.journal.add([])
+        return record.journal.save()
     with open_gradebook() as gradebook:
         rows, due = read_submitted(gradebook), read_due_dates(gradebook)
         if read_written_for_all(gradebook).decisions or (root / KEPT_IN).exists():
             raise CourseError(f"{record.journal.path} is missing. Restore it from a backup.")
+        record.journal.add(_decisions(root, record, rows, dict(due), warn))
+        # Whatever a person changes in the gradebook from now on is a new decision.
+        for history in record.histories:
+            if own := rows.get((history.student, history.lab or "")):
+                note_as_written(gradebook, own.row.id, _as_it_is(root, record, history, own), None)
+        written = WrittenForAll(decisions=len(record.journal.decisions), due=due)
+        note_as_written(gradebook, "", written, None)
+        gradebook.db.commit()
+
+
+def _decisions(
+    root: Path,
+    record: Record,
+    rows: Rows,
+    due: dict[str, datetime | None],
+    warn: Callable[[str], object],
+) -> list[Decision]:
     noted = json.loads((root / DATES).read_bytes()) if (root / DATES).exists() else {}
     decisions, lost = list[Decision](), []
     for history in record.histories:
-        path = (root / FOLDER / history.received[0].key).with_name(DECISIONS)
-        stored = read_stored(path, dict) if path.exists() else {}
+        _keep_the_stamp(root, record, history)
+        stored = _stored(root, history)
         own = rows.get((history.student, lab := history.lab or ""))
         if stored and "row" not in stored and own is None:  # of format 1, which kept no copy
             lost.append(history.student)
         decisions += _choices(history, stored)
         decisions += _marks(record, history, stored, own)
-        decisions += _dates(record, history, stored, own, noted)
+        decisions += _dates(history, stored, own, noted)
         if own is None and not due.get(lab):
             due[lab] = _in_utc(stored.get("dates", {}).get("due"))
     for lab, date in ((lab, date) for lab, date in due.items() if date and lab in all_labs()):
@@ -82,13 +103,42 @@ def migrate(
     if lost:
         whose = f"{len(lost)} submission(s), such as {lost[0]}'s"
         warn(f"Any manual marks and dates of {whose} are lost. See format-1/grades.csv.")
-    record.journal.add([*decisions, *_last_export(root / "grades.csv")])
+    return [*decisions, *_last_export(root / "grades.csv")]
 
 
 def move_old_files_aside(root: Path) -> None:
     for path in [*root.glob(f"{FOLDER}/*/*/{DECISIONS}"), *root.glob(DATES)]:
         (aside := root / KEPT_IN / path.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
         path.rename(unused(aside))
+
+
+def _stored(root: Path, history: History) -> Json:
+    path = (root / FOLDER / history.received[0].key).with_name(DECISIONS)
+    return read_stored(path, dict) if path.exists() else {}
+
+
+def _keep_the_stamp(root: Path, record: Record, history: History) -> None:
+    """Format 2 took the exchange's stamp for UTC, whatever its zone. submitted/ has the last."""
+    if (origin := record.collected.get((history.student, history.lab or ""))) is None:
+        return
+    for attempt in (each for each in history.received if each.origin == origin):
+        stored = json.loads((path := root / FOLDER / attempt.key / "attempt.json").read_bytes())
+        for file in (file for file in stored["files"] if file["origin"]):
+            file["origin"]["stamp"] = origin.stamp
+        write_atomically(path, json.dumps(stored, indent=1))
+
+
+def _as_it_is(root: Path, record: Record, history: History, rows: Submitted) -> WrittenForOne:
+    shown = _in_formgrader(history, _stored(root, history)).result
+    place, tasks = (history.lab or "", [history.student]), {}
+    for task in rows.grades:
+        tasks[task] = fields = rows.fields(task)
+        fields.answer = answer_digest(shown, task)
+        fields.mark_ids = [d.id for d in record.journal.about(Marked, *place) if d.task == task]
+        fields.comment_ids = [
+            d.id for d in record.journal.about(Commented, *place) if d.task == task
+        ]
+    return WrittenForOne(tasks=tasks, extension=rows.row.extension)
 
 
 def _about(history: History, way: Way) -> dict[str, Any]:
@@ -103,7 +153,7 @@ def _choices(history: History, stored: Json) -> Iterator[Decision]:
         yield Picked(attempt=keys[picked - 1], among=keys[: stored["picked_among"]], **about)
 
 
-def _shown(history: History, stored: Json) -> Attempt:
+def _in_formgrader(history: History, stored: Json) -> Attempt:
     return history.received[(stored.get("shown") or 0) - 1]
 
 
@@ -111,38 +161,41 @@ def _marks(
     record: Record, history: History, stored: Json, rows: Submitted | None
 ) -> Iterator[Decision]:
     """The stored copy of each, and then the gradebook's own if a person has changed it since."""
-    lab, about = all_labs().get(history.lab or ""), _about(history, Way.GRADEBOOK)
+    lab = all_labs().get(history.lab or "")
+    is_same_row = rows is not None and stored.get("row") == rows.row.id
     for task, worth in record.settings.points(lab).all.items() if lab else ():
         old = stored.get("by_hand", {}).get(task, {})
         now = rows.fields(task) if rows and task in rows.grades else Fields(points=worth.points)
-        shown = answer_digest(_shown(history, stored).result, task)
+        shown = answer_digest(_in_formgrader(history, stored).result, task)
+        about: Json = _about(history, Way.GRADEBOOK) | {"task": task}
         copy = Marked(
-            task=task,
             answer=old.get("answer") or shown,
             score=old.get("score"),
             extra_credit=old.get("extra_credit"),
             out_of=old.get("out_of") or now.points,
             **about,
         )
-        before, given = copy.given(now.points), (now.score, now.extra_credit)
-        if before != _NO_MARK:
+        if (before := copy.given(now.points)) != NO_MARK:
             yield copy
-        is_from_format_1 = "row" not in stored  # which noted only that an answer had changed
-        answer = (
-            copy.answer if is_from_format_1 or (given == before and now.needs_a_look) else shown
-        )
-        if given != _NO_MARK and now.points and (answer, given) != (copy.answer, before):
-            change = {"score": now.score, "extra_credit": now.extra_credit, "out_of": now.points}
-            yield copy.model_copy(update=change | {"answer": answer})
-        elif given == _NO_MARK != before and rows and stored.get("row") == rows.row.id:
-            # A person took it back, or this is an older gradebook. It waits for them to say which.
-            yield copy.model_copy(update={"answer": ""})
-        for text in dict.fromkeys(filter(None, [old.get("comment"), now.comment])):
-            yield Commented(task=task, text=text, **about)
+        # Format 1 has no row, and noted only that an answer had changed.
+        is_untouched = "row" not in stored or (now.given == before and now.needs_a_look)
+        answer = copy.answer if is_untouched else shown
+        # A person took the mark back, or this is an older gradebook. Both stand, as a dispute.
+        is_gone = is_same_row and now.given == NO_MARK != before
+        if is_gone:
+            yield Marked(answer=copy.answer, score=None, out_of=now.points, **about)
+        elif now.given != NO_MARK and now.points and (answer, now.given) != (copy.answer, before):
+            about_it: Json = about | {"score": now.score, "extra_credit": now.extra_credit}
+            yield Marked(answer=answer, replaces=[copy.id], out_of=now.points, **about_it)
+        kept = Commented(answer=shown, text=old.get("comment") or "", **about)
+        if kept.text:
+            yield kept
+        if now.comment != kept.text and (now.comment or (is_same_row and not is_gone)):
+            yield Commented(answer=shown, replaces=[kept.id], text=now.comment, **about)
 
 
 def _dates(
-    record: Record, history: History, stored: Json, rows: Submitted | None, noted: Json
+    history: History, stored: Json, rows: Submitted | None, noted: Json
 ) -> Iterator[Decision]:
     dates, place = stored.get("dates", {}), f"{history.student}, {history.lab}"
     is_same_row = rows is not None and stored.get("row", rows.row.id) == rows.row.id
@@ -152,23 +205,14 @@ def _dates(
     if extension:
         way = Way.SETTINGS if noted.get(f"{place} extension") == str(extension) else Way.GRADEBOOK
         yield Extended(value=extension, **_about(history, way))
-    settings = record.settings.of(history.lab)
     entered = [value for key, value in noted.items() if key.endswith(f", {history.lab} handed_in")]
-    for text, _, number in (each for each in entered if each[1] == history.student):
-        # The note does not say under which name course.json has it, so each with that time will do.
-        for name in (name for name, time in settings.handed_in.items() if time == _in_utc(text)):
-            about = _about(history, Way.SETTINGS) | {"attempt": history.received[number - 1].key}
-            yield HandedIn(value=_in_utc(text), name=name, **about)
-    about = _about(history, Way.GRADEBOOK)
+    for text, student, number in (each for each in entered if each[1] == history.student):
+        # If course.json has it under another of their names, it stays with this attempt.
+        about = _about(history, Way.SETTINGS) | {"attempt": history.received[number - 1].key}
+        yield HandedIn(value=_in_utc(text), name=student, **about)
     if dates.get("handed_in") and f"{place} timestamp" not in noted:
-        yield HandedIn(
-            attempt=_shown(history, stored).key, value=_in_utc(dates["handed_in"]), **about
-        )
-    elif stamp := record.collected.get((history.student, history.lab or "")):
-        # Format 2 took a stamp in any zone for UTC.
-        for attempt in (attempt for attempt in history.received if attempt.origin == stamp):
-            if (time := time_of(stamp, record.zone, None)) and time != _in_utc(stamp.time):
-                yield HandedIn(attempt=attempt.key, value=time, **about)
+        about = _about(history, Way.GRADEBOOK) | {"attempt": _in_formgrader(history, stored).key}
+        yield HandedIn(value=_in_utc(dates["handed_in"]), **about)
 
 
 def _last_export(table: Path) -> list[Exported]:

@@ -134,7 +134,7 @@ def _show(
         automatic = {name: each.automatic for name, each in tally.scores.items()}
         penalty = mark.penalty if counts else 0
     if mark:
-        extension = _extension(mark)
+        extension = _extension(mark, history)
     if record.due(history.lab) is None:  # nbgrader breaks on an extension of no date
         extension = None
     wanted = WrittenForOne(tasks=tasks, extension=extension, notebook=notebook)
@@ -152,6 +152,8 @@ def _fields(tally: Tally, counts: bool, submitted: Submitted) -> dict[str, Field
             extra_credit=each.given[1],
             comment=each.comment,
             needs_a_look=counts and each.awaits_a_person,
+            mark_ids=[mark.id for mark in each.marks],
+            comment_ids=[comment.id for comment in each.comments],
         )
         for name, each in tally.scores.items()
         if name in submitted.grades
@@ -163,10 +165,13 @@ def _as_passed_over(tally: Tally, mark: Mark) -> Result:
     return replace(tally.result, notes=[note, *tally.result.notes])
 
 
-def _extension(mark: Mark) -> timedelta | None:
+def _extension(mark: Mark, history: History) -> timedelta | None:
+    """That of course.json, or else the one that was entered for this very row."""
     if (deadline := mark.work.deadline) is None:
         return None
     extension = deadline.extension
+    if not mark.work.extensions:
+        extension = mark.work.extensions_in_gradebook.get(history.student)
     return deadline.end - deadline.due if isinstance(extension, datetime) else extension
 
 

@@ -18,6 +18,7 @@ from course_utils.harness.points import Points
 
 _NEVER = datetime.max.replace(tzinfo=UTC)
 _MAY_CHANGE_THE_TIME = {
+    HoldKind.NOT_GRADED,
     HoldKind.TIME_UNKNOWN,
     HoldKind.LATER_ATTEMPT,
     HoldKind.UNSURE_ORDER,
@@ -58,14 +59,14 @@ class _FreeDays:
 
     def spend(self, mark: Mark) -> None:
         self._spent[mark.person] += mark.free_days
-        may_be_late = any(tally.days_late != 0 for tally in mark.tallies.values())
+        if not self._allowed:
+            return
+        work = mark.work
+        is_coming = work.missed_time or work.awaits_autograde
+        may_be_late = is_coming or any(work.seconds_late(a) != 0 for a in work.attempts)
         # Where the best attempt counts, even marking an answer can put another in its place.
-        is_open = mark.work.record.settings.counts == "best" and len(contenders(mark)) > 1
-        if (
-            self._allowed
-            and may_be_late
-            and any(is_open or k in _MAY_CHANGE_THE_TIME for k in mark.held)
-        ):
+        is_open = work.record.settings.counts == "best" and len(contenders(mark)) > 1
+        if may_be_late and any(is_open or k in _MAY_CHANGE_THE_TIME for k in mark.held):
             self._in_doubt.setdefault(mark.person, mark.lab)
 
     def holds_on(self, mark: Mark) -> list[Hold]:

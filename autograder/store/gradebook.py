@@ -41,6 +41,12 @@ class Fields(BaseModel):
     extra_credit: float | None = None
     comment: str = ""
     needs_a_look: bool = False  # formgrader clears this when a person saves or resolves the mark
+    mark_ids: list[str] = []  # of the decisions that are shown
+    comment_ids: list[str] = []
+
+    @property
+    def given(self) -> tuple[float | None, float | None]:
+        return self.score, self.extra_credit
 
 
 class WrittenForOne(BaseModel):
@@ -128,7 +134,7 @@ def write_for_all(gradebook: Gradebook, wanted: WrittenForAll, before: WrittenFo
         if row.name in wanted.due:
             due = wanted.due[row.name]
             _update(gradebook, _ASSIGNMENTS, row, duedate=due and due.replace(tzinfo=None))
-    _note_as_written(gradebook, "", wanted, before)
+    note_as_written(gradebook, "", wanted, before)
 
 
 def write_points(gradebook: Gradebook, points: dict[tuple[str, str], float]) -> None:
@@ -159,30 +165,31 @@ def write_for_one(
 ) -> None:
     for task, fields in wanted.tasks.items():
         grade = submitted.grades[task]
-        # A tab that still shows another answer knows the row by its old id, and can save no mark.
-        row_id = grade.id if submitted.fields(task).answer in ("", fields.answer) else new_uuid()
-        marks: dict[str, Any] = {"manual_score": fields.score, "extra_credit": fields.extra_credit}
-        marks["auto_score"] = automatic.get(task)
-        _update(
-            gradebook, _GRADES, grade, id=row_id, needs_manual_grade=fields.needs_a_look, **marks
-        )
+        shown: dict[str, Any] = {"manual_score": fields.score, "extra_credit": fields.extra_credit}
+        shown |= {"auto_score": automatic.get(task), "needs_manual_grade": fields.needs_a_look}
+        if submitted.fields(task).answer in ("", fields.answer):
+            _update(gradebook, _GRADES, grade, **shown)
+        else:
+            # A tab that still shows another answer knows only the old id, so it can save no mark.
+            change = _GRADES.update().where(_GRADES.c.id == grade.id)
+            gradebook.db.execute(change.values(id=new_uuid(), **shown))
         if comment := submitted.comments.get(task):
             _update(gradebook, _COMMENTS, comment, manual_comment=fields.comment or None)
     row, dates = submitted.row, {"timestamp": timestamp, "extension": wanted.extension}
     _update(gradebook, _NOTEBOOKS, row, late_submission_penalty=penalty or None)
     _update(gradebook, _SUBMISSIONS, row, row.assignment_id, **dates)
-    _note_as_written(gradebook, row.id, wanted, submitted.written)
+    note_as_written(gradebook, row.id, wanted, submitted.written)
+
+
+def note_as_written(gradebook: Gradebook, key: str, now: BaseModel, before: object) -> None:
+    if now != before:
+        gradebook.db.execute(_WRITTEN.delete().where(_WRITTEN.c.id == key))
+        gradebook.db.execute(_WRITTEN.insert(), {"id": key, "content": now.model_dump_json()})
 
 
 def _read_written(gradebook: Gradebook) -> dict[str, str]:
     _WRITTEN.create(gradebook.db.connection(), checkfirst=True)
     return {row.id: row.content for row in gradebook.db.execute(select(_WRITTEN))}
-
-
-def _note_as_written(gradebook: Gradebook, key: str, now: BaseModel, before: object) -> None:
-    if now != before:
-        gradebook.db.execute(_WRITTEN.delete().where(_WRITTEN.c.id == key))
-        gradebook.db.execute(_WRITTEN.insert(), {"id": key, "content": now.model_dump_json()})
 
 
 def _update(

@@ -21,7 +21,10 @@ class KeptFile:
         """The same bytes are another file only if a system says that they were handed in anew."""
         if self.digest != file.digest or file.origin is None:
             return self.digest == file.digest
-        return self.origin is not None and _hand_in(self.origin) == _hand_in(file.origin)
+        if self.origin is None:
+            return False
+        is_newly_late = file.origin.late and not self.origin.late  # Canvas has a new due date
+        return _hand_in(self.origin) == _hand_in(file.origin) and not is_newly_late
 
 
 @dataclass(frozen=True, eq=False)

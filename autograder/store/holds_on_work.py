@@ -34,9 +34,17 @@ def contenders(mark: Mark) -> list[Attempt]:
 
 
 def _on_what_is_collected(mark: Mark) -> Iterator[Hold]:
-    if not mark.work.parties.not_yet_graded.isdisjoint(mark.work.party.members):
+    work = mark.work
+    if work.awaits_autograde:
         reason = "nbgrader has collected work that is not graded yet."
         yield Hold(HoldKind.NOT_GRADED, reason, "Run `nbgrader autograde`.")
+    if (time := work.missed_time) and not mark.override:
+        reason = f"Moodle's worksheet has work of {time:%Y-%m-%d %H:%M}, which the course lacks."
+        step = "Grade a new download with its worksheet"
+        if mark.counted:
+            yield Hold(HoldKind.LATER_ATTEMPT, reason, f"{step}, or keep the mark with {ACCEPT}.")
+        else:
+            yield Hold(HoldKind.NOT_GRADED, reason, f'{step}, or set "overrides" in {SETTINGS}.')
 
 
 def _on_what_counts(mark: Mark) -> Iterator[Hold]:
@@ -44,6 +52,9 @@ def _on_what_counts(mark: Mark) -> Iterator[Hold]:
         if any(attempt.seen > override.at for attempt in mark.work.attempts):
             step = f"Change it in {SETTINGS}, or keep it with {ACCEPT}."
             yield Hold(HoldKind.AFTER_OVERRIDE, "Work has come since the override.", step)
+        if mark.cap is None and (override.value or 0) > mark.points.with_extra_credit:
+            reason = f"The override is more than all {mark.points.with_extra_credit:g} points."
+            yield Hold(HoldKind.OUT_OF_RANGE, reason, f'Correct it, or set "cap" in {SETTINGS}.')
     elif mark.tally:
         yield from _on_the_answers(mark.tally)
         yield from _on_the_time(mark.tally)
@@ -54,22 +65,37 @@ def _on_what_counts(mark: Mark) -> Iterator[Hold]:
             step = f"{_GRADE_ANOTHER}, or run `compile-grader forget --lab unknown`."
         cause = as_sentences(mark.result.notes)
         yield Hold(HoldKind.NOT_GRADED, cause, _REGRADE if mark.counted.awaits_grading else step)
-    elif mark.total is None and not mark.work.parties.is_in_two_teams(mark.person):
-        step = f'Under the lab in {SETTINGS}, set "zero_for_no_work", or list them as "excused".'
-        yield Hold(HoldKind.NO_WORK, "Nothing was handed in.", step)
+    elif not (mark.work.missed_time or mark.work.parties.is_in_two_teams(mark.person)):
+        yield from _on_having_no_work(mark)
+
+
+def _on_having_no_work(mark: Mark) -> Iterator[Hold]:
+    if mark.total is not None:
+        return
+    step = f'Under the lab in {SETTINGS}, set "zero_for_no_work", or list them as "excused".'
+    if mark.work.record.settings.of(mark.lab).zero_for_no_work:
+        step = "They get 0 at the first export after their time is up."
+    yield Hold(HoldKind.NO_WORK, "Nothing was handed in.", step)
 
 
 def _on_the_answers(tally: Tally) -> Iterator[Hold]:
     for name, each in tally.scores.items():
-        if each.marking and each.is_outdated:
+        if each.is_outdated:
             reason = f"{name} has changed since it was marked."
-            if not each.marking.answer:
-                reason = f"{name} has two marks, and it is not known which is the later."
+            if each.is_disputed:
+                given = " and ".join(f"{m.score:g}" for m in each.marks if m.score is not None)
+                reason = f"{name} has two marks ({given}), and neither is known to be the later."
             step = "Mark it again, or press Resolve in formgrader."
             yield Hold(HoldKind.CHANGED_AFTER_MARKING, reason, step)
         elif each.score is None:
             step = "Mark it in formgrader, or share it out with `compile-grader sheets`."
             yield Hold(HoldKind.UNMARKED, f"{name} is not marked.", step)
+        elif each.max_score and not (
+            0 <= (each.by_hand or 0) <= each.max_score and each.score >= 0
+        ):
+            reason = f"{name} has the mark {each.score:g}, out of {each.max_score:g}."
+            step = "Correct it in formgrader. A bonus goes under Extra credit."
+            yield Hold(HoldKind.OUT_OF_RANGE, reason, step)
     if signs := [note for note in tally.result.notes if note.kind is NoteKind.TAMPERING]:
         step = f'Read the notebook. Then run {ACCEPT}, or set "overrides" in {SETTINGS}.'
         yield Hold(HoldKind.TAMPERING, as_sentences(signs[:1]), step)
@@ -80,7 +106,8 @@ def _on_the_time(tally: Tally) -> Iterator[Hold]:
         return
     work, attempt = tally.work, tally.work.first_untimed(tally.attempt)
     system = attempt.origin.system if attempt.origin else None
-    reason, step = "It is not known when the work came.", f'Set "handed_in" in {SETTINGS}.'
+    which = f"attempt {work.numbers[attempt]}" if len(work.attempts) > 1 else "the work"
+    reason, step = f"It is not known when {which} came.", f'Set "handed_in" in {SETTINGS}.'
     if work.deadline is None:
         reason = "Canvas says that it was late, and the lab has no due date."
         step = f'Set "due" in {SETTINGS}.'
@@ -90,13 +117,11 @@ def _on_the_time(tally: Tally) -> Iterator[Hold]:
         reason = "Whether it was late depends on the time zone."
         step = f'Set "time_zone" or "handed_in" in {SETTINGS}.'
     elif system is System.CANVAS:
-        reason = "Canvas says that work was late, and not by how much."
+        reason = f"Canvas says that work was late, and not when {which} came."
     elif system is System.MOODLE:
-        step = "Grade the download with its worksheet as `--roster`."
+        step = 'Grade the download with its worksheet as `--roster`, or set "handed_in".'
     if attempt is not tally.attempt:
-        reason += (
-            f" The time that matters is that of attempt {work.numbers[attempt]}, the same file."
-        )
+        reason += f" It has the same file as attempt {work.numbers[tally.attempt]}, which counts."
     yield Hold(HoldKind.TIME_UNKNOWN, reason, f"{step} Or take no penalty, with {ACCEPT}.")
 
 

@@ -31,19 +31,29 @@ class Journal:
             raise CourseError(f"{self.path} is damaged, or was written by a newer grader.")
         for number, line in enumerate(self._lines[1:], start=2):
             try:
-                self.suppose(_LINE.validate_json(line))
+                self.suppose([_LINE.validate_json(line)])
             except ValidationError:
                 remedy = "Restore it from a backup."
                 raise CourseError(f"{self.path} is damaged at line {number}. {remedy}") from None
 
     def add(self, decisions: Iterable[Decision]) -> None:
-        """All of them, or none if the write fails."""
-        if (new := list(decisions)) or not self.path.exists():
+        self.suppose(decisions)
+        self.save()
+
+    def suppose(self, decisions: Iterable[Decision]) -> None:
+        """Take them as made, and write nothing."""
+        for decision in list(decisions):
+            kind, lab = type(decision), decision.lab
+            for key in ((kind, None), (kind, lab), (kind, lab, decision.student)):
+                self._places[key].append(len(self.decisions))
+            self.decisions.append(decision)
+
+    def save(self) -> None:
+        """All that is supposed, or none of it if the write fails."""
+        if (new := self.decisions[len(self._lines) - 1 :]) or not self.path.exists():
             lines = self._lines + [decision.model_dump_json().encode() for decision in new]
             write_atomically(self.path, b"\n".join([*lines, b""]))
             self._lines = lines
-        for decision in new:
-            self.suppose(decision)
 
     def of(self, kind: type[Kind], lab: str | None = None) -> list[Kind]:
         """Those on this lab, or on any. The latest is last."""
@@ -59,10 +69,3 @@ class Journal:
     @property
     def withdrawn(self) -> set[str]:
         return {key for decision in self.of(Withdrawn) for key in decision.attempts}
-
-    def suppose(self, decision: Decision) -> None:
-        """Take it as made, and write nothing."""
-        kind, lab = type(decision), decision.lab
-        for key in ((kind, None), (kind, lab), (kind, lab, decision.student)):
-            self._places[key].append(len(self.decisions))
-        self.decisions.append(decision)

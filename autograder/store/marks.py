@@ -23,6 +23,7 @@ class HoldKind(StrEnum):
     NEEDS_REGRADE = auto()
     UNMARKED = auto()
     CHANGED_AFTER_MARKING = auto()
+    OUT_OF_RANGE = auto()
     TAMPERING = auto()
     LATER_ATTEMPT = auto()
     UNSURE_ORDER = auto()
@@ -150,7 +151,7 @@ class Mark:
 
     @property
     def days_late(self) -> int | None:
-        return self.tally.days_late if self.tally and not self.is_set_by_hand else 0
+        return self.tally.days_late if self.tally and not self.is_excused else 0
 
     @property
     def free_days(self) -> int:
@@ -170,7 +171,11 @@ class Mark:
         elif self.counted:
             total = self.tally.total if self.tally else None
         else:
-            total = 0 if self.work.record.settings.of(self.lab).zero_for_no_work else None
+            record, deadline = self.work.record, self.work.deadline
+            has_time_left = deadline is not None and record.now < deadline.end
+            total = (
+                0 if record.settings.of(self.lab).zero_for_no_work and not has_time_left else None
+            )
         return total if total is None or self.cap is None else min(total, self.cap)
 
     @cached_property

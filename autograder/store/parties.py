@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
 from typing import Generic
 
-from autograder.store.decisions import Excused, Extended, Overridden, Teamed
+from autograder.store.decisions import Excused, Extended, Numbered, Overridden, Teamed
 from autograder.store.history import History
 from autograder.store.names import team_named, team_of
 from autograder.store.people import People, Person, row_id
@@ -22,6 +23,12 @@ class Party:
     members: list[Person]
     team: str = ""
     histories: list[History] = field(default_factory=list)
+    withdrawn: list[History] = field(default_factory=list)  # those with no attempt left
+
+    @property
+    def folders(self) -> list[History]:
+        """What was decided in any of these still holds."""
+        return self.histories + self.withdrawn
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,13 @@ class Parties:
         }
         self._alone: dict[Person, Party] = {}
         for history in (history for history in histories if history.attempts):
-            self._party_for(history).histories.append(history)
+            owner = self._owner_of(history)
+            party = self._by_team[owner] if isinstance(owner, str) else self.of(owner)
+            party.histories.append(history)
+        by_owner: dict[Person | str, Party] = self._by_team | self._alone
+        for history in (history for history in histories if not history.attempts):
+            if (owner := self._owner_of(history)) in by_owner:
+                by_owner[owner].withdrawn.append(history)
         self.has_work = any(party.histories for party in self)
         expected = [person for person in people.all if person.is_listed] if self.has_work else []
         for person in (*expected, *self.overrides.of_people, *self.excuses.of_people):
@@ -85,11 +98,26 @@ class Parties:
             raise CourseError(f"{name} could be the team, or {person}. Use another of their ids.")
         return person if person and (person.rows or not team) else team
 
-    @property
+    @cached_property
     def unknown_names(self) -> list[str]:
         """Those in course.json that are nobody's."""
-        named = self.extensions, self.overrides, self.excuses
-        return list(dict.fromkeys(name for each in named for name in each.of_nobody))
+        names = [
+            n for each in (self.extensions, self.overrides, self.excuses) for n in each.of_nobody
+        ]
+        names += [n for n in self.record.settings.of(self.lab).handed_in if not self.meant_by(n)]
+        return list(dict.fromkeys(names))
+
+    @cached_property
+    def worksheet(self) -> Numbered | None:
+        return next(reversed(self.record.journal.of(Numbered, self.lab or "")), None)
+
+    @cached_property
+    def worksheet_times(self) -> dict[Person, datetime]:
+        """When each last handed anything in to Moodle, by its own clock."""
+        if (sheet := self.worksheet) is None:
+            return {}
+        people = self.record.people
+        return {people.with_id(row_id(sheet.roster, row)): t for row, t in sheet.times.items()}
 
     @cached_property
     def not_yet_graded(self) -> set[Person | None]:
@@ -104,13 +132,13 @@ class Parties:
         authors = (self.record.people.author_of(h) for party in self for h in party.histories)
         return {*authors, *self.teams_of, *(p for each in named for p in each.of_people)}
 
-    def _party_for(self, history: History) -> Party:
+    def _owner_of(self, history: History) -> Person | str:
+        """A student who works alone, or the name of a team."""
         author = self.record.people.author_of(history)
-        if not self.teams_of.get(author):
-            by_its_folder = None if author.rows else team_named(history.student, self.teams)
-            if team := team_of(history.origins, self.teams) or by_its_folder:
-                return self._by_team[team]
-        return self.of(author)
+        if teams := self.teams_of.get(author):
+            return teams[0] if len(teams) == 1 else author
+        by_its_folder = None if author.rows else team_named(history.student, self.teams)
+        return team_of(history.origins, self.teams) or by_its_folder or author
 
     def _named(self, kind: type[ByName]) -> Named[ByName]:
         named: Named[ByName] = Named({}, {}, [])

@@ -46,7 +46,7 @@ class Person:
     origins: list[Origin] = field(default_factory=list)  # from an LMS, the latest first
     histories: list[History] = field(default_factory=list)  # in the order of first seeing
     label: str = ""  # what the pages call them. It can be a folder's name
-    is_listed: bool = False  # on the latest roster
+    is_listed: bool = False  # on a roster that no later one has replaced
 
     def __str__(self) -> str:
         return f"{self.name} ({self.label})" if self.name not in self.label else self.label
@@ -92,7 +92,7 @@ class People:
         self._by_id: dict[Id, Person] = {}
         self._teams = teams
         self._accounts = _accounts(histories := sorted(histories, key=lambda h: h.received[0].seen))
-        self.disputed: dict[Id, Listing] = {}  # whom the worksheet gives an account's number to
+        self._disputes: list[tuple[str | None, Id, Id]] = []  # a lab, an account and its number
         self._hidden = {n for own in _moodle_origins(histories).values() for n in hidden_names(own)}
         rosters = {roster.digest: roster for roster in reversed(journal.of(Listed))}
         for roster in rosters.values():
@@ -110,7 +110,7 @@ class People:
 
     @cached_property
     def all(self) -> list[Person]:
-        """Those who have handed in anything or are on the latest roster."""
+        """Those who have handed in anything or are in the class."""
         everyone = dict.fromkeys(self._by_id.values())
         return [p for p in everyone if p.is_listed or any(h.attempts for h in p.histories)]
 
@@ -161,8 +161,13 @@ class People:
         return not differ and not person.is_not(other)
 
     def is_nameless(self, person: Person) -> bool:
-        """Known only from a download that hides the names."""
-        return not person.rows and not self._names.get(person)
+        """Known only from a download or a worksheet that hides the names."""
+        return not self._names.get(person)
+
+    def disputes(self, lab: str) -> dict[Person, Person]:
+        """Those whose number in the download is, on the worksheet, someone else's."""
+        pairs = ((self._by_id[a], self._by_id[n]) for of, a, n in self._disputes if of == lab)
+        return {author: listed for author, listed in pairs if author is not listed}
 
     def _person(self, given: Id) -> Person:
         if given not in self._by_id:
@@ -190,15 +195,17 @@ class People:
         return is_alike
 
     def _take_roster(self, roster: Listed) -> None:
-        def ids_of(row: Listing) -> list[Id]:
-            canvas = [f"{System.CANVAS}:{row.canvas_id}"] * bool(row.canvas_id)
-            return list(dict.fromkeys([*canvas, *map(login, row.logins)]))
-
-        counts = Counter(each for row in roster.rows for each in ids_of(row))
+        counts = Counter(each for row in roster.rows for each in _ids_of(row))
         for place, row in enumerate(roster.rows):
             self._person(own := row_id(roster.digest, place)).rows.append(row)
-            for each in (each for each in ids_of(row) if counts[each] == 1):
-                self._join_if_alike(own, row.name if each.startswith("login:") else "", each)
+            for each in (each for each in _ids_of(row) if counts[each] == 1):
+                kind, _, value = each.partition(":")
+                if kind != "login":
+                    self._join(own, each)
+                elif not value.isdigit():
+                    self._join_if_alike(own, row.name, each)
+                elif not any(_differ(row, other) for other in self._person(each).rows):
+                    self._join(own, each)
 
     def _take_numbers(self, roster: Listed, lab: str) -> None:
         for place, row in enumerate(roster.rows):
@@ -213,7 +220,8 @@ class People:
                 name = "" if origin.name in self._hidden else origin.name
                 number = f"{moodle(history.lab)}:{origin.id}"
                 if not self._join_if_alike(account, name, number):
-                    self.disputed[account] = self._by_id[number].rows[0]
+                    self._person(account).unique.setdefault(moodle(history.lab), origin.id)
+                    self._disputes.append((history.lab, account, number))
             elif origin.system is System.BLACKBOARD:
                 self._join(account, login(origin.id))
             else:
@@ -225,6 +233,7 @@ class People:
             if link.is_one_person:
                 self._join(*link.ids)
             elif one is not other:
+                # As if they had two ids of one kind, which nobody has.
                 one.unique[f"apart {number}"], other.unique[f"apart {number}"] = link.ids
 
     def _describe(self, histories: list[History], rosters: list[Listed]) -> None:
@@ -232,8 +241,9 @@ class People:
             person.rows = []  # joining has mixed their order
         for roster in rosters:
             for place, row in enumerate(roster.rows):
-                (person := self._by_id[row_id(roster.digest, place)]).rows.append(row)
-                person.is_listed |= roster is rosters[0]
+                self._by_id[row_id(roster.digest, place)].rows.append(row)
+        for person in self._class(rosters):
+            person.is_listed = True
         for history in histories:
             (person := self.author_of(history)).histories.append(history)
             person.origins[:0] = reversed(self._personal(history))
@@ -242,6 +252,18 @@ class People:
             person.label = self._label(person)
             while self._by_label.setdefault(person.label, person) is not person:
                 person.label += "_"
+
+    def _class(self, rosters: list[Listed]) -> set[Person]:
+        """A later roster replaces an earlier one, unless it is of another section."""
+        listed, later = set[Person](), list[tuple[set[Person], set[str]]]()
+        for roster in rosters:
+            own = {self._by_id[row_id(roster.digest, place)] for place in range(len(roster.rows))}
+            kinds = {each.partition(":")[0] for row in roster.rows for each in _ids_of(row)}
+            # Two rosters with no kind of id in common would share nobody, whoever was on them.
+            if all(kinds & k and 2 * len(own & p) < min(len(own), len(p)) for p, k in later):
+                listed |= own
+            later.append((own, kinds))
+        return listed
 
     def _label(self, person: Person) -> str:
         if person.histories:
@@ -288,6 +310,20 @@ class People:
         own = (origin for origin in history.origins if origin.system is not System.NBGRADER)
         teams = self._teams.get(history.lab or "", ())
         return [o for o in own if o.system is System.CANVAS or not team_of([o], teams)]
+
+
+def _ids_of(row: Listing) -> list[Id]:
+    canvas = [f"{System.CANVAS}:{row.canvas_id}"] * bool(row.canvas_id)
+    return list(dict.fromkeys([*canvas, *map(login, row.logins)]))
+
+
+def _differ(one: Listing, other: Listing) -> bool:
+    """Whether anything tells two rows apart. A number that they share may only count the rows."""
+    for is_of_a_kind in (lambda text: "@" in text, lambda text: not re.search(r"@|^\d+$", text)):
+        own, its = ({*map(login, filter(is_of_a_kind, row.logins))} for row in (one, other))
+        if own and its:
+            return own.isdisjoint(its)
+    return bool(one.name and other.name) and name_words(one.name) != name_words(other.name)
 
 
 def _moodle_origins(histories: Sequence[History]) -> dict[str | None, list[Origin]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import TypeVar
 
@@ -28,9 +28,10 @@ class Record:
     nbgrader_policy: NbgraderPolicy = lambda student, points, seconds: None
     collected: Mapping[tuple[str, str], Origin] = field(default_factory=dict)  # in submitted/
     own_files: Mapping[str, str] = field(default_factory=dict)  # a digest of labs/, for each lab
+    now: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     def anew(self) -> "Record":
-        """With all that has been added to the journal since."""
+        """A copy that has worked nothing out yet, for when the journal has grown."""
         return replace(self)
 
     @cached_property

@@ -6,11 +6,16 @@ from autograder.store.course import Course
 from autograder.store.decisions import Extended, Way
 from autograder.store.entering_gradebook import changed_due_dates, changed_entries
 from autograder.store.entering_rosters import enter_roster, enter_worksheet
-from autograder.store.entering_settings import changed_settings, changed_times, expect_due_dates
+from autograder.store.entering_settings import (
+    changed_settings,
+    changed_times,
+    expect_due_dates,
+    new_times,
+)
 from autograder.store.formgrader import show_in_formgrader
 from autograder.store.gate import marks_of
 from autograder.store.gradebook import Rows, read_due_dates, read_submitted, read_written_for_all
-from autograder.store.marks import Mark
+from autograder.store.marks import HoldKind, Mark
 from autograder.store.record import Record
 from autograder.store.settings import SETTINGS
 from course_utils.errors import CourseError
@@ -18,24 +23,33 @@ from course_utils.harness.catalogue import all_labs
 
 
 def synchronise(course: Course) -> tuple[Record, list[Mark]]:
-    """The journal is written first. So if anything after it fails, the next call mends that."""
+    """Bad input records nothing. The journal is written first, so a failed write loses nothing."""
     with course.writing, course.open_gradebook() as gradebook:
         record = course.record()
         _expect_their_labs(record)
         if roster := enter_roster(course, record):
             enter_worksheet(course, record.anew(), roster)
-        record.journal.add(changed_settings(course.settings, record.journal))
+        record.journal.suppose(changed_settings(course.settings, record.journal))
         rows = read_submitted(gradebook)
         extensions = _enter_gradebook(course, record, gradebook, rows)
         expect_due_dates(record)
         marks = marks_of(record := record.anew())
         if times := list(changed_times(record, marks)):
-            record.journal.add(times)
+            record.journal.suppose(times)
             marks = marks_of(record := record.anew())
+        record.journal.save()
         _say_which_are_overruled(course, extensions, marks)
         show_in_formgrader(course, record, marks, gradebook, rows)
         gradebook.db.commit()
     return record, marks
+
+
+def enter_awaited_times(course: Course) -> None:
+    """Before new work comes. A time that a hold has asked for is not that of the new work."""
+    if labs := [lab for lab, own in course.settings.labs.items() if own.handed_in]:
+        record = course.record()
+        held = [mark for mark in marks_of(record) if HoldKind.TIME_UNKNOWN in mark.held]
+        record.journal.add(time for lab in labs for time in new_times(record, lab, held))
 
 
 def _enter_gradebook(
@@ -54,7 +68,7 @@ def _enter_gradebook(
     if lacks_entries and any(own.written for own in rows.values()):
         course.warn(f"{course.gradebook_name} is an older copy. Newer entries are put back in it.")
     due = {lab: date for lab, date in read_due_dates(gradebook).items() if lab in all_labs()}
-    journal.add(changed_due_dates(record, due, written, course.warn))
+    journal.suppose(changed_due_dates(record, due, written, course.warn))
     entries = [
         entry
         for (student, lab), own in rows.items()
@@ -65,7 +79,7 @@ def _enter_gradebook(
     if undated := [each for each in extensions if record.due(each.lab) is None]:
         whose = f"{undated[0].student} has an extension in {course.gradebook_name}"
         raise CourseError(f'{whose} for {undated[0].lab}, which has no "due" date.')
-    journal.add(entries)
+    journal.suppose(entries)
     return extensions
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from autograder.results import Result
-from autograder.store.decisions import Marked
+from autograder.store.decisions import NO_MARK, Commented, Marked
 from autograder.store.history import Attempt
 from autograder.store.settings import DAY, LatePolicy
 from autograder.store.work import Work, answer_digest
@@ -20,19 +20,29 @@ class Score:
     max_score: float
     automatic: float | None  # None for a written answer, which a person marks
     answer: str  # its digest
-    marking: Marked | None
-    comment: str
+    marks: list[Marked]  # these two may be for an answer that this one replaced
+    comments: list[Commented]
 
     @property
     def given(self) -> tuple[float | None, float | None]:
         """A person's score and extra credit, as formgrader shows them."""
-        return self.marking.given(self.max_score) if self.marking else (None, None)
+        given = (mark.given(self.max_score) for mark in self.marks)
+        return next((each for each in given if each != NO_MARK), NO_MARK)
+
+    @property
+    def comment(self) -> str:
+        return "\n".join(dict.fromkeys(each.text for each in reversed(self.comments) if each.text))
+
+    @property
+    def is_disputed(self) -> bool:
+        """Whether marks differ, and none was given in sight of the others."""
+        return len({mark.given(self.max_score) for mark in self.marks}) > 1
 
     @property
     def is_outdated(self) -> bool:
-        """Whether they were given to another answer."""
-        is_for_another = self.marking is not None and self.marking.answer != self.answer
-        return is_for_another and self.given != (None, None) and self.max_score > 0
+        """Whether what is given may not be the last word on this very answer."""
+        is_for_another = all(mark.answer != self.answer for mark in self.marks)
+        return (is_for_another or self.is_disputed) and self.given != NO_MARK and self.max_score > 0
 
     @property
     def by_hand(self) -> float | None:
@@ -147,8 +157,9 @@ class Tally:
 
     def _score(self, task: str, worth: Worth, automatic: float | None) -> Score:
         answer = answer_digest(self.result, task)
-        marking, comment = self.work.marking(task, self.attempt), self.work.comment(task)
-        return Score(worth.points, automatic, answer, marking, comment)
+        marks = self.work.said_of(Marked, task, self.attempt)
+        comments = self.work.said_of(Commented, task, self.attempt)
+        return Score(worth.points, automatic, answer, marks, comments)
 
 
 def tallies_of(work: Work, points: Points, free_days_left: int) -> dict[Attempt, Tally]:

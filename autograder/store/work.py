@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property
 from typing import TypeVar
 
@@ -12,12 +12,11 @@ from autograder.results import Origin, Result, System
 from autograder.store.deadlines import Deadline
 from autograder.store.decisions import (
     Accepted,
-    Commented,
     Dated,
     Decision,
     Extended,
     HandedIn,
-    Marked,
+    OnAnswer,
     Picked,
     Way,
 )
@@ -26,6 +25,7 @@ from autograder.store.parties import Parties, Party
 from autograder.store.record import Record
 
 Kind = TypeVar("Kind", bound=Decision)
+Said = TypeVar("Said", bound=OnAnswer)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class Work:
     @cached_property
     def numbers(self) -> dict[Attempt, int]:
         """In the order of seeing. A withdrawn attempt keeps its number."""
-        received = (attempt for history in self.party.histories for attempt in history.received)
+        received = (attempt for history in self.party.folders for attempt in history.received)
         in_turn = sorted(received, key=lambda a: (a.seen, a.student, a.number))
         return {attempt: number for number, attempt in enumerate(in_turn, start=1)}
 
@@ -63,7 +63,7 @@ class Work:
 
     def decisions(self, kind: type[Kind]) -> list[Kind]:
         """The latest is first."""
-        folders = [history.student for history in self.party.histories]
+        folders = [history.student for history in self.party.folders]
         return self.record.journal.about(kind, self.lab or "", folders)[::-1]
 
     # The order
@@ -111,10 +111,8 @@ class Work:
         """A team has the longest of its extensions. course.json goes before the gradebook."""
         if (due := self.record.due(self.lab)) is None:
             return None
-        found = (
-            self.extensions or [d for d in self.decisions(Extended) if d.way is Way.GRADEBOOK][:1]
-        )
-        given = [decision.value for decision in found] or [None]
+        given = [decision.value for decision in self.extensions]
+        given = given or [*self.extensions_in_gradebook.values()] or [None]
         return max((Deadline(due, each, self.record.zone) for each in given), key=lambda d: d.end)
 
     @property
@@ -123,12 +121,34 @@ class Work:
         given = (self.parties.extensions.get(p, self.party.team) for p in self.party.members)
         return list(filter(None, given))
 
+    @property
+    def extensions_in_gradebook(self) -> dict[str, timedelta | datetime | None]:
+        """By the id that work is filed under."""
+        entered = reversed(self.decisions(Extended))
+        return {each.student: each.value for each in entered if each.way is Way.GRADEBOOK}
+
     def handed_in(self, attempt: Attempt) -> datetime | None:
-        if time := self._times_entered.get(attempt.key):
-            return time
+        for each in (attempt, *self._twins(attempt)):
+            if time := self.times_entered.get(each.key):
+                return time
         if times := self._worksheet_times(attempt):
             return in_zone(min(times), self.record.settings.lms_time_zone)
         return self._origin_time(attempt)
+
+    @property
+    def awaits_autograde(self) -> bool:
+        """Whether nbgrader has collected something that is not graded yet."""
+        return not self.parties.not_yet_graded.isdisjoint(self.party.members)
+
+    @property
+    def missed_time(self) -> datetime | None:
+        """When Moodle's worksheet says that work came, if the course has none as late as that."""
+        said = (self.parties.worksheet_times.get(person) for person in self.party.members)
+        if not (last := max(filter(None, said), default=None)):
+            return None
+        if any(not self._worksheet_times(attempt) for attempt in self.attempts):
+            return None  # one with no time may be it
+        return last if all(each.time < last for each in self._dated) else None
 
     def lacks_a_zone(self, attempt: Attempt) -> bool:
         has_time = self._worksheet_times(attempt) or (attempt.origin and attempt.origin.time)
@@ -150,6 +170,16 @@ class Work:
         same = [a for a in self.attempts if a is attempt or are_the_same(a, attempt)]
         return [a for a in same if not any(self.is_after(a, other) for other in same)] or same
 
+    def _twins(self, attempt: Attempt) -> list[Attempt]:
+        """The same hand-in, as an LMS gave it again or put it in a teammate's folder too."""
+        position = self._positions.get(attempt)
+        same = (a for a in self.attempts if are_the_same(a, attempt))
+        return [
+            a
+            for a in same
+            if self._positions[a] == position and (position or a.seen == attempt.seen)
+        ]
+
     def _own_seconds_late(self, attempt: Attempt) -> float | None:
         origin = attempt.origin
         if self.deadline is None:
@@ -157,7 +187,8 @@ class Work:
         if time := self.handed_in(attempt):
             return self.deadline.seconds_late(time)
         # Canvas gives no time, but says which work was late. What follows late work is late too.
-        up_to = [a for a in self.attempts if a is attempt or self.is_after(attempt, a)]
+        earlier = (a for a in self.attempts if self.is_after(attempt, a))
+        up_to = [attempt, *self._twins(attempt), *earlier]
         is_from_canvas = origin and origin.system is System.CANVAS
         return 0 if is_from_canvas and not any(map(self._is_said_to_be_late, up_to)) else None
 
@@ -178,7 +209,7 @@ class Work:
         return self.decisions(Dated)
 
     @cached_property
-    def _times_entered(self) -> dict[str, datetime]:
+    def times_entered(self) -> dict[str, datetime]:
         latest = {each.attempt: each.value for each in reversed(self.decisions(HandedIn))}
         return {key: time for key, time in latest.items() if time}
 
@@ -197,25 +228,23 @@ class Work:
         standing = (d for d in self.decisions(Accepted) if set(self.keys) <= set(d.among))
         return {kind for d in standing if d.attempt == counted.key for kind in d.holds}
 
-    def marking(self, task: str, attempt: Attempt) -> Marked | None:
-        """The latest mark for this answer, or else the latest for one that it replaced."""
-        if not (own := [each for each in self._marked if each.task == task]):
-            return None
+    def said_of(self, kind: type[Said], task: str, attempt: Attempt) -> list[Said]:
+        """The marks or comments that stand on this answer, the latest first.
+
+        If it has none, they are those on the last answer that it replaced.
+        """
+        if not (said := [each for each in self.decisions(kind) if each.task == task]):
+            return []
         answers = {a: answer_digest(a.result, task) for a in self.numbers}
-        later = {answers[a] for a, number in self.numbers.items() if number > self.numbers[attempt]}
-        for_it = [each for each in own if each.answer in (answers[attempt], "")]
-        return next(iter(for_it or [each for each in own if each.answer not in later]), None)
-
-    def comment(self, task: str) -> str:
-        return next((each.text for each in self._commented if each.task == task), "")
-
-    @cached_property
-    def _marked(self) -> list[Marked]:
-        return self.decisions(Marked)
-
-    @cached_property
-    def _commented(self) -> list[Commented]:
-        return self.decisions(Commented)
+        newer = {answers[a] for a, number in self.numbers.items() if number > self.numbers[attempt]}
+        for answer in (
+            answers[attempt],
+            *(each.answer for each in said if each.answer not in newer),
+        ):
+            if on_it := [each for each in said if each.answer in (answer, "")]:
+                replaced = {old for each in on_it for old in each.replaces}
+                return [each for each in on_it if each.id not in replaced]
+        return []
 
 
 def are_the_same(one: Attempt, other: Attempt) -> bool:
