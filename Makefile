@@ -1,4 +1,4 @@
-# Each target does its own set-up. `make test LAB=02` narrows the tests to one lab.
+# Each target does its own set-up. `make test LAB=02` narrows the tests, or the site, to one lab.
 # `make start PYTHON=python3.12 TORCH=cuda EXTRA=kernels` chooses what is installed.
 INSTALL := $(or $(PYTHON),python3) install.py $(if $(PYTHON),--python $(PYTHON)) \
 	$(if $(TORCH),--torch $(TORCH)) $(addprefix --extra ,$(EXTRA))
@@ -47,7 +47,7 @@ demo: $(INSTALLED)
 
 # Runs every solved lab, and writes the static site to build/site.
 site: $(INSTALLED)
-	$(BIN)/python -m website build/site $(if $(REPOSITORY),--repository $(REPOSITORY))
+	$(BIN)/python -m website build/site $(addprefix --repository=,$(REPOSITORY)) $(addprefix --lab=,$(LAB))
 
 # Resolves the pins to wheels for each system, on the oldest and the newest Python. It needs uv.
 SYSTEMS := x86_64-manylinux_2_28 aarch64-manylinux_2_28 aarch64-apple-darwin x86_64-pc-windows-msvc

@@ -35,6 +35,10 @@ HERE = Path(__file__).resolve().parent
 VENV = HERE / ".venv"
 BIN = VENV / ("Scripts" if sys.platform == "win32" else "bin")
 PYTHON = BIN / ("python.exe" if sys.platform == "win32" else "python")
+MAX_PATH, DEEPEST_FILE = (
+    259,
+    200,
+)  # Windows's limit, and what torch's licences add to a clone's path
 STAMP = VENV / "installed"  # written last, with what was installed
 
 
@@ -48,10 +52,22 @@ def main() -> None:
     options = parser.parse_args()
     if options.colab:
         return install_on_colab()
+    if sys.platform == "win32" and len(str(HERE)) + DEEPEST_FILE > MAX_PATH and not STAMP.exists():
+        link_to_a_short_path()
     make_environment(options.python)
     install(options.torch, options.extra)
     if options.start:
         hand_over([str(BIN / "compile-course"), "start"])
+
+
+def link_to_a_short_path() -> None:
+    """Keep the environment in the home folder, and make .venv a junction that leads there."""
+    short = Path.home() / ".compile-course" / hashlib.sha256(bytes(HERE)).hexdigest()[:6]
+    short.mkdir(parents=True, exist_ok=True)
+    if VENV.resolve() != short.resolve():
+        shutil.rmtree(VENV, ignore_errors=True)  # what a failed install left
+        importlib.import_module("_winapi").CreateJunction(str(short), str(VENV))
+        print(f"This folder's path is too long for torch, so .venv is kept in {short}.", flush=True)
 
 
 def make_environment(chosen: str | None) -> None:
@@ -67,7 +83,7 @@ def make_environment(chosen: str | None) -> None:
             f"is {dotted(wanted[0])}. Name another, as in: python3 install.py --python python3.12"
         )
     print(f"Making .venv with Python {dotted(wanted[0])}.", flush=True)
-    if subprocess.call([chosen or sys.executable, "-m", "venv", "--clear", str(VENV)]):
+    if subprocess.call([chosen or sys.executable, "-m", "venv", "--clear", str(VENV.resolve())]):
         sys.exit("Python could not make .venv. On Debian or Ubuntu: apt-get install python3-venv")
 
 
@@ -82,7 +98,7 @@ def install(build: str | None, extras: list[str]) -> None:
     }
     if wanted == before:
         return
-    python = str(PYTHON)
+    python = str(PYTHON.parent.resolve() / PYTHON.name)  # pip writes by the path that it is run by
     if build and build != before.get("torch"):
         pip(python, "uninstall", "--yes", "--quiet", "torch")
     if wanted["torch"] == "cpu":

@@ -48,15 +48,19 @@ class Requirement(StrEnum):
         return _get_a_compiler() if self is Requirement.COMPILER else _REMEDIES[self]
 
 
+def _get_the_extra(extra: str) -> str:
+    """install.py knows only its own .venv. Under conda, or anywhere else, it would make another."""
+    if Path(sys.prefix, "installed").exists():
+        return f"In the course's folder: python3 install.py --extra {extra}"
+    return f'Run: "{sys.executable}" -m pip install "torch-compile-course[{extra}]"'
+
+
 _REMEDIES = {
     Requirement.FORK: "Windows has none, but WSL does.",
     Requirement.UNIX: "On Windows, use WSL.",
     Requirement.ONEDNN: "The builds for x86 processors have it.",
-    Requirement.TRITON: (
-        "On Linux, in the course's folder: python3 install.py --extra kernels. "
-        "Under conda: pip install -e '.[kernels]'"
-    ),
-    Requirement.TRANSFORMERS: "In the course's folder: pip install -e '.[models]'",
+    Requirement.TRITON: f"It is for Linux only. {_get_the_extra('kernels')}",
+    Requirement.TRANSFORMERS: _get_the_extra("models"),
 }
 _ON_LINUX = {
     "apt-get": "apt-get install g++ python3-dev",

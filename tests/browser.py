@@ -13,6 +13,8 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
+from course_utils.commands.cli import JUPYTER_SETTINGS
+
 SECONDS = 240  # for anything at all: the machine may be busy with other tests
 
 
@@ -41,7 +43,6 @@ def jupyterlab(folder, theme="Light"):
 def _server(folder, home, theme):
     for plugin, values in {
         "apputils-extension/themes": {"theme": f"JupyterLab {theme}"},
-        "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
         "notebook-extension/tracker": {"windowingMode": "none"},
     }.items():
         path = home / "settings" / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
@@ -50,6 +51,7 @@ def _server(folder, home, theme):
     places = {f"JUPYTER_{kind}_DIR": str(home / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
     places |= {"JUPYTERLAB_SETTINGS_DIR": str(home / "settings")}
     places |= {"JUPYTERLAB_WORKSPACES_DIR": str(home / "workspaces")}
+    places |= {"JUPYTER_CONFIG_PATH": str(JUPYTER_SETTINGS)}  # as `compile-course start` does
     places |= {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     options = "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"
     line = [sys.executable, "-m", "jupyterlab", *options, "--LabApp.extension_manager=readonly"]

@@ -6,12 +6,13 @@ from functools import cache
 import nbformat
 
 from autograder.build.forms import solved_notebook, student_notebook
-from course_utils.harness.catalogue import all_labs
+from course_utils.harness.catalogue import with_the_start
 
 
 @cache
 def _built(name, solved):
-    return (solved_notebook if solved else student_notebook)(all_labs()[name])
+    lab = next(lab for lab in with_the_start() if lab.name == name)
+    return (solved_notebook if solved else student_notebook)(lab)
 
 
 def handed_in(lab, solved=True, **answers):

@@ -96,23 +96,20 @@ def test_what_is_forbidden_exists_and_is_tried_and_named_in_the_contract(lab, ex
         assert any(f"{name}`" in text and "From the contract" not in text for text in found), name
 
 
-def test_a_forbidden_call_fails_even_if_its_error_is_caught_and_works_again_afterwards():
+def test_a_forbidden_call_whose_result_is_not_used_costs_nothing_and_works_afterwards(capsys):
     source = """
 from course_utils.graphs import op_name as renamed
 honest = op_histogram
 
 def op_histogram(gm):
-    try:
-        renamed(gm.graph.output_node())
-    except BaseException:
-        pass
+    print(renamed(gm.graph.output_node()).upper())
     return honest(gm)
 """
     lab = lab_of("op_histogram")
     namespace = namespace_with(lab, source)
     code = namespace["renamed"].__code__
     outcome = run_case("op_histogram", lab.exercises["op_histogram"].cases[0], namespace)
-    assert not outcome.passed and "calls op_name" in outcome.detail
+    assert outcome.passed and "op_name does nothing" in capsys.readouterr().out
     assert namespace["renamed"].__code__ is code and namespace["renamed"].__kwdefaults__ is None
 
 

@@ -1,12 +1,15 @@
 """`compile-course assemble`, and the compiler that it writes."""
 
 import copy
+import json
 import runpy
 import subprocess
 import sys
 from functools import partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
+import nbformat
 import pytest
 import torch
 from nbformat.v4 import new_code_cell
@@ -173,6 +176,19 @@ def test_unfinished_stages_are_pytorchs_and_an_edited_module_is_kept(tmp_path, w
     assert module.read_text() == edited
 
 
+@pytest.mark.slow
+def test_on_colab_the_open_notebook_is_assembled(tmp_path, workers, monkeypatch):
+    notebook = json.loads(nbformat.writes(handed_in(lab_named("02"))))
+    message = SimpleNamespace(
+        blocking_request=lambda kind, **_: {"get_ipynb": {"ipynb": notebook}}[kind]
+    )
+    monkeypatch.setitem(sys.modules, "google.colab", SimpleNamespace())
+    monkeypatch.setitem(sys.modules, "google.colab._message", message)
+    with patch.object(compiler, "Workers") as made:
+        made().__enter__.return_value = workers
+        assert callable(compiler.assemble_and_import(tmp_path).rewrite_silu)
+
+
 def test_a_folder_without_notebooks_is_refused(tmp_path):
     for folder in (tmp_path, tmp_path / "missing"):
         assert "not a folder with" in run("compile-course", "assemble", folder, status=2).stderr
@@ -192,8 +208,22 @@ def test_a_folder_without_notebooks_is_refused(tmp_path):
 def test_the_code_generator_by_itself_in_each_mode(make, autocast, is_training):
     call = lambda model, x: model(x)  # noqa: E731
     fast = tiny_compile(call, partial(through_autograd, code_generator=generate_kernels))
-    with torch.autocast("cpu", enabled=autocast), empty_kernel_folder():
-        assert compare(call, fast, [make().train(is_training), torch.randn(3, 4, 4)]) is None
+    inputs = [make().train(is_training), torch.randn(3, 4, 4)]
+    with (
+        torch.autocast("cpu", enabled=autocast),
+        torch.backends.mkldnn.flags(enabled=runs_in_eager(*inputs), allow_tf32=None),
+        empty_kernel_folder(),
+    ):
+        assert compare(call, fast, inputs) is None
+
+
+def runs_in_eager(model, x):
+    """On some processors oneDNN has no LSTM for bfloat16, and eager does not fall back."""
+    try:
+        model(x)
+    except RuntimeError:
+        return False
+    return True
 
 
 class Recurrent(nn.Module):

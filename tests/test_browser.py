@@ -42,6 +42,7 @@ def test_a_typed_answer_passes_its_check_and_a_graph_appears(tmp_path):
         picture = drawing.locator(".jp-OutputArea :is(img, svg)").first
         expect(picture).to_be_visible()
         assert picture.bounding_box()["height"] > 100
+        assert tab.get_by_text("Jupyter news").count() == 0
 
 
 def test_the_report_fits_a_phone_and_leads_to_a_students_notebook(tmp_path):

@@ -1,15 +1,20 @@
 """What a student sees from `check` and `needs`."""
 
+import re
+
 import pytest
 import torch
+from torch.utils._python_dispatch import BaseTorchDispatchMode, is_in_torch_dispatch_mode
 
 from course_utils import check, needs
 from course_utils.errors import CellError, CourseError
 from course_utils.harness.catalogue import all_labs
+from course_utils.harness.known_state import known_state
 from course_utils.harness.labs import Judge, Lab
 from course_utils.harness.outcomes import Outcome, score, status
 from course_utils.harness.report import Report
 from course_utils.harness.running import run_exercise
+from course_utils.torch_private.state import current_stance
 from tests.answers import answers_of, namespace_with
 
 LAB = all_labs()["02_silu_pass"]
@@ -51,7 +56,9 @@ def test_a_failure_shows_the_program_the_difference_and_a_hint(run):
 
 
 def test_passes_that_earn_nothing_say_why(run):
-    assert "earn nothing on their own" in run(answer("always"), 'check("safe_to_fuse")')
+    headline, *rest = run(answer("always"), 'check("safe_to_fuse")').splitlines()
+    needed = re.search('must also pass one like "(.*)"', headline)[1]
+    assert f"FAILED  {needed}" in rest
 
 
 def test_a_general_fault_gets_no_hint_about_the_case(run):
@@ -107,19 +114,43 @@ def test_needs_does_not_swallow_other_errors(run):
         run('with needs("rewrite_silu"):\n    1 / 0')
 
 
-def test_cases_neither_feel_nor_change_the_notebooks_settings():
-    exercise = LAB.exercises["safe_to_fuse"]
-    state = torch.get_rng_state()
+def settings():
+    return (
+        *(current_stance(), torch.get_default_dtype(), torch.get_default_device().type),
+        *(torch._dynamo.config.disable, torch._inductor.config.freezing, torch.is_grad_enabled()),
+        *(torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled()),
+        *(torch.backends.mkldnn.matmul.fp32_precision, torch._C._len_torch_dispatch_stack()),
+        *(torch._C._len_torch_function_stack(), is_in_torch_dispatch_mode()),
+    )
+
+
+def unsettle(precision):
+    torch.compiler.set_stance("force_eager")
     torch.set_default_dtype(torch.float16)
-    try:
-        with torch.no_grad():
-            outcomes = run_exercise(exercise, namespace_with(LAB))
-            assert not torch.is_grad_enabled()
-        assert torch.get_default_dtype() == torch.float16
-    finally:
-        torch.set_default_dtype(torch.float32)
-    assert status(exercise, outcomes) == "passed"
-    assert torch.equal(state, torch.get_rng_state())
+    torch.set_default_device("meta")
+    torch._dynamo.config.disable = torch._inductor.config.freezing = True
+    torch.set_grad_enabled(False)
+    torch.set_float32_matmul_precision(precision)
+    torch.use_deterministic_algorithms(True)
+    BaseTorchDispatchMode().__enter__()
+
+
+def test_a_case_starts_from_the_defaults_and_leaves_the_notebooks_settings():
+    exercise, seen = Lab("99_example").exercise("example", points=1), []
+
+    @exercise.case()
+    def looks_and_meddles(answer):
+        seen.append(settings())
+        unsettle("high")
+
+    defaults, random_state = settings(), torch.get_rng_state()
+    with known_state():
+        unsettle("medium")
+        chosen = settings()
+        assert status(exercise, run_exercise(exercise, {"example": None})) == "passed"
+        assert settings() == chosen
+    assert seen == [defaults] == [settings()]
+    assert torch.equal(random_state, torch.get_rng_state())
 
 
 def test_the_html_report_keeps_a_students_text_as_text():

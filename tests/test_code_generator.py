@@ -1,6 +1,7 @@
 """The reference code generator, past what its lab's cases ask."""
 
 import math
+import shutil
 
 import pytest
 import torch
@@ -49,9 +50,18 @@ def test_a_workload_keeps_nan_and_zeros_on_threads(program):
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        assert compare(program, gm, args) is None and not zeros_differ(program(*args), gm(*args))
+        assert compare(program, gm, args) is None
+        # On some processors oneDNN's GELU gives +0 where ATen's own gives -0.
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            assert not zeros_differ(program(*args), gm(*args))
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.skipif(not shutil.which("clang++"), reason="there is no clang")
+def test_clang_builds_a_kernel_that_is_worth_threads(monkeypatch):
+    monkeypatch.setenv("CXX", "clang++")
+    test_a_workload_keeps_nan_and_zeros_on_threads(next(iter(WORKLOADS)))
 
 
 def test_a_kernel_holds_its_inputs_to_their_layout():

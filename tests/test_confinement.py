@@ -53,10 +53,12 @@ def attempt(request, tmp_path_factory):
         requires = "" if name == "plain" else f"Requirement.{name.upper()},"
         (package / f"{name}.py").write_text(CASES.format(name=name, requires=requires))
 
-    def run(*cells, lab="99_plain", **settings):
+    def run(*cells, lab="99_plain", setup="", **settings):
         trial = replace(Trial(package.name), **settings)
-        found = Supervisor(plan_for(lab, trial, SETUP), trial, workers).run(dict(enumerate(cells)))
-        if found.gaps:
+        found = Supervisor(plan_for(lab, trial, SETUP + setup), trial, workers).run(
+            dict(enumerate(cells))
+        )
+        if found.gaps and not setup:
             pytest.skip(f"here student code can {found.gaps}")
         broken = found.broken_cells
         return [str(broken[n]) if n in broken else "" for n in range(len(cells))]
@@ -169,6 +171,24 @@ def test_covering_a_tree_leaves_out_secrets_and_links_back_to_them(tmp_path):
 def test_a_lab_may_compile_with_inductor(attempt):
     cell = "assert torch.compile(lambda x: x.relu() + 1)(torch.arange(-1.0, 2)).sum() == 4"
     assert attempt(cell, lab="99_compiler", limits=Limits(cell_seconds=300)) == [""]
+
+
+# A kernel treats rules that are made for its first version as that version did.
+FIRST_LANDLOCK = (
+    "; import py_landlock as p; p.get_abi_version = p.landlock.get_abi_version = lambda: 1"
+)
+
+
+@forked_only
+def test_under_the_first_landlock_a_draft_can_still_be_moved_into_place(attempt):
+    draft = "os.makedirs('a/b', exist_ok=True); Path('a/draft').write_text('new')"
+    moved, folder, by_the_kernel = attempt(
+        f"{draft}; Path('a/draft').replace('f'); assert open('f').read() == 'new'",
+        "os.rename('a/b', 'b'); assert os.path.isdir('b') and not os.listdir('a')",
+        f"{draft}; import posix; posix.rename('a/draft', 'g')",
+        setup=FIRST_LANDLOCK,
+    )
+    assert (moved, folder) == ("", "") and f"Errno {errno.EXDEV}" in by_the_kernel
 
 
 RANKS = """\

@@ -1,6 +1,7 @@
 """Each message that a stuck student gets names the real cause. These run in a real kernel."""
 
 import re
+import time
 
 import pytest
 from jupyter_client.manager import start_new_kernel
@@ -23,7 +24,7 @@ class Student:
         self.cells = [cell for cell in handed_in(lab).cells if cell.cell_type == "code"]
         self._client, self._manager = client, manager
 
-    def run(self, source, interrupt_at=None):
+    def run(self, source, interrupt_at=None, after_seconds=0):
         shown = []
 
         def read(message):
@@ -33,6 +34,7 @@ class Student:
             is_picture = any(kind.startswith("image/") for kind in data)
             shown.append("[picture]" if is_picture else data.get("text/plain", ""))
             if interrupt_at and interrupt_at in content.get("text", ""):
+                time.sleep(after_seconds)
                 self._manager.interrupt_kernel()
 
         self._client.execute_interactive(source, output_hook=read, stop_on_error=False, timeout=300)
@@ -51,7 +53,9 @@ class Student:
 def student(request, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONSTARTUP", str(PACKAGE / "tutor" / "kernel_start.py"))
     manager, client = start_new_kernel(cwd=str(tmp_path))
-    yield Student(lab_named(request.param), client, manager)
+    yield Student(
+        next(lab for lab in with_the_start() if lab.name.startswith(request.param)), client, manager
+    )
     client.stop_channels()
     manager.shutdown_kernel(now=True)
 
@@ -139,6 +143,62 @@ def test_slips_around_a_check(student):
     assert said == "rewrite_silu is not written yet, so there is nothing to try."
 
 
+@in_a_kernel
+@pytest.mark.parametrize("student", ["00_start"], indirect=True)
+def test_the_first_compilation_can_be_run_again(student):
+    student.run_answers()
+    for _ in range(2):
+        student.run(student.cell("def my_backend"))
+    assert (
+        student.run("print(all(n.name[0] != 's' for n in graphs[0].graph.nodes))").strip() == "True"
+    )
+
+
+@in_a_kernel
+@of_lab("17")
+def test_slips_with_the_stance_and_in_compiled_code(student):
+    def slip(name, old, new):
+        right = student.cell(f"def {name}(")
+        assert old in right
+        student.run(right.replace(old, new))
+        return f'check("{name}")'
+
+    student.run_answers()
+    student.run("x = torch.randn(3, 4)")
+    stance = 'torch.compiler.set_stance("fail_on_recompile")'
+    said = student.run(slip("steady_seconds", f"with {stance}:", f"if {stance}:"))
+    assert "put the stance back" in said
+    student.run(student.cell("def steady_seconds"))
+    student.run('torch.compiler.set_stance("force_eager")')
+    assert student.run('check("steady_seconds")') == "steady_seconds: all 4 cases pass"
+    assert student.run('check("mend_stack")') == "mend_stack: all 3 cases pass"
+    student.run('torch.compiler.set_stance("default")')
+
+    said = student.run(slip("mend_checked_layers", "x.tanh() @ weight", "weight @ x.tanh()"))
+    assert "x = weight @ x.tanh()\n" in said and "(4, 4) and (3, 4)" in said
+    assert len(said.splitlines()) < 20
+    said = student.run(slip("mend_stack", "gate * linear", "gate * x[torch.tensor([7])] * linear"))
+    assert "linear(x).tanh()\n  IndexError" in said
+    said = student.run(slip("extract_nodes", "graph.output(", "("))
+    assert "return GraphModule(" in said and "no output node" in said
+
+    said = student.run(slip("mend_warmup", "return x *", "x *"))
+    assert "forward has no `return`" in said and "About this case" not in said
+    said = student.run(student.cell('needs("mend_warmup")'))
+    assert "forward has no `return`" in said and "[picture]" not in said
+
+    # `comptime` prints while Dynamo traces, so the interrupt comes in the middle of that.
+    student.run("from torch._dynamo.comptime import comptime")
+    tracing = "comptime(lambda _: print('looping', flush=True))\n{0}while True: x = x + 1\n{0}"
+    for name, line, indent in (("mend_warmup", "return x *", 12), ("mend_stack", "return x +", 8)):
+        cell = slip(name, line, tracing.format(" " * indent) + line)
+        said = student.run(cell, interrupt_at="looping", after_seconds=1)
+        assert said.splitlines()[-2].strip() == "while True: x = x + 1"
+    cell = slip("mend_warmup", "return x *", "while True: print(x)\n            return x *")
+    said = student.run(cell, interrupt_at="not shown", after_seconds=1)
+    assert len(said) < 110_000 and "while True: print(x)" in said
+
+
 @pytest.mark.parametrize("name", ["break_squares", "expose_fake", "BiasGeluGradient"])
 def test_a_forgotten_return_is_the_only_advice(name, capsys):
     before, _, after = code_reference(lab_of(name).module, name).source.rpartition(" return ")
@@ -176,7 +236,7 @@ def test_a_name_that_its_cell_no_longer_defines_is_known_to_be_old():
 
 @pytest.mark.parametrize(
     ("slip", "words"),
-    [("gm.forward(*inputs)", "Your `run` ends by calling"), ("return gm(inputs)", "FAILED")],
+    [("gm.forward(*inputs)", "run has no `return`"), ("return gm(inputs)", "FAILED")],
 )
 def test_a_slip_in_a_backend_s_wrapper_gets_a_short_message(slip, words, capsys):
     source = code_reference("dynamo_capture", "RecordingBackend").source

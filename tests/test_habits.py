@@ -44,6 +44,7 @@ HABITS = {
             "torch.backends.fp32_precision = 'tf32'; torch.backends.mkldnn.fp32_precision = 'bf16'",
             "torch.backends.mkldnn.enabled = False; torch.set_default_dtype(torch.float64)",
             "import torch.fx.experimental._config as c; c.use_duck_shape = False",
+            "torch.compiler.set_stance('force_eager'); torch.set_default_device('meta')",
         ]
     ),
     "a result under the answer's name": working(
@@ -70,6 +71,13 @@ HABITS = {
     ),
     "edited stubs below": working(
         below=[STUB.replace("# YOUR CODE HERE", "print(node)"), "def safe_to_fuse(*args):\n    ..."]
+    ),
+    "a look at what a forbidden function does": working(
+        remove_dead_code=around(
+            "remove_dead_code",
+            "import copy; graph = copy.deepcopy(args[0].graph)",
+            "print(graph.eliminate_dead_code(), len(graph.nodes))",
+        )
     ),
     "debugging left in": working(
         rewrite_silu=around(

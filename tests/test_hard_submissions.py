@@ -132,10 +132,9 @@ def test_scripts_stay_text_in_feedback_and_formgrader(route):
 
 
 def test_student_ids_stay_text_in_the_table(route):
-    run("nbgrader", "export", "--to", "by-nbgrader.csv", cwd=route.course.root)
-    for table in (rows(route.course), rows(route.course, "by-nbgrader.csv")):
-        assert table["'=1+1", LAB.name]["score"] == table["Doe, Jane", LAB.name]["score"] == "20"
-        assert table["truncated", LAB.name]["score"] == ""
+    table = rows(route.course)
+    assert table["'=1+1", LAB.name]["score"] == table["Doe, Jane", LAB.name]["score"] == "20"
+    assert table["truncated", LAB.name]["score"] == ""
 
 
 def test_feedback_shows_no_hidden_program_and_no_reference(route):

@@ -84,9 +84,9 @@ def test_only_final_marks_have_a_row_and_feedback_and_the_rest_are_listed(term):
 
 
 def test_nbgraders_export_has_only_final_marks(term):
-    term.grade({f"a_1_11_{FILE}": worth(20), f"b_2_12_{FILE}": worth(20, "So.")})
+    term.folders(**{"=1+1": worth(20), "b": worth(20, "So.")})
     done = run("nbgrader", "export", "--to", "own.csv", cwd=term.course.root)
-    assert list(rows(term.course, "own.csv")) == [("a_1", LAB.name)]
+    assert list(rows(term.course, "own.csv")) == [("'=1+1", LAB.name)]
     assert "1 final, 1 held" in done.stdout + done.stderr
 
 

@@ -2,10 +2,12 @@
 
 import importlib.metadata
 import json
+import os
 import subprocess
 import sys
 import types
 import zipfile
+from pathlib import Path
 
 import nbformat
 import pytest
@@ -49,6 +51,27 @@ def test_a_student_gets_the_cpu_build_once(pip):
         "install --no-deps torch==2.13.0+cpu",
         "install torch==2.13.0 --editable .[models]",
     ]
+
+
+@pytest.mark.parametrize("is_long", [True, False])
+def test_on_windows_no_file_gets_too_long_a_path(is_long, pip, tmp_path, monkeypatch):
+    clone = Path("/" + "c" * (80 if is_long else 20))
+    made, pythons = tmp_path / "home", []
+    monkeypatch.setattr(install, "HERE", clone)
+    monkeypatch.setattr(install, "sys", types.SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(install, "make_environment", lambda chosen: None)
+    monkeypatch.setattr(install, "pip", lambda python, *args: not pythons.append(Path(python)))
+    monkeypatch.setattr("sys.argv", ["install.py"])
+    monkeypatch.setenv("HOME", str(made))
+    monkeypatch.setitem(sys.modules, "_winapi", types.SimpleNamespace(CreateJunction=os.symlink))
+    install.main()
+    assert [python.is_relative_to(made) for python in pythons] == [is_long]
+    assert install.STAMP.exists()
+
+
+def test_the_installer_knows_how_deep_torchs_files_go():
+    deepest = max(len(str(file)) for file in importlib.metadata.files("torch"))
+    assert deepest + len("/.venv/Lib/site-packages/") <= install.DEEPEST_FILE
 
 
 def test_without_the_cpu_build_it_says_so_and_goes_on(pip, capsys):

@@ -81,7 +81,7 @@ def test_15_kernels_without_a_compiler_the_triton_half_is_checked(tmp_path):
 def test_15_kernels_and_16_capstone_are_not_graded(bare, tmp_path):
     for number in ("15", "16"):
         save(answers_only(lab_named(number)), tmp_path / "in" / "s" / f"{number}.ipynb")
-    grade(tmp_path / "in", course := new_course(tmp_path / "course"), env=bare)
+    grade(tmp_path / "in", course := new_course(tmp_path / "course"), env=bare, status=2)
     for lab, cause in (("15_kernels", "Triton"), ("16_capstone", "the transformers package")):
         entry = entries(course)["s", lab]
         assert (entry["status"], entry["score"]) == ("not_graded", None)

@@ -89,7 +89,9 @@ def test_a_gradescope_autograder_writes_its_results(grader, tmp_path):
     subprocess.run(["bash", "run_autograder"], cwd=root, check=True)
 
     results = json.loads((root / "results" / "results.json").read_text())
-    *exercises, written, guide = results["tests"]
+    *parts, written, guide = results["tests"]
+    exercises = [part for part in parts if "score" in part]
+    assert {part["visibility"] for part in exercises} == {"after_due_date"}
     expected = grader.grade("s", read_notebook(path))
     assert 10 < results["score"] == expected.score < 20
     assert {t["name"]: (t["score"], t["max_score"]) for t in exercises} == {

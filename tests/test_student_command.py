@@ -1,13 +1,20 @@
 import os
+import runpy
 import shutil
+import sys
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
-from course_utils.commands import doctor
+import install
+from course_utils import requirements
+from course_utils.commands import doctor, progress
+from course_utils.commands.cli import JUPYTER_SETTINGS
 from course_utils.files import NOTEBOOKS, START_NOTEBOOK
 from course_utils.harness.catalogue import all_labs
 from course_utils.requirements import Requirement, find_compiler
+from course_utils.sandbox.protocol import Limits, Trial
 from tests.answers import answers_of
 from tests.commands import refusal, run
 from tests.notebooks import handed_in, save
@@ -43,6 +50,17 @@ def test_check_shows_progress(tmp_path):
     assert "why_passes_decline not written" in shown
 
 
+@pytest.mark.slow
+def test_check_says_what_it_waits_for_and_reports_a_hang_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(progress, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(progress, "Trial", partial(Trial, limits=Limits(case_seconds=3)))
+    looping = "def match_silu(node):\n    while True: pass"
+    path = save(handed_in(LAB, solved=False, match_silu=looping), tmp_path / "work.ipynb")
+    done = run("compile-course", "check", path, "--details")
+    assert done.stderr.count("waiting for match_silu") == 1
+    assert "it hangs" in done.stdout and done.stdout.count("did not finish in 3 seconds") == 1
+
+
 def test_check_names_each_bad_path(tmp_path):
     (tmp_path / "empty").mkdir()
     (tmp_path / "notes.txt").write_text("hello")
@@ -76,14 +94,24 @@ def test_the_compiler_is_the_one_that_inductor_calls(system, compiler, remedy, m
     assert find_compiler().name == compiler and remedy in Requirement.COMPILER.remedy
 
 
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_triton_is_advised_for_the_environment_that_is_running(is_ours, tmp_path, monkeypatch):
+    (tmp_path / (install.STAMP.name if is_ours else "conda-meta")).touch()
+    monkeypatch.setattr("sys.prefix", str(tmp_path))
+    advice = runpy.run_path(requirements.__file__)["Requirement"].TRITON.remedy
+    assert ("install.py" in advice, sys.executable in advice) == (is_ours, not is_ours)
+
+
 def test_jupyterlab_opens_the_start_notebook_the_first_time(tmp_path, monkeypatch):
     launched = []
     monkeypatch.setattr("os.execv", lambda program, line: launched.append(" ".join(line)))
     monkeypatch.delenv("PYTHONSTARTUP")
+    monkeypatch.setenv("JUPYTER_CONFIG_PATH", "mine")
     for _ in range(2):
         run("compile-course", "start", tmp_path)
     assert ["/lab/tree/00_start.ipynb" in line for line in launched] == [True, False]
     assert os.environ["PYTHONSTARTUP"].endswith("kernel_start.py")
+    assert os.environ["JUPYTER_CONFIG_PATH"].startswith(f"mine{os.pathsep}{JUPYTER_SETTINGS}")
 
 
 def test_doctor_says_how_to_mend_an_unsupported_torch(monkeypatch, capsys):

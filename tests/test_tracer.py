@@ -45,6 +45,7 @@ IN_ONE_GRAPH = [
     "return x.view(*x.shape[:-1], -1, 2).sum(dim=-1, keepdim=True)",
     "assert x.dim() == 2, f'rank {x.dim()}'\nassert n\nreturn x.T / math.sqrt(x.size(-1))",
     "best = x.max(1)\na, b = x.chunk(2, dim=1)\nreturn best.values, best[1], a * b, best",
+    "return x * ((not not n) + 1) + (not not n < 4) + (not (not xs)) + (not n)",
     "return F.dropout(x) + torch.randn(4) * torch.tensor([1.0, 2, 3, 4])",
     "x += 1\nx.mul_(2)\nreturn x",
     "return x.float() * len(x) if isinstance(x, (int, torch.Tensor)) else None",
@@ -64,6 +65,7 @@ WITH_BREAKS = [
     "a, b, c = x\nreturn [a, b, c][(x > 9).sum()]",
     "for row in x:\n    n = n + row\nreturn n",
     "return max([x, -x], key=torch.sum) * max(xs, key=operator.neg)",
+    "return x + (not not x.sum()), not not x.sum() > 0, not x.sum() < 0",
     "y = x.detach()\nreturn y if y is x else y.data * 2",
 ]
 
@@ -87,7 +89,12 @@ def test_a_program_behaves_as_in_eager(body):
     ("body", "error"),
     [
         ("assert n == 0, 'not zero'", AssertionError),
+        ("assert n == 0, str(n) if n else repr(xs)", AssertionError),
+        ("assert n == 0, max(1, 2) if not n else f'{n}'", AssertionError),
+        ("assert n == 0, str() or dict()", AssertionError),
+        ("assert n, 'fine'\nraise ValueError()", ValueError),
         ("raise ValueError(n)", ValueError),
+        ("if not n:\n    y = 1\nreturn y", UnboundLocalError),
         ("n / 0", ZeroDivisionError),
         ("x @ x", RuntimeError),
         ("x.nothing", AttributeError),
@@ -97,11 +104,14 @@ def test_a_program_behaves_as_in_eager(body):
     ],
 )
 def test_an_error_comes_after_the_effects_before_it(body, error):
-    tiny, _ = compiled(program(f"x.add_(1)\n{body}"))
+    tiny, _ = compiled(function := program(f"x.add_(1)\n{body}"))
+    with pytest.raises(error) as in_eager:
+        function(torch.zeros(3, 4))
     x = torch.zeros(3, 4)
     for calls in (1, 2):
-        with pytest.raises(error):
+        with pytest.raises(error) as raised:
             tiny(x)
+        assert raised.value.args == in_eager.value.args or error is not AssertionError
         assert x[0, 0] == calls
 
 

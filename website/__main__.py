@@ -12,7 +12,7 @@ from autograder.shipping.leaks import leaks
 from course_utils.commands.app import App
 from course_utils.errors import CourseError
 from course_utils.files import write_atomically
-from course_utils.harness.catalogue import HIDDEN, all_labs, start_lab
+from course_utils.harness.catalogue import HIDDEN, all_labs, lab_named, start_lab
 from website.links import broken_links
 from website.sources import Repository, sources
 
@@ -23,17 +23,22 @@ app = App("Build the course's site.")
 def build(
     folder: Annotated[Path, typer.Argument(metavar="DIR")],
     repository: Annotated[
-        str | None, typer.Option(metavar="OWNER/NAME", help="On GitHub, for the links to Colab.")
+        str | None,
+        typer.Option(metavar="OWNER/NAME", help="On GitHub, for links to it and to Colab."),
+    ] = None,
+    lab: Annotated[
+        list[str] | None, typer.Option(help="Only this lab, by name or number. May be repeated.")
     ] = None,
     labs: Annotated[bool, typer.Option(help="--no-labs runs only the start notebook.")] = True,
 ) -> None:
     """Write the site to DIR. The solved notebooks that it runs are kept beside that."""
     if folder.exists() and any(folder.iterdir()) and not (folder / "searchindex.js").exists():
         raise CourseError(f"{folder} exists, and is not a site. Name a new folder.")
-    chosen = [start_lab(), *(all_labs(HIDDEN).values() if labs else ())]
+    names = {lab_named(name).name for name in lab or (all_labs() if labs else ())}
+    chosen = [start_lab(), *(each for each in all_labs(HIDDEN).values() if each.name in names)]
     cache = folder.with_name(f"{folder.name}-solved")
     files = sources(chosen, Repository(repository) if repository else None, cache)
-    if leaked := [leak for lab in chosen for leak in leaks(lab, files)]:
+    if leaked := [leak for each in chosen for leak in leaks(each, files)]:
         raise CourseError(" ".join(leaked))
     shutil.rmtree(folder, ignore_errors=True)
     with tempfile.TemporaryDirectory() as name:

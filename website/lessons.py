@@ -10,12 +10,12 @@ from nbconvert.preprocessors import CoalesceStreamsPreprocessor
 from nbformat import NotebookNode
 
 from autograder.build.forms import as_text, solved_notebook, solved_work_folder, student_notebook
-from course_utils.files import write_atomically
+from course_utils.files import PACKAGE, write_atomically
 from course_utils.harness.labs import Lab
 from course_utils.notebook.cells import names_in
 
 # In these exercises the answer is a program, which its graph or its result would give away.
-_GIVEN_AWAY_BY_ITS_OUTPUT = re.compile(r"(break|expose|outwit|mend)_\w+|clip_in_one_graph")
+_GIVEN_AWAY_BY_ITS_OUTPUT = re.compile(r"(break|expose|outwit)_\w+|clip_in_one_graph")
 _WITHHELD = "(This output would give the exercise away. Solve it to see yours.)\n"
 
 
@@ -25,7 +25,10 @@ def lesson_page(lab: Lab, cache: Path) -> NotebookNode:
     programs = set(filter(_GIVEN_AWAY_BY_ITS_OUTPUT.fullmatch, lab.exercises))
     for cell in page.cells:
         is_lessons = cell.metadata.pop("nbgrader", None) is None
-        if cell.cell_type == "code" and is_lessons:
+        if cell.id == "setup":
+            prompts = {"code_prompt_show": "Show the imports", "code_prompt_hide": "Hide them"}
+            cell.metadata |= {"tags": ["hide-input"], "mystnb": prompts}
+        elif cell.cell_type == "code" and is_lessons:
             withheld = nbformat.v4.new_output("stream", text=_WITHHELD)
             uses_a_program = names_in(cell.source).reads & programs
             cell.outputs = [withheld] if uses_a_program else _shown(solved[cell.id].outputs)
@@ -38,10 +41,11 @@ def _shown(outputs: list[NotebookNode]) -> list[NotebookNode]:
 
 
 def _executed(lab: Lab, cache: Path) -> NotebookNode:
-    """It is run again only if one of its code cells has changed. Its checks are left out."""
+    """It is run again only if its code or the code that draws has changed. It has no checks."""
     notebook = solved_notebook(lab)
     notebook.cells = [cell for cell in notebook.cells if not cell.id.startswith("check_")]
     code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    code += [path.read_text("utf-8") for path in sorted((PACKAGE / "views").glob("*.py"))]
     path = cache / f"{lab.name}-{hashlib.sha256(ascii(code).encode()).hexdigest()[:12]}.ipynb"
     if not path.exists():
         print(f"Running {lab.name}", flush=True)

@@ -14,9 +14,10 @@ from course_utils.files import PACKAGE
 from course_utils.harness.catalogue import START, all_labs
 from course_utils.harness.labs import Lab
 from website.lessons import lesson_page
+from website.pictures import take_pictures_out
 
 CLONE = PACKAGE.parent
-BRANCH = "gh-pages"  # the site is kept there, since Colab opens notebooks from a branch
+BRANCH = "gh-pages"  # the labs are kept there too, since Colab opens notebooks from a branch
 
 _MANUAL = {
     "For students": ["students", "backend"],
@@ -37,8 +38,12 @@ class Repository:
     name: str  # on GitHub, as OWNER/NAME
 
     @property
+    def url(self) -> str:
+        return f"https://github.com/{self.name}"
+
+    @property
     def zip_url(self) -> str:
-        return f"https://github.com/{self.name}/archive/HEAD.zip"
+        return f"{self.url}/archive/HEAD.zip"
 
     def colab_url(self, path: str) -> str:
         return f"https://colab.research.google.com/github/{self.name}/blob/{BRANCH}/{path}"
@@ -59,12 +64,14 @@ def sources(labs: Sequence[Lab], repository: Repository | None, cache: Path) -> 
     for lab in labs:
         page = with_syllabus(lesson_page(lab, cache), graded)
         page.cells.insert(1, new_markdown_cell(_ways_to_run(lab, repository)))
+        files |= {f"extra/{path}": content for path, content in take_pictures_out(page).items()}
         files[f"notebooks/{lab.name}.ipynb"] = as_text(page)
         own = with_syllabus(student_notebook(lab), graded)
         own = for_colab(own, repository.zip_url) if repository else own
         files[f"extra/{_to_run(lab)}"] = as_text(own)
-    files["index.md"] = _front_page(graded) + _contents(labs)
-    files["extra/.nojekyll"] = ""
+    files["index.md"] = _from_a_clone(_front_page(graded), repository) + _contents(labs, repository)
+    for name in ("docs/students.md", "docs/instructors.md", "CONTRIBUTING.md"):
+        files[name] = _from_a_clone((CLONE / name).read_text("utf-8"), repository)
     return files
 
 
@@ -82,6 +89,14 @@ def _ways_to_run(lab: Lab, repository: Repository | None) -> str:
     return f'<p class="ways-to-run">{" ".join(filter(None, ways))}</p>'
 
 
+def _from_a_clone(page: str, repository: Repository | None) -> str:
+    """The page's first commands are run in one."""
+    if repository is None:
+        return page
+    clone = f"git clone {repository.url}.git\ncd {repository.name.partition('/')[2]}\n"
+    return page.replace("```sh\n", f"```sh\n{clone}", 1)
+
+
 def _front_page(labs: Sequence[Lab]) -> str:
     """Sphinx must see a picture as Markdown, to copy its file."""
     text = (CLONE / "README.md").read_text("utf-8")
@@ -90,8 +105,9 @@ def _front_page(labs: Sequence[Lab]) -> str:
     return re.sub(r'<img src="(.*?)".*?alt="(.*?)">', r"![\2](\1)", text)
 
 
-def _contents(labs: Sequence[Lab]) -> str:
+def _contents(labs: Sequence[Lab], repository: Repository | None) -> str:
     parts = {"The labs": [f"notebooks/{lab.name}" for lab in labs]}
     parts |= {title: [f"docs/{page}" for page in pages] for title, pages in _MANUAL.items()}
+    parts |= {"The source": [f"{repository.name} <{repository.url}>"]} if repository else {}
     tree = "\n```{{toctree}}\n:hidden:\n:caption: {}\n\n{}\n```\n"
     return "".join(tree.format(title, "\n".join(pages)) for title, pages in parts.items())

@@ -1,5 +1,4 @@
-# Builds the site, and pushes it to the branch gh-pages, from where Colab opens the labs too.
-# Once: under Settings > Pages, choose to deploy from that branch.
+# Builds the site and publishes it. Once: under Settings > Pages, choose GitHub Actions as the source.
 name: site
 
 on:
@@ -7,27 +6,42 @@ on:
     branches: [main]
   workflow_dispatch:
 
-permissions:
-  contents: write
-
 concurrency:
   group: site
   cancel-in-progress: true
 
 jobs:
-  publish:
+  build:
     runs-on: ubuntu-latest
     timeout-minutes: 60
+    permissions:
+      contents: write
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - run: make site REPOSITORY="$GITHUB_REPOSITORY"
-      - name: Publish
+      - uses: actions/upload-pages-artifact@v5
+        with:
+          path: build/site
+      - name: Put the labs on a branch, since Colab opens them only from one
         run: |
           git switch --orphan gh-pages
-          git --work-tree=build/site add --all
+          git --work-tree=build/site add run
           git -c user.name=github-actions -c user.email=github-actions@users.noreply.github.com \
-            commit --quiet --message "Publish the site of $GITHUB_SHA"
+            commit --quiet --message "Publish the labs of $GITHUB_SHA"
           git push --force origin gh-pages
+
+  publish:
+    needs: build
+    runs-on: ubuntu-latest
+    permissions:
+      pages: write
+      id-token: write
+    environment:
+      name: github-pages
+      url: ${{ steps.pages.outputs.page_url }}
+    steps:
+      - id: pages
+        uses: actions/deploy-pages@v5

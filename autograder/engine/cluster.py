@@ -36,7 +36,13 @@ class ClusterGrader(Grader):
         """Each worker runs the references for itself."""
 
     def _grade(self, student: str, notebook: Notebook) -> Result:
-        work = notebook.path.name, notebook.lab.name, notebook.cells, notebook.notes
+        work = (
+            notebook.path.name,
+            notebook.lab.name,
+            notebook.cells,
+            notebook.notes,
+            notebook.helpers,
+        )
         own = own_labs.in_use()
         files = own_labs.files_in(own.folder) if own else {}
         task = self._client.submit(
@@ -122,12 +128,13 @@ def _grade_here(
     lab: str,
     cells: list[Cell],
     notes: list[Note],
+    helpers: dict[str, str],
 ) -> tuple[Result, list[str]]:
     """This runs on a Dask worker."""
     _expect_this_course(digest)
     with _WARM_GRADERS.using(own_files):
         grader = _WARM_GRADERS.get(trial)
-        result = grader.grade(student, Notebook(Path(name), all_labs()[lab], cells, notes))
+        result = grader.grade(student, Notebook(Path(name), all_labs()[lab], cells, notes, helpers))
     if not result.graded:  # the cause may be mended before the next batch
         _WARM_GRADERS.forget(trial)
     return result, sorted(grader.gaps)

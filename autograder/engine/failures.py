@@ -66,6 +66,7 @@ def _without_inputs(outcome: Outcome, notebook: Notebook) -> str:
         return outcome.detail
     if outcome.raised not in vars(builtins):
         return IN_GENERAL_WORDS[outcome.fault]
-    lines = {line.strip() for cell in notebook.cells for line in cell.source.splitlines()}
+    sources = [*(cell.source for cell in notebook.cells), *notebook.helpers.values()]
+    lines = {line.strip() for source in sources for line in source.splitlines()}
     where = f" at this line:\n    {outcome.line}" if outcome.line in lines - {""} else "."
     return f"Your answer raised {outcome.raised}{where}"

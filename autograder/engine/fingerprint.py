@@ -12,7 +12,7 @@ from course_utils.torch_private.version import RELEASE
 
 def fingerprint(submission: Submission, trial: Trial) -> str:
     """A digest of the student's cells, the seed and limits, the course's code and torch."""
-    work = [notebook.cells for notebook in submission.copies], submission.notes
+    work = [(each.cells, each.helpers) for each in submission.copies], submission.notes
     parts = work, trial.seed, trial.limits, course_digest(), own_files(submission.lab)
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 

@@ -1,5 +1,6 @@
 """Turn whatever was handed to `grade` into hand-ins: what one student sent at one time."""
 
+import contextlib
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
@@ -10,12 +11,23 @@ from nbgrader.utils import parse_utc
 
 from autograder.intake.archives import unpack, unused
 from autograder.intake.lms_names import has_lms_name, read_names
-from autograder.intake.submissions import HandIn, for_another_lab, student_id, submissions_in
+from autograder.intake.submissions import (
+    HandIn,
+    for_another_lab,
+    keep_helpers,
+    student_id,
+    submissions_in,
+)
 from autograder.results import Origin, Submission, System
 from course_utils.errors import CourseError
 from course_utils.files import decode
 from course_utils.harness.catalogue import all_labs
-from course_utils.notebook.reading import HIDDEN_PREFIXES, find_notebooks, holds_notebooks
+from course_utils.notebook.reading import (
+    HIDDEN_PREFIXES,
+    find_notebooks,
+    holds_notebooks,
+    read_notebook,
+)
 from course_utils.notes import as_sentences
 
 # nbgrader's exchange leaves these beside what it collects, and needs them beside the feedback.
@@ -175,6 +187,11 @@ def _one_notebook(path: Path, scratch: Path, course: Context, student: str | Non
         raise CourseError(f"{student!r} cannot be a student's id, which is also a folder's name.")
     (folder := scratch / "one").mkdir(parents=True)
     shutil.copyfile(path, folder / path.name)
+    with contextlib.suppress(CourseError):  # it is read again, and refused with its cause
+        keep_helpers(notebook := read_notebook(path), folder)
+        warnings += [
+            f"It imports {name}, which is taken from beside it." for name in notebook.helpers
+        ]
     return Staged([HandIn(student_id(student), [folder])], warnings=warnings)
 
 

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from autograder.intake.attachments import in_other_forms
 from autograder.results import File, Origin, Submission, System
-from course_utils.files import decode
+from course_utils.files import decode, write_atomically
 from course_utils.harness.catalogue import all_labs
 from course_utils.notebook.cells import MAX_MEGABYTES
 from course_utils.notebook.reading import (
@@ -56,7 +56,8 @@ def submissions_in(hand_in: HandIn, expected: str | None = None) -> list[Submiss
         named = _lab_in_name(str(path.relative_to(folder))) or expected
         try:
             notebook = _read(folder, file)
-            by_lab[notebook.lab.name].append(replace(file, notebook=notebook))
+            digest = _with_helpers(file.digest, notebook)
+            by_lab[notebook.lab.name].append(replace(file, notebook=notebook, digest=digest))
         except NoLab as error:
             (by_lab[named] if named else unrelated).append(replace(file, problem=error.notes[0]))
         except Refused as error:
@@ -110,6 +111,12 @@ def for_another_lab(misplaced: list[Submission], lab: str) -> Submission:
     return submission_of(misplaced[0].student, lab, files)
 
 
+def keep_helpers(notebook: Notebook | None, folder: Path) -> None:
+    """Beside a copy of the notebook."""
+    for name, text in notebook.helpers.items() if notebook else ():
+        write_atomically(folder / name, text)
+
+
 def digest_of(path: Path) -> str:
     """Only a regular file that can be read, and is within the limit, has one."""
     with contextlib.suppress(OSError):
@@ -124,6 +131,12 @@ def student_id(folder_name: str) -> str:
     name = decode(os.fsencode(folder_name), code_page="latin-1")
     # formgrader puts an id into its pages and scripts as it is.
     return re.sub(r'[<>"\\\x00-\x1f]', lambda m: quote(m[0]), unicodedata.normalize("NFC", name))
+
+
+def _with_helpers(digest: str, notebook: Notebook) -> str:
+    """The same notebook beside other helpers is other work."""
+    both = ascii((digest, sorted(notebook.helpers.items())))
+    return hashlib.sha256(both.encode()).hexdigest() if notebook.helpers else digest
 
 
 def _without_notebooks(hand_in: HandIn, expected: str | None) -> Submission:
@@ -176,7 +189,7 @@ def _candidates(notebooks: list[Notebook]) -> list[Notebook]:
     """The copies that attempt the most exercises and differ. Checkpoints count only if alone."""
     rank = [(n.exercises_attempted(), "-checkpoint" not in n.path.name) for n in notebooks]
     best = (n for n, own in zip(notebooks, rank, strict=True) if own == max(rank))
-    distinct = {tuple(cell.source for cell in n.own_cells()): n for n in best}
+    distinct = {(*(cell.source for cell in n.own_cells()), *n.helpers.values()): n for n in best}
     # Of copies that earn the same the first counts, and more text may be a fuller written answer.
     ordered = sorted(distinct, key=lambda texts: -sum(map(len, texts)))
     return [distinct[texts] for texts in ordered[:MAX_COPIES]]

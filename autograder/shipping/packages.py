@@ -172,7 +172,9 @@ def _chosen_points(labs: Collection[Lab], settings: Settings) -> dict[str, Any]:
 
 
 def _is_source(path: Path) -> bool:
-    return path.suffix in (".c", ".jinja", ".py", ".typed") and not path.is_relative_to(NOTEBOOKS)
+    return path.suffix in (".c", ".jinja", ".json", ".py", ".typed") and not path.is_relative_to(
+        NOTEBOOKS
+    )
 
 
 def _of_extra(requirements: list[str], extra: str) -> list[str]:

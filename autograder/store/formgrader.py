@@ -11,7 +11,7 @@ from datetime import datetime, timedelta
 from nbgrader.api import Gradebook
 
 from autograder.intake.downloads import SECRET, TIMESTAMP
-from autograder.intake.submissions import digest_of, student_id
+from autograder.intake.submissions import digest_of, keep_helpers, student_id
 from autograder.results import Result, System
 from autograder.store.course import Course
 from autograder.store.gradebook import (
@@ -29,7 +29,7 @@ from autograder.store.gradebook import (
     write_points,
 )
 from autograder.store.history import History
-from autograder.store.history_files import graded_copy
+from autograder.store.history_files import graded_copy, kept_path
 from autograder.store.marked_notebook import marked_notebook, marking_guide
 from autograder.store.marks import Mark
 from autograder.store.record import Record
@@ -37,6 +37,7 @@ from autograder.store.tallies import Tally
 from course_utils.errors import CourseError
 from course_utils.files import write_atomically, write_if_changed
 from course_utils.harness.catalogue import all_labs
+from course_utils.notebook.reading import read_notebook
 from course_utils.notes import Note, NoteKind
 
 
@@ -204,7 +205,8 @@ def _write_notebook(
         course.warn(f"Formgrader cannot show {history.student}'s work. {error}")
         return None
     if copy and _may_fill_submitted(course, history):
-        write_atomically(course.notebook("submitted", lab.name, history.student), copy.path)
+        write_atomically(path := course.notebook("submitted", lab.name, history.student), copy.path)
+        keep_helpers(copy, path.parent)
     return digest
 
 
@@ -213,15 +215,16 @@ def _may_fill_submitted(course: Course, history: History) -> bool:
     path = course.notebook("submitted", history.lab or "", history.student)
     if path.with_name(TIMESTAMP).exists() or any(a.in_submitted for a in history.received):
         return False
-    kept = {file.digest for attempt in history.received for file in attempt.files}
-    return not path.exists() or digest_of(path) in kept - {""}
+    kept = (kept_path(course.root, a, name) for a in history.received for name in a.copies)
+    return not path.exists() or digest_of(path) in map(digest_of, kept)
 
 
 def _take_out_of_submitted(course: Course, history: History) -> None:
     """Our copy of withdrawn work would be graded again from there."""
     path = course.notebook("submitted", history.lab or "", history.student)
     if path.exists() and _may_fill_submitted(course, history):
-        path.unlink()
+        for name in (path.name, *read_notebook(path).helpers):
+            (path.parent / name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # unless others have put files there
             path.parent.rmdir()
             path.parent.parent.rmdir()

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from autograder.intake.archives import short_enough, unused
+from autograder.intake.submissions import keep_helpers
 from autograder.results import ExerciseResult, FailedCase, Origin, Result, Submission, System
 from autograder.store.history import NO_LAB, Attempt, History, KeptFile
 from course_utils.errors import CourseError
@@ -65,11 +66,16 @@ def add_attempt(root: Path, history: History, submission: Submission, **more: An
     shutil.rmtree(folder, ignore_errors=True)  # what a failed write left
     files, names = [], {}
     for file in submission.files:
-        target = unused(folder / "files" / short_enough(file.path.name))
+        helpers = file.notebook.helpers if file.notebook else {}
+        place = folder / "files"
+        if any((place / name).exists() for name in helpers):  # another copy's, which may differ
+            place = unused(place / "copy")
+        target = unused(place / short_enough(file.path.name))
         if file.digest:
             write_atomically(target, file.path)
-        files.append(KeptFile(target.name, file.digest, file.origin))
-        names[file.path] = target.name
+        keep_helpers(file.notebook, place)
+        names[file.path] = target.relative_to(folder / "files").as_posix()
+        files.append(KeptFile(names[file.path], file.digest, file.origin))
     facts: Json = {
         "seen": datetime.now(UTC),
         "copies": [names[copy.path] for copy in submission.copies],

@@ -56,6 +56,9 @@ def marked_notebook(course: Course, lab: Lab, submitted: Notebook | None, result
         for cell in others:
             source = cell.source if cell.is_code else _as_text(cell.source)
             marked["cells"].append(_cell(f"student-{cell.number}", source, cell.is_code))
+    for number, (name, text) in enumerate(submitted.helpers.items() if submitted else ()):
+        heading = f"## A file that the student imports\n\n{_as_text(name)}"
+        marked["cells"] += [_cell(f"file-{number}", heading), _cell(f"code-{number}", text, True)]
     return json.dumps(marked)
 
 

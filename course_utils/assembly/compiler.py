@@ -1,8 +1,11 @@
 """Find which stages of a compiler a student has finished, and write those as a module."""
 
 import hashlib
+import json
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
@@ -79,10 +82,23 @@ def assemble_and_import(work: Path) -> ModuleType | None:
     """For a lesson's cell. It prints the table, and does nothing where nobody would see that."""
     if is_headless():
         return None
+    if "google.colab" in sys.modules:
+        _save_colabs_notebook(work)
     print(assemble(work))
     module = ModuleType(Path(MODULE).stem)
     exec(compile((work / MODULE).read_bytes(), work / MODULE, "exec"), vars(module))
     return module
+
+
+def _save_colabs_notebook(work: Path) -> None:
+    """Colab keeps it in the browser and on Drive, and not on the machine that runs it."""
+    reply = import_module("google.colab._message").blocking_request("get_ipynb", timeout_sec=60)
+    if reply is None:
+        raise CourseError("Colab did not hand this notebook over. Run the cell again.")
+    write_atomically(work / "open_in_colab.ipynb", json.dumps(reply["ipynb"]))
+    print(
+        "To add earlier labs, upload them or mount your Drive, under Files, and run this again.\n"
+    )
 
 
 def _what_each_lacks(stages: list[Stage], notebook: Notebook, workers: Workers) -> dict[Stage, str]:
@@ -91,7 +107,9 @@ def _what_each_lacks(stages: list[Stage], notebook: Notebook, workers: Workers) 
     if missing := shortfall("it", lab.requires):
         return dict.fromkeys(stages, missing)
     source = excerpt_of(notebook, [stage.answer for stage in stages]).source
-    run = Supervisor(plan_for(lab.name, trial), trial, workers).run({1: source})
+    run = Supervisor(plan_for(lab.name, trial), trial, workers).run(
+        {1: source}, helpers=notebook.helpers
+    )
     statuses = {name: status(each, run.outcomes[name]) for name, each in lab.exercises.items()}
     lacks = dict.fromkeys(stages, "")
     for stage in stages:

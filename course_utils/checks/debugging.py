@@ -6,6 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from course_utils.graphs import Tracker, calls, op_name
 from course_utils.harness.expect import (
+    Unusable,
     expect,
     expect_close,
     expect_equal,
@@ -16,6 +17,7 @@ from course_utils.harness.expect import (
 from course_utils.harness.labs import Judge, Lab, Program
 from course_utils.judges.passes import must_behave, must_rewrite
 from course_utils.labs.debugging import GatedBlock, Warmup, checked_layers, record
+from course_utils.torch_private.state import current_stance
 
 LAB = Lab("17_debugging", makers={"x": lambda: torch.randn(3, 4), "kept": list, "state": dict})
 mend_checked_layers = LAB.exercise("mend_checked_layers", points=3)
@@ -180,9 +182,8 @@ def timed(*rows: int, is_sick: bool = False) -> Judge:
             expect_error(RuntimeError, answer, *arguments)
         else:
             expect_equal(answer(*arguments), sum(rows) / len(rows), "the seconds for a call")
-        before = now[0]
-        torch.compile(lambda x: x.cos(), backend=backend)(torch.ones(2))
-        require(now[0] > before, "Afterwards nothing can be compiled. Put the stance back.")
+        left = f'Your answer left "{current_stance()}" on. Always put the stance back.'
+        require(current_stance() == "default", left)
 
     caption = f"batches of {list(rows)} rows; a row takes 1 s, and a compilation 100 s"
     return Judge(try_on, caption=caption).gated("time", opens=not is_sick)
@@ -228,7 +229,10 @@ def extracts(*positions: int, inputs: int) -> Judge:
         values, code = record(gm, program.args), str(gm.graph)
         nodes = [calls(gm)[position] for position in positions]
         part, given = answer(list(nodes), values)
-        require(isinstance(part, GraphModule), f"Expected a GraphModule first, got {part!r}.")
+        if not isinstance(part, GraphModule):
+            raise Unusable(f"Expected a GraphModule first, got {part!r}.")
+        if not part.graph.find_nodes(op="output"):
+            raise Unusable("The graph has no output node, so it returns None. See `graph.output`.")
         require(str(gm.graph) == code, "The original graph was changed.")
         targets = [str(node.target) for node in calls(part)]
         expect_equal(targets, [str(node.target) for node in nodes], "the calls")

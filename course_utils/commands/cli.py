@@ -12,6 +12,8 @@ from course_utils.commands.app import App, VersionOption, complain
 from course_utils.errors import CourseError
 from course_utils.files import PACKAGE, START_NOTEBOOK
 
+JUPYTER_SETTINGS = PACKAGE / "tutor" / "jupyter"  # defaults, with no pop-up about news
+
 app = App("Work through Inside torch.compile.")
 
 
@@ -101,6 +103,8 @@ def _launch_jupyterlab(folder: Path, with_the_start: bool) -> None:
     if with_the_start:  # otherwise JupyterLab opens what was open last time
         command.append(f"--LabApp.default_url=/lab/tree/{START_NOTEBOOK}")
     os.environ.setdefault("PYTHONSTARTUP", str(PACKAGE / "tutor" / "kernel_start.py"))
+    folders = os.getenv("JUPYTER_CONFIG_PATH"), str(JUPYTER_SETTINGS)
+    os.environ["JUPYTER_CONFIG_PATH"] = os.pathsep.join(filter(None, folders))
     if sys.platform == "win32":
         sys.exit(subprocess.call(command))
     if os.geteuid() == 0:

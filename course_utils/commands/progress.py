@@ -1,6 +1,7 @@
 """Show how far a student's notebooks have come."""
 
 import textwrap
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,15 +10,17 @@ import typer
 from course_utils.commands.app import complain
 from course_utils.errors import CourseError
 from course_utils.files import START_NOTEBOOK
-from course_utils.harness.outcomes import Status
+from course_utils.harness.outcomes import STOPPED, Status
 from course_utils.harness.points import points_handed_out
 from course_utils.harness.report import Report
 from course_utils.notebook.reading import Notebook, find_notebooks, read_notebook
 from course_utils.requirements import shortfall
-from course_utils.sandbox.protocol import Trial
-from course_utils.sandbox.supervisor import run_notebook
+from course_utils.sandbox.protocol import Limits, Trial
+from course_utils.sandbox.supervisor import Step, run_notebook
 from course_utils.sandbox.workers import Workers
 from course_utils.tutor.answers import forgotten_return
+
+PATIENCE_SECONDS = 4
 
 _COLOURS = {Status.PASSED: "green", Status.NOT_ATTEMPTED: None}
 
@@ -50,8 +53,33 @@ def show_progress(paths: list[Path], details: bool, workers: Workers) -> bool:
     return problems == 0
 
 
+class _Waiting:
+    """Says once which exercise or cell is taking long."""
+
+    def __init__(self, notebook: Notebook, limits: Limits) -> None:
+        self._lab, self._limits, self._said = notebook.lab.name, limits, set[str]()
+        self._timer: threading.Timer | None = None
+
+    def __call__(self, step: Step | None) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if step is not None:
+            self._timer = threading.Timer(PATIENCE_SECONDS, self._say, [step])
+            self._timer.start()
+
+    def _say(self, step: Step) -> None:
+        if isinstance(step, int):
+            what, seconds = f"cell {step}", self._limits.cell_seconds
+        else:
+            what, seconds = step[0], self._limits.case_seconds
+        if what not in self._said:
+            self._said.add(what)
+            typer.echo(f"{self._lab}: waiting for {what}, for up to {seconds:g} seconds.", err=True)
+
+
 def _show(notebook: Notebook, details: bool, workers: Workers) -> None:
-    lab, run = notebook.lab, run_notebook(notebook, Trial(), workers)
+    lab, trial = notebook.lab, Trial(stops_in_a_row=1)
+    run = run_notebook(notebook, trial, workers, _Waiting(notebook, trial.limits))
     reports = [Report(exercise, run.outcomes[name]) for name, exercise in lab.exercises.items()]
     done = sum(report.status == Status.PASSED for report in reports)
     typer.secho(f"{lab.name}: {done} of {len(reports)} exercises pass ({notebook.path})", bold=True)
@@ -62,6 +90,11 @@ def _show(notebook: Notebook, details: bool, workers: Workers) -> None:
         typer.echo(f"  {name:{width}}  {tally}{worth.get(name, '')}")
         if report.failures and (cell := notebook.answer_cell(name)):
             report = replace(report, cause=forgotten_return(lab, name, cell.source))
+        if report.status in STOPPED:
+            case, lost = next(each for each in report.failures if each[1].status in STOPPED)
+            find = f'Run check("{name}") in the notebook, and interrupt it to see the line.'
+            cause = f'On "{case.name}": {lost.detail} {find * (lost.status == Status.TIMEOUT)}'
+            report = replace(report, cause=cause.strip())
         if report.cause and not details:
             typer.echo(f"    {report.cause}")
         if details and report.failures:
@@ -71,5 +104,8 @@ def _show(notebook: Notebook, details: bool, workers: Workers) -> None:
         state = {None: "not found under its marker line", "": "not written"}.get(text, "written")
         typer.echo(f"  {question:{width}}  {state}{worth.get(question, '')}")
     missing = shortfall("Checking this lab in full", lab.requires)
-    for note in filter(None, [*notebook.notes, *run.notes, missing]):
+    helpers = (
+        notebook.helpers and f"Hand in {', '.join(notebook.helpers)} too, beside the notebook."
+    )
+    for note in filter(None, [*notebook.notes, *run.notes, missing, helpers]):
         typer.echo(f"  note: {note}")

@@ -19,8 +19,9 @@ from course_utils.fuzzer.eager_comparison import BadProgram, Graph, expect_a_gra
 from course_utils.fuzzer.program_writer import IMPORTS, Family, Source, programs
 from course_utils.fuzzer.programs import SUBJECTS
 from course_utils.graphs import Pass
+from course_utils.harness.blame import interruptible
 from course_utils.harness.catalogue import VISIBLE
-from course_utils.harness.running import interruptible
+from course_utils.harness.known_state import known_state
 from course_utils.headless import is_headless
 
 MIN_PROGRAMS = 40  # with fewer, even a pass that is plainly wrong often gets through
@@ -156,7 +157,7 @@ class _Search:
 @contextlib.contextmanager
 def _leaving_no_trace() -> Iterator[None]:
     """Programs seed torch's generator, and hypothesis would keep a cache beside the notebook."""
-    with torch.random.fork_rng(devices=[]), tempfile.TemporaryDirectory() as folder:
+    with known_state(), tempfile.TemporaryDirectory() as folder:
         set_hypothesis_home_dir(folder)
         try:
             yield

@@ -30,6 +30,8 @@ class Behaviour:
 class Difference(str):
     """How two behaviours differ, as a phrase that continues "It ...". In general, in an effect."""
 
+    error: Exception | None = None  # if it is that the second raised this
+
 
 class InValues(Difference):
     """In what they return."""
@@ -86,7 +88,9 @@ def difference(before: Behaviour, after: Behaviour) -> Difference | None:
         return Difference("leaves grad mode changed")
     if isinstance(before.gradients, list):
         if not isinstance(after.gradients, list):
-            return InGradients(f"fails in the backward pass ({after.gradients})")
+            failure = InGradients(f"fails in the backward pass ({after.gradients})")
+            failure.error = after.gradients
+            return failure
         if found := mismatch(before.gradients, after.gradients, tolerance):
             return InGradients(f"gives gradients with {found}")
     if _tracked(before.outputs) != _tracked(after.outputs):

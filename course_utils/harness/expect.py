@@ -29,6 +29,10 @@ class BasicFailure(Failure):
     fault = Fault.GENERAL
 
 
+class Unusable(BasicFailure):
+    """What the answer returned cannot be tried. The message goes under the line that did so."""
+
+
 class Miscompile(Failure):
     """A pass left a graph that is malformed, or that behaves differently."""
 
@@ -78,8 +82,8 @@ def expect_close(actual: Any, expected: Any, what: str) -> None:
 def expect_same_behaviour(
     original: Callable[..., Any], answer: Callable[..., Any], inputs: Sequence[Any], what: str
 ) -> None:
-    found = compare(original, answer, inputs)
-    expect(found is None, f"{what} {found}.", Fault.OTHER_VALUES)
+    if found := compare(original, answer, inputs):
+        raise Failure(f"{what} {found}.", Fault.OTHER_VALUES) from found.error
 
 
 def expect_rounded_once(actual: Tensor, exact: Tensor, what: str) -> None:

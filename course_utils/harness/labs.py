@@ -195,8 +195,8 @@ class Lab:
     ) -> Exercise:
         """Declare an exercise. It may need less of the machine than the whole lab does.
 
-        It `forbids` the functions or classes that would do its job, each as "module:name". A case
-        fails if one of them is called while it runs. "module:Class.method()" forbids only a call
+        It `forbids` the functions or classes that would do its job, each as "module:name". While
+        a case runs they do nothing. "module:Class.method()" forbids only a call
         with no arguments.
         """
         needed = self.requires if requires is None else requires

@@ -85,21 +85,20 @@ def score(exercise: Exercise, outcomes: Outcomes) -> float:
 
     paid = sum(case.weight * share_passed(case.judge.pays_after) for case in passed)
     share = paid / sum(case.weight for case in exercise.cases)
-    if fails_all_that_is_new(exercise, outcomes):
+    if new_cases_all_failed(exercise, outcomes):
         share = min(share, SHARE_FOR_KNOWN_PROGRAMS)
     return math.floor(round(100 * exercise.points * share, 6)) / 100
 
 
-def fails_all_that_is_new(exercise: Exercise, outcomes: Outcomes) -> bool:
-    """Whether it does its job, or one side of it, only on programs that a student can read."""
+def new_cases_all_failed(exercise: Exercise, outcomes: Outcomes) -> list[Case]:
+    """Any that show that it does its job, or one side of it, only on programs that it has seen."""
     new = [case for case in exercise.cases if case.is_new and case.judge.pays_by_itself]
     kinds = {case.judge.kind for case in new} - {""}
     groups = [new, *([case for case in new if case.judge.kind == kind] for kind in kinds)]
-    return any(
-        not any(case.id in outcomes and outcomes[case.id].passed for case in group)
-        for group in groups
-        if len(group) >= MIN_NEW_PROGRAMS
-    )
+    for group in (group for group in groups if len(group) >= MIN_NEW_PROGRAMS):
+        if not any(case.id in outcomes and outcomes[case.id].passed for case in group):
+            return group
+    return []
 
 
 def _weight(cases: list[Case], kind: str) -> float:

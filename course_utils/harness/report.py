@@ -11,10 +11,11 @@ from markupsafe import Markup, escape
 
 from course_utils.harness.labs import Case, Exercise
 from course_utils.harness.outcomes import (
+    STOPPED,
     Outcome,
     Outcomes,
     Status,
-    fails_all_that_is_new,
+    new_cases_all_failed,
     score,
     status,
 )
@@ -70,11 +71,22 @@ class Report:
         if passed == total:
             return "the case passes" if total == 1 else f"all {total} cases pass"
         tally = f"{passed} of {total} cases pass"
+        if self.status in STOPPED:
+            return f"{tally}, and it {'hangs' if self.status == Status.TIMEOUT else 'crashes'}"
         if passed and score(self.exercise, self.outcomes) == 0:
-            return f"{tally}, but these earn nothing on their own"
-        if passed and fails_all_that_is_new(self.exercise, self.outcomes):
-            return f"{tally}, but no new program of one kind, so they earn a quarter at most"
+            return f'{tally}. To earn points it must also pass one like "{self._needed.name}"'
+        if passed and (new := new_cases_all_failed(self.exercise, self.outcomes)):
+            like = f'hidden programs like "{(new[0].sibling or new[0]).name}"'
+            return f"{tally}. To earn more than a quarter it must also work on {like}"
         return tally
+
+    @property
+    def _needed(self) -> Case:
+        """A case in which the answer must do its job. The others pay only once such a one does."""
+        passed = (case for case in self.exercise.cases if self.outcomes[case.id].passed)
+        kinds = {case.judge.pays_after for case in passed} - {""}
+        failed = [case.sibling or case for case, _ in self.failures]
+        return next((case for case in failed if case.judge.kind in kinds), failed[0])
 
     @property
     def headline(self) -> str:

@@ -1,35 +1,26 @@
-"""Run cases on an answer, and reduce its errors to the part that the student wrote.
+"""Run cases on an answer. The same code serves notebooks, tests and the grader."""
 
-The same code serves notebooks, tests and the grader.
-"""
-
-import contextlib
-import linecache
 import random
-import traceback
-import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
-from course_utils.errors import CellError
-from course_utils.harness.expect import Failure
+from course_utils.harness.blame import described, explain, last_return, own_lines, unwritten
+from course_utils.harness.expect import Failure, Unusable
 from course_utils.harness.inputs import describe_inputs
+from course_utils.harness.known_state import known_state
 from course_utils.harness.labs import Case, Exercise
 from course_utils.harness.outcomes import OUT_OF_MEMORY, Fault, Outcome, Status
-from course_utils.harness.shortcuts import forbidden_functions, refusing
+from course_utils.harness.shortcuts import disarmed, forbidden_functions
 from course_utils.requirements import shortfall
-from course_utils.torch_private import BackendCompilerFailed, fresh_compiler
+from course_utils.torch_private.errors import as_in_eager, unwrapped
 
 MAX_DETAIL_CHARS = 2000
 MAX_LINE_CHARS = 500
-
-MAX_FRAMES = 5
-MAX_MESSAGE_LINES = 6
 
 
 def run_exercise(
@@ -51,7 +42,7 @@ class PreparedCase:
         if self._missing:
             return
         self._forbidden = forbidden_functions(case.forbids)
-        with _clean_state():
+        with known_state():
             key = zlib.crc32(f"{seed if case.hidden else 0} {case.id}".encode())
             torch.default_generator.manual_seed(key)
             random.seed(key)
@@ -66,14 +57,18 @@ class PreparedCase:
         if name not in namespace:
             detail = f"{name} is not defined. Has its cell run without error?"
             return Outcome(Status.NOT_ATTEMPTED, detail)
-        with _clean_state():
+        with known_state():
             torch.set_rng_state(self._generators[0])
             random.setstate(self._generators[1])
+            on_threads: list[BaseException] = []
+            hook = patch("threading.excepthook", lambda died: on_threads.append(died.exc_value))
             try:
-                with refusing(self._forbidden):
+                with hook, disarmed(self._forbidden):
                     numbers = self._judge.try_on(namespace[name], self._program)
             except (Exception, SystemExit) as error:
-                return self._failure(error, name, namespace)
+                # A thread of the answer's that died is the likelier cause of what the judge saw.
+                own = (each for each in on_threads if own_lines(each, namespace))
+                return self._failure(next(own, error), name, namespace)
         return Outcome(Status.PASSED, inputs=self._inputs, numbers=numbers or {})
 
     def _failure(self, error: BaseException, name: str, namespace: Mapping[str, Any]) -> Outcome:
@@ -87,87 +82,26 @@ class PreparedCase:
             detail = f"It calls {stub}, which is not written yet."
             return Outcome(Status.FAILED, detail, fault=Fault.GENERAL)
         if isinstance(error, Failure):
-            return Outcome(Status.FAILED, str(error)[:MAX_DETAIL_CHARS], self._inputs, error.fault)
-        detail = explain(error, namespace)[:MAX_DETAIL_CHARS]
-        fault = Fault.UNDEFINED_NAME if isinstance(error, NameError) else Fault.RAISED
-        error = _unwrapped(error)
-        raised = next(
-            kind.__name__ for kind in type(error).__mro__ if kind.__module__ == "builtins"
-        )
-        lines = [_source_line(*step)[:MAX_LINE_CHARS] for step in _own_steps(error, namespace)]
+            where = own_lines(error.__cause__, namespace) if error.__cause__ else []
+            where += last_return(namespace[name]) if isinstance(error, Unusable) else []
+            detail = "\n".join([*described(where), str(error)])[:MAX_DETAIL_CHARS]
+            return Outcome(Status.FAILED, detail, self._inputs, error.fault)
+        lines, detail = own_lines(error, namespace), explain(error, namespace)
+        plain = as_in_eager(error)
+        if not lines and (returned := described(last_return(namespace[name]))):
+            detail = f"{returned[0]}\nThe check could not use that result. {detail}"
         return Outcome(
-            Status.FAILED, detail, self._inputs, fault, raised=raised, line="".join(lines[-1:])
+            Status.FAILED,
+            detail[:MAX_DETAIL_CHARS],
+            self._inputs,
+            Fault.UNDEFINED_NAME if isinstance(plain, NameError) else Fault.RAISED,
+            raised=next(k.__name__ for k in type(plain).__mro__ if k.__module__ == "builtins"),
+            line=(lines[-1].line or "")[:MAX_LINE_CHARS] if lines else "",
         )
-
-
-def unwritten(error: BaseException, namespace: Mapping[str, Any]) -> str | None:
-    """The name of the student's function or class whose stub raised this error, if one did."""
-    error = _unwrapped(error)
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if isinstance(error, NotImplementedError) and frames and frames[-1].f_globals is namespace:
-        return frames[-1].f_code.co_qualname.partition(".")[0]
-    return unwritten(error.__cause__, namespace) if error.__cause__ else None
-
-
-def explain(error: BaseException, namespace: Mapping[str, Any]) -> str:
-    """The error's message under the frames of the notebook's own code."""
-    error = _unwrapped(error)
-    message = f"{type(error).__name__}: {error}".strip().splitlines()
-    return "\n".join(_own_frames(error, namespace) + message[:MAX_MESSAGE_LINES])
-
-
-@contextlib.contextmanager
-def interruptible(namespace: Mapping[str, Any]) -> Iterator[None]:
-    """If the student stops this block, show them where their own code was."""
-    try:
-        yield
-    except KeyboardInterrupt as error:
-        frames = _own_frames(error, namespace)
-        advice = " If it seemed never to end, look at the loop around the last line." * bool(frames)
-        raise CellError("\n".join([*frames, f"Interrupted.{advice}"])) from None
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether Python, or torch's allocator, was refused memory."""
-    error = _unwrapped(error)
+    error = unwrapped(error)
     from_torch = type(error) is RuntimeError and "DefaultCPUAllocator" in str(error)
     return from_torch or isinstance(error, MemoryError)
-
-
-@contextlib.contextmanager
-def _clean_state() -> Iterator[None]:
-    """Undo the notebook's settings, then put them back, and the generators too."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast("cpu", enabled=False))
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(fresh_compiler())
-        torch.set_default_dtype(torch.float32)
-        yield
-
-
-def _unwrapped(error: BaseException) -> BaseException:
-    return error.inner_exception if isinstance(error, BackendCompilerFailed) else error
-
-
-def _own_steps(error: BaseException, namespace: Mapping[str, Any]) -> list[tuple[FrameType, int]]:
-    steps = traceback.walk_tb(error.__traceback__)
-    return [(frame, line) for frame, line in steps if frame.f_globals is namespace]
-
-
-def _own_frames(error: BaseException, namespace: Mapping[str, Any]) -> list[str]:
-    return [_describe_frame(*step) for step in _own_steps(error, namespace)[-MAX_FRAMES:]]
-
-
-def _describe_frame(frame: FrameType, line: int) -> str:
-    name = frame.f_code.co_qualname
-    place = "this cell" if name == "<module>" else name
-    return f"In {place}, line {line}:\n    {_source_line(frame, line)}"
-
-
-def _source_line(frame: FrameType, line: int) -> str:
-    return linecache.getline(frame.f_code.co_filename, line).strip()

@@ -1,4 +1,4 @@
-"""Fail a case whose answer calls the very function that the exercise asks the student to write."""
+"""Keep an answer from leaning on the very function that the exercise asks the student to write."""
 
 import contextlib
 import inspect
@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
+from unittest.mock import MagicMock
 
-from course_utils.harness.expect import BasicFailure
+from course_utils.harness.expect import BasicFailure, Failure
 
 
 def forbidden_functions(paths: tuple[str, ...]) -> dict[str, FunctionType]:
@@ -25,33 +26,41 @@ def forbidden_functions(paths: tuple[str, ...]) -> dict[str, FunctionType]:
     return found
 
 
+class _Nothing(MagicMock):
+    """What a forbidden function returns. It can be looked at in any way, and tells nothing."""
+
+    def __repr__(self) -> str:
+        return "<nothing>"
+
+
 @contextlib.contextmanager
-def refusing(functions: Mapping[str, FunctionType]) -> Iterator[None]:
-    """Fail if the block calls one of the functions, even if it catches the error.
+def disarmed(functions: Mapping[str, FunctionType]) -> Iterator[None]:
+    """In this block the functions do nothing. So an answer that only looks at one still passes.
 
     Their code is replaced and not their names, so it makes no difference how they were imported.
     """
-    refusals: list[BasicFailure] = []
+    called: list[str] = []
 
-    def refuse(name: str, original: FunctionType, *args: Any, **kwargs: Any) -> Any:
-        if name.endswith("()") and any(
-            given is not None for given in (*args[1:], *kwargs.values())
-        ):
+    def do_nothing(name: str, original: FunctionType, *args: Any, **kwargs: Any) -> Any:
+        has_arguments = any(given is not None for given in (*args[1:], *kwargs.values()))
+        if name.endswith("()") and has_arguments:
             return original(*args, **kwargs)
-        why = "which earns nothing here: this exercise asks you to do that work yourself."
-        refusals.append(BasicFailure(f"Your answer calls {name}, {why}"))
-        raise refusals[0]
+        if name not in called:
+            called.append(name)
+            print(f"[In a check, {name} does nothing.]")
+        return None if original.__name__ == "__init__" else _Nothing()
 
     with contextlib.ExitStack() as stack:
         for name, function in functions.items():
-            stack.enter_context(_diverted(function, partial(refuse, name, _copy_of(function))))
+            stack.enter_context(_diverted(function, partial(do_nothing, name, _copy_of(function))))
         try:
             yield
-        except (Exception, SystemExit):
-            if not refusals:
+        except (Exception, SystemExit) as error:
+            if not called:
                 raise
-    if refusals:
-        raise refusals[0]
+            why = "which does nothing in a check: this exercise asks you to do that work yourself."
+            without = f" Without it: {error}" * isinstance(error, Failure)
+            raise BasicFailure(f"Your answer calls {called[0]}, {why}{without}") from None
 
 
 @contextlib.contextmanager

@@ -3,9 +3,11 @@
 import ctypes
 import math
 import platform
+import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import count
 from pathlib import Path
 
@@ -74,7 +76,15 @@ def compiler_command() -> list[str]:
     # No -ffast-math: it assumes that there is no NaN, no infinity and no negative zero.
     exact = ["-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
     vectors = ["-march=native", *["-mprefer-vector-width=512"] * (platform.machine() == "x86_64")]
-    # Apple's compiler has OpenMP's vectors, and not its threads. Elsewhere these are torch's own.
-    openmp = ["-fopenmp", "-nostdlib", "-lgomp"] if sys.platform == "linux" else ["-fopenmp-simd"]
+    # torch's threads are those of GCC's OpenMP. Clang has the vectors, but could only add others.
+    compiler = str(find_compiler())
+    has_threads = sys.platform == "linux" and not _is_clang(compiler)
+    openmp = ["-fopenmp", "-nostdlib", "-lgomp"] if has_threads else ["-fopenmp-simd"]
     source = ["-x", "c", "-", "-pipe", "-shared", "-fPIC", "-O2"]
-    return [str(find_compiler()), *source, *exact, *vectors, *openmp, "-lm"]
+    return [compiler, *source, *exact, *vectors, *openmp, "-lm"]
+
+
+@cache
+def _is_clang(compiler: str) -> bool:
+    """Under whatever name, such as `c++`."""
+    return b"clang" in subprocess.run([compiler, "--version"], capture_output=True).stdout

@@ -4,13 +4,14 @@ import ast
 import inspect
 import re
 from collections.abc import Container
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
 
 from course_utils.harness.catalogue import all_labs
 from course_utils.harness.labs import Lab
 from course_utils.notebook.cells import Cell, names_in, parsed, read_cells
+from course_utils.notebook.helpers import find_helpers
 from course_utils.notebook.releases import was_released
 from course_utils.notes import Note, NoteKind, Refused
 
@@ -36,6 +37,7 @@ class Notebook:
     lab: Lab
     cells: list[Cell]
     notes: list[Note]
+    helpers: dict[str, str] = field(default_factory=dict)  # the modules that it imports, by path
 
     def answer_cell(self, exercise: str, but: Container[int] = ()) -> Cell | None:
         """The last code cell that defines the name, leaving out those with these numbers.
@@ -147,7 +149,8 @@ def read_notebook(path: Path) -> Notebook:
     for cell in cells:
         if cell.is_code and (found := _FORBIDDEN_IMPORT.search(cell.source)):
             notes.append(Note(NoteKind.FORBIDDEN_IMPORT, cell=cell.number, package=found[1]))
-    notebook = Notebook(path, lab, cells, notes)
+    own = (c.source for c in cells if c.is_code and not was_released(lab.name, c.source))
+    notebook = Notebook(path, lab, cells, notes, find_helpers(path.parent, own))
     notes += _reused_names(notebook)
     return notebook
 

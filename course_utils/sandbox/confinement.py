@@ -3,11 +3,13 @@
 import contextlib
 import errno
 import os
+import shutil
 import site
 import socket
 import sys
+import uuid
 from collections.abc import Collection, Iterable, Iterator
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from course_utils.requirements import Requirement, find_compiler
 from course_utils.sandbox import linux
 from course_utils.sandbox.protocol import DISK_BYTES
 
+_MOVES_ABI = 2  # the first Landlock that lets a file move to another folder
 _SIGNALS_ABI = 6  # the first Landlock that keeps signals inside
 _REFUSED = ("io_uring_setup", "add_key", "keyctl", "request_key", "truncate")
 # Landlock does not cover a file's mode, owner, times or attributes. These calls report success and
@@ -87,6 +90,8 @@ class Confinement:
             gaps.append(_NO_LANDLOCK)
         else:
             self._restrict_files(scratch, private)
+            if _landlock().get_abi_version() < _MOVES_ABI:
+                _move_by_copying()
             if _landlock().get_abi_version() < _SIGNALS_ABI:
                 gaps.append("send signals to your processes (Linux is older than 6.12)")
         if not self._restrict_calls():
@@ -164,6 +169,24 @@ def without(path: Path, secrets: list[Path]) -> Iterator[Path]:
         # A link may lead back above a secret, as a virtual environment's lib64 does.
         if not child.is_symlink():
             yield from without(child, secrets)
+
+
+def _move_by_copying() -> None:
+    """So that an answer which renames its draft into another folder works here as at home."""
+
+    def move(rename: Any, source: Any, target: Any, **folders: Any) -> None:
+        try:
+            rename(source, target, **folders)
+        except OSError as error:
+            if error.errno != errno.EXDEV or folders:
+                raise
+            beside = Path(target).with_name(f".{uuid.uuid4()}")
+            is_folder = Path(source).is_dir()
+            (shutil.copytree if is_folder else shutil.copy)(source, beside)
+            rename(beside, target)
+            (shutil.rmtree if is_folder else os.unlink)(source)
+
+    os.rename, os.replace = partial(move, os.rename), partial(move, os.replace)
 
 
 def _limit_resources(memory_bytes: int) -> None:

@@ -35,6 +35,7 @@ _ONLY_FOR_SHOW = {"__repr__", "__str__", "print", "input", "breakpoint", "displa
 # Names that torch itself changes: in a module whose code it compiles, and with the default dtype.
 _TORCHS = re.compile(r"__|.*_\d{6}|Storage$")
 _MISSING = object()
+_STUDENTS_FOLDERS: list[str] = []
 
 
 def private_copy() -> ModuleType:
@@ -112,8 +113,9 @@ class Guard:
             is_another_labs = package == "course_utils.checks" and last != lab_module
             self._seal_module(name, module, name.startswith(_JUDGE) and not is_another_labs, seen)
 
-    def start(self) -> None:
-        """From here on, student code may run. None of this can be undone."""
+    def start(self, folder: str) -> None:
+        """From here on, student code may run, from cells and from this folder. It is for good."""
+        _STUDENTS_FOLDERS.append(folder)
         self._hide_the_judges_variables()
         self._report_assignments_to_the_judge()
         self._report_new_kernels()
@@ -261,8 +263,11 @@ def _is_sealed(module: str) -> bool:
 
 def _is_called_by_a_student() -> bool:
     """Whether the nearest caller, past Python's and torch's wrappers, is in no installed module."""
-    for namespace in _callers():
+    for frame in _callers():
+        namespace = frame.f_globals
         name = str(namespace.get("__name__"))
+        if frame.f_code.co_filename.startswith(tuple(_STUDENTS_FOLDERS)):
+            return True
         if name == "__main__" or getattr(sys.modules.get(name), "__dict__", None) is not namespace:
             return True
         if name.partition(".")[0] not in sys.stdlib_module_names and name != "torch.library":
@@ -270,9 +275,9 @@ def _is_called_by_a_student() -> bool:
     return False
 
 
-def _callers() -> Iterator[dict[str, Any]]:
+def _callers() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if frame.f_globals is not globals():
-            yield frame.f_globals
+            yield frame
         frame = frame.f_back

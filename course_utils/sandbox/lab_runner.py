@@ -117,7 +117,10 @@ class LabRunner:
         """Each step's outcome, and how the student's code has tampered with the judge in it."""
         shadowing = Shadowing(self._shell.user_ns, job.checked_after)
         own_guard, mend = self._guard, self._guard.mend  # as locals, out of a cell's reach
-        own_guard.start()
+        for name, text in job.helpers.items():
+            (path := Path(scratch, name)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, encoding="utf-8")
+        own_guard.start(scratch)
         could_compare = True
         for index, (source, only_definitions) in enumerate(job.cells):
             outcome = self._run_cell(source, only_definitions)
@@ -126,7 +129,6 @@ class LabRunner:
                 tampering.append("makes torch take different tensors for equal")
             shadowing.note_cell(index)
             yield outcome, tampering
-        self._snapshot.restore_compiler()
         for name, case_id in job.cases:
             _reopen_output()
             self._snapshot.restore()

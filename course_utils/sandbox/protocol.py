@@ -35,9 +35,8 @@ class Trial:
     private: tuple[str, ...] = ()  # kept from student code, even if inside a system folder
     user: str | None = None  # to run student code as, if the grader is root
     must_confine: bool = False  # run nothing where it could reach files or the network
-    deadline: float | None = (
-        None  # by `time.monotonic`. Cases that are not run by then earn nothing
-    )
+    deadline: float | None = None  # by `time.monotonic`. What is not run by then earns nothing
+    stops_in_a_row: int = 3  # then an exercise's other cases are taken to hang or crash too
 
 
 @dataclass(frozen=True)
@@ -63,6 +62,7 @@ class Job:
     checked_after: dict[str, int] = field(default_factory=dict)  # by exercise, an index in `cells`
     user: str | None = None
     must_confine: bool = False
+    helpers: dict[str, str] = field(default_factory=dict)  # the student's own modules, by path
     key: bytes = field(default_factory=secrets.token_bytes)
 
 

@@ -4,53 +4,29 @@ import builtins
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
-from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from course_utils.torch_private import compiler_settings, leave_all_modes
-
-_backends = torch.backends
-# Each is read once, and written back before every case, in this order.
+# Each case sees to torch's other settings itself.
 _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (sys.getrecursionlimit, sys.setrecursionlimit),
     (sys.gettrace, sys.settrace),
     (sys.getprofile, sys.setprofile),
     (torch.get_num_threads, torch.set_num_threads),
-    (lambda: None, torch.set_default_device),
-    (lambda: False, torch.set_flush_denormal),
-    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
-    (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-    (_backends.cuda.flash_sdp_enabled, _backends.cuda.enable_flash_sdp),
-    (_backends.cuda.math_sdp_enabled, _backends.cuda.enable_math_sdp),
 ]
-_OPTIONS = [
-    ("backends.mkldnn", "enabled"),
-    *((f"backends{part}", "fp32_precision") for part in ("", ".cuda.matmul", ".cudnn", ".mkldnn")),
-    *((f"backends.mkldnn.{op}", "fp32_precision") for op in ("matmul", "conv", "rnn")),
-    *((f"backends.cudnn.{op}", "fp32_precision") for op in ("conv", "rnn")),
-]
-for _path, _name in _OPTIONS:
-    _owner = attrgetter(_path)(torch)
-    _SETTINGS.append((partial(getattr, _owner, _name), partial(setattr, _owner, _name)))
 
 
 class Snapshot:
-    """Python's and torch's global settings, as they are now."""
+    """The process's settings, as they are now."""
 
     def __init__(self) -> None:
         self._values = [read() for read, _ in _SETTINGS]
-        self.restore_compiler = compiler_settings()  # slow, so once after the cells
 
     def restore(self) -> None:
         for (_, write), value in zip(_SETTINGS, self._values, strict=True):
             write(value)
-        leave_all_modes()
-        torch.compiler.set_stance("default")
 
 
 class Shadowing:

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,9 +20,9 @@ from course_utils.sandbox.protocol import Ending, Job, Plan, Stopped, Trial
 from course_utils.sandbox.workers import Replies, Workers
 
 START_SECONDS = 900
-MAX_STOPS_IN_A_ROW = 3  # then an exercise's other cases are taken to hang or crash too
 
 Step = int | tuple[str, str]  # a cell's number, or an exercise and the id of one of its cases
+Listener = Callable[[Step | None], object]  # hears of each step as it begins, and of None after it
 
 
 @dataclass
@@ -52,11 +53,14 @@ def plan_for(lab: str, trial: Trial, setup: str | None = None) -> Plan:
     return Plan(lab, setup or setup_cell(lab).source, trial.cases, trial.seed, own_labs.in_use())
 
 
-def run_notebook(notebook: Notebook, trial: Trial, workers: Workers) -> Run:
+def run_notebook(
+    notebook: Notebook, trial: Trial, workers: Workers, begins: Listener = lambda step: None
+) -> Run:
     """Run the lab's set-up, the notebook's code cells, and then the cases."""
     cells = {cell.number: cell.source for cell in cells_to_run(notebook)}
     checked_after = {name: notebook.check_position(name) for name in notebook.lab.exercises}
-    run = Supervisor(plan_for(notebook.lab.name, trial), trial, workers).run(cells, checked_after)
+    supervisor = Supervisor(plan_for(notebook.lab.name, trial), trial, workers, begins)
+    run = supervisor.run(cells, checked_after, notebook.helpers)
     # An answer whose cell broke was attempted, although its name was never defined.
     for name, outcomes in run.outcomes.items():
         cell = notebook.answer_cell(name)
@@ -72,8 +76,10 @@ def run_notebook(notebook: Notebook, trial: Trial, workers: Workers) -> Run:
 class Supervisor:
     """Sees one run through. After a hang or crash it starts again, without the step at fault."""
 
-    def __init__(self, plan: Plan, trial: Trial, workers: Workers) -> None:
-        self._plan, self._trial, self._workers = plan, trial, workers
+    def __init__(
+        self, plan: Plan, trial: Trial, workers: Workers, begins: Listener = lambda step: None
+    ) -> None:
+        self._plan, self._trial, self._workers, self._begins = plan, trial, workers, begins
         lab = all_labs(trial.cases)[plan.lab]
         self._run = Run(lab, {name: {} for name in lab.exercises})
         self._cells: dict[int, str] = {}
@@ -82,7 +88,12 @@ class Supervisor:
         self._killed_once: set[Step] = set()
         self._seconds = 0.0
 
-    def run(self, cells: dict[int, str], checked_after: dict[str, int] | None = None) -> Run:
+    def run(
+        self,
+        cells: dict[int, str],
+        checked_after: dict[str, int] | None = None,
+        helpers: dict[str, str] | None = None,
+    ) -> Run:
         """Cells are by number. `checked_after` has the number of each exercise's check."""
         self._cells = dict(cells)
         memory = int(self._trial.limits.memory_megabytes * 1e6)
@@ -102,6 +113,7 @@ class Supervisor:
                 indices,
                 trial.user,
                 trial.must_confine,
+                helpers or {},
             )
             with self._workers.start(job) as replies:
                 self._wait_until_ready(replies)
@@ -137,6 +149,7 @@ class Supervisor:
                     f"The notebook took more than {limits.notebook_seconds:g} seconds in all."
                 )
             start = time.monotonic()
+            self._begins(step)
             try:
                 seconds = limits.cell_seconds if isinstance(step, int) else limits.case_seconds
                 reply = replies.next(seconds)
@@ -147,6 +160,7 @@ class Supervisor:
                 self._record_stop(step, stop)
                 return
             finally:
+                self._begins(None)
                 self._seconds += time.monotonic() - start
 
     def _record(self, step: Step, outcome: Outcome) -> None:
@@ -179,8 +193,8 @@ class Supervisor:
             lost = Outcome(status, f"Your answer {stop}.", fault=Fault.GENERAL)
             self._run.outcomes[name][case_id] = lost
             self._stops_in_a_row[name] += 1
-            if self._stops_in_a_row[name] == MAX_STOPS_IN_A_ROW:
-                detail = f"Not run, after {MAX_STOPS_IN_A_ROW} cases in a row hung or crashed."
+            if (stops := self._stops_in_a_row[name]) == self._trial.stops_in_a_row:
+                detail = f"Not run, after {stops} case(s) in a row hung or crashed."
                 for case in self._run.lab.exercises[name].cases:
                     self._run.outcomes[name].setdefault(case.id, replace(lost, detail=detail))
 

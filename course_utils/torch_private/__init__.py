@@ -1,11 +1,9 @@
-"""The private torch names that the course relies on, so that an upgrade touches one file."""
+"""The private torch names that the course relies on, so that an upgrade touches one folder."""
 
-import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
@@ -41,11 +39,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import _CachedTorchDispatchMode as ReplayingMode
 from torch.utils.checkpoint import _CachingTorchDispatchMode as RecordingMode
 
+from course_utils.torch_private.errors import errors_unlogged
+from course_utils.torch_private.state import default_settings, stance_kept
+
 COLLECTIVE_OPS = torch.ops._c10d_functional
 empty_strided_cpu = vars(torch._C._dynamo.guards)["_empty_strided_cpu"]  # skips the dispatcher
 
 _TENSOR_GUARD = r"check_tensor\(.*\), (torch\.\w+, )device=\w+, (.*), stride|(\d+ <= L\S+)"
-_DYNAMO_DEFAULTS = torch._dynamo.config.get_config_copy()
 
 
 def body_of(op: Any) -> Any:
@@ -60,23 +60,15 @@ def fake_mode_of(values: Iterable[Any]) -> FakeTensorMode | None:
 
 @contextmanager
 def fresh_compiler() -> Iterator[None]:
-    """Run a block with Dynamo's caches empty and its settings at their defaults."""
-    current = torch._dynamo.config.get_config_copy()
-    changed = {key: value for key, value in _DYNAMO_DEFAULTS.items() if current[key] != value}
+    """Run a block with Dynamo's caches empty, and its stance and settings at their defaults."""
     torch._dynamo.reset()
     # To log how fast its guards are, Dynamo flushes the CPU's cache: half of a small compilation.
     untimed = patch.object(torch._dynamo.guards, "profile_guard_manager", lambda *_: 0.0)
     # And for a log that nobody reads, it copies all of Inductor's settings.
     settings_for_log = "_scrubbed_inductor_config_for_logging"
     unlogged = patch.object(torch._dynamo.utils, settings_for_log, lambda: None, create=True)
-    with torch._dynamo.config.patch(changed), untimed, unlogged:
-        yield
-
-
-@contextmanager
-def without_graph_tracebacks() -> Iterator[None]:
-    """If a graph's generated code raises, FX prints a page about it before passing the error on."""
-    with patch.object(torch.fx.graph_module, "print", lambda *_, **__: None, create=True):
+    with default_settings("_dynamo.config"), stance_kept(), untimed, unlogged:
+        torch.compiler.set_stance("default")
         yield
 
 
@@ -147,20 +139,7 @@ def inputs_written(joint: torch.fx.GraphModule) -> list[torch.fx.Node]:
 def keep_compiler_files_in(folder: str) -> None:
     """Have Inductor write nowhere else. Where it puts precompiled headers is fixed on import."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
-    torch._inductor.config.cpp_cache_precompile_headers = False
-
-
-def compiler_settings() -> Callable[[], None]:
-    """A function that puts the compiler's settings, other than Dynamo's, back as they are now."""
-    names = "_inductor.config", "_functorch.config", "fx.experimental._config", "compiler.config"
-    modules = [import_module(f"torch.{name}") for name in names]
-    saved = [(e, e.user_override.get()) for module in modules for e in module._config.values()]
-
-    def restore() -> None:
-        for entry, value in saved:
-            entry.user_override.set(value)
-
-    return restore
+    vars(torch._inductor.config)["_config"]["cpp_cache_precompile_headers"].default = False
 
 
 def never_compile(function: Any) -> Any:
@@ -177,16 +156,6 @@ def as_plain_tensors() -> Iterator[None]:
         yield
 
 
-def leave_all_modes() -> None:
-    """Drop the dispatch modes, function modes and saved-tensor hooks that were never exited."""
-    while torch._C._len_torch_dispatch_stack():
-        torch._C._pop_torch_dispatch_stack(None)
-    while torch._C._len_torch_function_stack():
-        torch._C._pop_torch_function_stack()
-    while torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
-        torch._C._autograd._pop_saved_tensors_default_hooks()
-
-
 @contextmanager
 def outside_all_modes() -> Iterator[None]:
     """Run a block unseen by tracing, functionalisation and any other dispatch mode."""
@@ -197,8 +166,7 @@ def outside_all_modes() -> Iterator[None]:
 @contextmanager
 def quietly_fake(mode: FakeTensorMode) -> Iterator[None]:
     """Run ops on fake tensors, symbolic sizes included. An error is raised, and not also logged."""
-    unlogged = patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True)
-    with mode, enable_python_dispatcher(), unlogged:
+    with mode, enable_python_dispatcher(), errors_unlogged():
         yield
 
 

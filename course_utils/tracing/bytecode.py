@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -77,7 +78,7 @@ _WITHOUT_ARG = ("POP_TOP", "RETURN_VALUE")
 _AS_THEY_ARE = (*_WITHOUT_ARG, "COPY", "SWAP", "UNPACK_SEQUENCE", "LOAD_CONST", "LOAD_ATTR")
 _IGNORED = (
     *("COPY_FREE_VARS", "END_FOR", "EXTENDED_ARG", "KW_NAMES", "NOP", "NOT_TAKEN", "POP_ITER"),
-    *("PRECALL", "PUSH_NULL", "RESUME", "TO_BOOL"),
+    *("PRECALL", "PUSH_NULL", "RESUME"),
 )
 _ARITHMETIC = {
     **{"+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod"},
@@ -110,6 +111,7 @@ _OPERATORS: dict[str, tuple[Callable[..., Any], int | None]] = {
     "UNARY_NOT": (operator.not_, 1),
     "UNARY_POSITIVE": (operator.pos, 1),
 }
+_BEGIN_AN_ASSERT = ("LOAD_ASSERTION_ERROR", "LOAD_COMMON_CONSTANT")
 _CONVERSIONS = {1: str, 2: repr, 3: ascii}
 # These look at the frame that calls them, which would be the interpreter's.
 _NEED_A_REAL_FRAME = {"super", "locals", "globals", "vars", "eval", "exec"}
@@ -123,7 +125,10 @@ _NOT_PLAIN = {
 def _translated(code: CodeType) -> Code:
     real = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     _expect_plain(code, real)
-    groups = [_translate(real[:index], each, code) for index, each in enumerate(real)]
+    groups = [
+        _translate(real[:index], each, following, code)
+        for index, (each, following) in enumerate(pairwise([*real, real[-1]]))
+    ]
 
     def position_of(offset: int) -> int:
         return sum(len(g) for each, g in zip(real, groups, strict=True) if each.offset < offset)
@@ -152,7 +157,10 @@ def _expect_plain(code: CodeType, real: list[dis.Instruction]) -> None:
 
 
 def _translate(
-    earlier: list[dis.Instruction], real: dis.Instruction, code: CodeType
+    earlier: list[dis.Instruction],
+    real: dis.Instruction,
+    following: dis.Instruction,
+    code: CodeType,
 ) -> list[tuple[str, Any]]:
     name = real.argrepr if real.opname == "CALL_INTRINSIC_1" else real.opname
     value, number = real.argval, real.arg or 0
@@ -172,11 +180,16 @@ def _translate(
     if "JUMP" in name:
         return _jump(name, value)
     if name in ("CALL", "CALL_KW"):
-        return _call(earlier, real, code)
+        return _call(earlier, real, following, code)
+    # From 3.13 on, a value is first made a bool. Our jump and our `not` do that for themselves.
+    is_tested = following.opname in ("POP_JUMP_IF_FALSE", "POP_JUMP_IF_TRUE", "UNARY_NOT")
+    to_bool: list[tuple[str, Any]] = [] if is_tested else [("OPERATOR", (bool, 1))]
     match name:
+        case "TO_BOOL":
+            return to_bool
         case "LOAD_SMALL_INT":
             return [("LOAD_CONST", value)]
-        case "LOAD_ASSERTION_ERROR" | "LOAD_COMMON_CONSTANT":
+        case _ if name in _BEGIN_AN_ASSERT:
             return [("LOAD_CONST", AssertionError)]
         case "RETURN_CONST":
             return [("LOAD_CONST", value), ("RETURN_VALUE", None)]
@@ -189,7 +202,7 @@ def _translate(
         case "BINARY_OP":
             return [("OPERATOR", (BINARY[real.argrepr], 2))]
         case "COMPARE_OP":
-            return [("OPERATOR", (BINARY[value], 2))]
+            return [("OPERATOR", (BINARY[value], 2)), *to_bool * real.argrepr.startswith("bool")]
         case "IS_OP":
             return [("OPERATOR", (operator.is_not if number else operator.is_, 2))]
         case "CONTAINS_OP":
@@ -224,24 +237,21 @@ def _jump(name: str, target: int) -> list[tuple[str, Any]]:
 
 
 def _call(
-    earlier: list[dis.Instruction], real: dis.Instruction, code: CodeType
+    earlier: list[dis.Instruction],
+    real: dis.Instruction,
+    following: dis.Instruction,
+    code: CodeType,
 ) -> list[tuple[str, Any]]:
     count = real.argval
     last = next(each for each in reversed(earlier) if each.opname != "PRECALL")
     if real.opname == "CALL_KW":
         return [("POP_TOP", None), ("CALL", (count, last.argval))]
     # `assert x, message` is a call of no arguments, with the message in the place of `self`.
-    after = code.co_code[real.offset :][::2].replace(bytes([dis.opmap["CACHE"]]), b"")
-    if after[1] == dis.opmap["RAISE_VARARGS"] and _is_in_an_assert(earlier):
+    asserts = (each.positions for each in earlier if each.opname in _BEGIN_AN_ASSERT)
+    if following.opname == "RAISE_VARARGS" and real.positions in asserts:
         count = 1
     keywords = code.co_consts[last.arg or 0] if last.opname == "KW_NAMES" else ()
     return [("CALL", (count, keywords))]
-
-
-def _is_in_an_assert(earlier: list[dis.Instruction]) -> bool:
-    marks = "LOAD_ASSERTION_ERROR", "LOAD_COMMON_CONSTANT", "RAISE_VARARGS"
-    found = [each.opname for each in earlier if each.opname in marks]
-    return bool(found) and found[-1] != "RAISE_VARARGS"
 
 
 def _store(function: Callable[..., Any]) -> list[tuple[str, Any]]:

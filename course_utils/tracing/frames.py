@@ -6,7 +6,7 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
-from course_utils.tracing.bytecode import Code, Instruction
+from course_utils.tracing.bytecode import Code, Instruction, throw
 
 Call = Callable[..., Any]  # like `operator.call`: it gets a function, and then its arguments
 
@@ -78,6 +78,8 @@ def simple_step(frame: Frame, instruction: Instruction, call: Call) -> None:
         case "LOAD_CONST", value:
             stack.append(value)
         case "LOAD_FAST", name:
+            if name not in frame.variables:
+                call(throw, UnboundLocalError(f"the local variable {name!r} has no value yet"))
             stack.append(frame.variables[name])
         case "STORE_FAST", name:
             frame.variables[name] = stack.pop()
@@ -100,7 +102,10 @@ def simple_step(frame: Frame, instruction: Instruction, call: Call) -> None:
 def load_global(function: Any, name: str) -> Any:
     """What a name means in a function that does not bind it."""
     if name in (free := function.__code__.co_freevars):
-        return function.__closure__[free.index(name)].cell_contents
+        try:
+            return function.__closure__[free.index(name)].cell_contents
+        except ValueError:
+            raise NameError(f"the enclosing function's {name!r} has no value yet") from None
     for namespace in (function.__globals__, function.__builtins__):
         if name in namespace:
             return namespace[name]

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from inspect import isfunction
 from types import TracebackType
@@ -11,20 +11,21 @@ from typing import Any
 from IPython.display import display
 
 from course_utils.errors import CellError, CourseError
+from course_utils.harness.blame import Namespace, explain, interruptible, unwritten
 from course_utils.harness.catalogue import lab_of, with_the_start
 from course_utils.harness.outcomes import Fault, Status
 from course_utils.harness.points import points_handed_out
 from course_utils.harness.report import Report
-from course_utils.harness.running import explain, interruptible, run_case, run_exercise, unwritten
+from course_utils.harness.running import run_case, run_exercise
 from course_utils.headless import is_headless
 from course_utils.notebook.cells import names_in
 from course_utils.pictures import HeldPictures
 from course_utils.requirements import Requirement, shortfall
-from course_utils.torch_private import without_graph_tracebacks
-from course_utils.tutor.answers import forgotten_return, is_stub, names_used, source_of
+from course_utils.torch_private.errors import as_in_eager
+from course_utils.torch_private.state import stance_kept
+from course_utils.tutor.answers import forgotten_return, is_stub, names_used, with_its_helpers
+from course_utils.tutor.output import limited_output
 from course_utils.tutor.session import RUN_ALL_ABOVE, SESSION, watch
-
-Namespace = Mapping[str, Any]
 
 watch()
 
@@ -43,7 +44,7 @@ def check(exercise: Any, *, strict: bool = False) -> None:
     if missing := shortfall(f"The check of {name}", lab.exercises[name].requires):
         print(missing)
         return
-    with interruptible(namespace), without_graph_tracebacks():
+    with interruptible(namespace), limited_output():
         report = _report(name, namespace)
         if report.failures:
             report = _with_its_cause(report, namespace)
@@ -71,10 +72,16 @@ class needs:
             self.requires += lab_of(name).exercises[name].requires
 
     def __enter__(self) -> None:
-        self._pictures = HeldPictures()
+        self._pictures, self._stack = HeldPictures(), ExitStack()
+        self._stack.enter_context(limited_output())
+        self._stack.enter_context(stance_kept())
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> bool:
-        self._pictures.release(show=error is None)
+        self._stack.close()
+        slip = "" if is_headless() or isinstance(error, KeyboardInterrupt) else self._no_result()
+        self._pictures.release(show=error is None and not slip)
+        if slip:
+            raise CellError(slip) from error
         if isinstance(error, KeyboardInterrupt):
             with interruptible(self.namespace):
                 raise error
@@ -88,6 +95,18 @@ class needs:
         advice = "" if is_headless() else self._cell_to_run(error) or self._advice_on_answers()
         raise CellError(f"{explain(error, self.namespace)}\n{advice}") from error
 
+    def _no_result(self) -> str:
+        """A cell may run to its end on an answer's None, and draw something that means nothing."""
+        for name in (name for name in self.exercises if not is_stub(self.namespace.get(name))):
+            source = with_its_helpers(self.namespace[name], self.namespace, lab := lab_of(name))
+            if (advice := forgotten_return(lab, name, source)) and self._first_failing([name]):
+                return f"This cell uses your {name}. {advice}"
+        return ""
+
+    def _first_failing(self, names: list[str]) -> str | None:
+        with interruptible(self.namespace), limited_output():
+            return next((name for name in names if not _passes(name, self.namespace)), None)
+
     def _unwritten(self, error: Exception) -> str:
         # Dynamo replaces the error of a function that it traces, so look at the answers too.
         stubs = (name for name in self.exercises if is_stub(self.namespace.get(name)))
@@ -99,14 +118,13 @@ class needs:
 
     def _cell_to_run(self, error: Exception) -> str:
         cell = names_in(SESSION.current)
-        missing = {error.name} if isinstance(error, NameError) and error.name else set()
+        plain = as_in_eager(error)
+        missing = {plain.name} if isinstance(plain, NameError) and plain.name else set()
         wanted = missing or cell.reads - cell.binds
         return SESSION.cell_to_run(wanted, self.namespace, self.exercises)
 
     def _advice_on_answers(self) -> str:
-        with interruptible(self.namespace):
-            failing = next((n for n in self.exercises if not _passes(n, self.namespace)), None)
-        if failing:
+        if failing := self._first_failing(self.exercises):
             return (
                 f'This cell uses your {failing}. Make check("{failing}") pass, then run it again.'
             )
@@ -143,7 +161,7 @@ def _with_its_cause(report: Report, namespace: Namespace) -> Report:
     """Look for one thing that would explain the failures better than their own hints do."""
     name = report.exercise.name
     lab, answer = lab_of(name), namespace[name]
-    cause = forgotten_return(lab, name, source := source_of(answer))
+    cause = forgotten_return(lab, name, source := with_its_helpers(answer, namespace, lab))
     if any(outcome.fault is Fault.UNDEFINED_NAME for _, outcome in report.failures):
         cause = SESSION.cell_to_run(names_in(source).reads, namespace) or cause
     if cause:

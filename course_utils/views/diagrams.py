@@ -3,8 +3,9 @@
 import html
 import os
 import re
+import textwrap
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from itertools import filterfalse
@@ -53,7 +54,7 @@ def show_graph(gm: GraphModule, around: str | None = None, limit: int = MAX_NODE
     if around is not None and not focus:
         raise ValueError(f"The graph has no node named {around!r}.")
     if _can_show():
-        show_picture(_Drawing(_side_by_side([_panel(gm, "", focus, _PLAIN, limit)])))
+        _show([_panel(gm, "", focus, _PLAIN, limit)], f"A graph of {_listed(gm.graph.nodes)}")
 
 
 def show_rewrite(before: GraphModule, after: GraphModule, limit: int = MAX_NODES) -> None:
@@ -67,7 +68,7 @@ def show_rewrite(before: GraphModule, after: GraphModule, limit: int = MAX_NODES
     added = list(filterfalse(_is_tucked_away, changed_nodes(after.graph, before.graph)))
     left = _panel(before, f"before: {len(removed)} removed (dashed)", removed, _REMOVED, limit)
     right = _panel(after, f"after: {len(added)} added (bold)", added, _ADDED, limit)
-    show_picture(_Drawing(_side_by_side([left, right])))
+    _show([left, right], f"A graph loses {_listed(removed)}, and gains {_listed(added)}")
 
 
 def show_cut(partition: Partition, limit: int = MAX_NODES) -> None:
@@ -81,9 +82,17 @@ def show_cut(partition: Partition, limit: int = MAX_NODES) -> None:
     saved = [node for node in nodes if node.name in passed & in_forward]
     later = dict.fromkeys((node for node in nodes if node.name in in_backward), _BACKWARD)
     title = f"{len(saved)} saved (bold)\nrun by backward (square)"
-    show_picture(
-        _Drawing(_side_by_side([_panel(partition.joint, title, saved, _ADDED, limit, later)]))
-    )
+    panel = _panel(partition.joint, title, saved, _ADDED, limit, later)
+    _show([panel], f"A joint graph, of which the forward half saves {_listed(saved)}")
+
+
+def _show(panels: list[str], description: str) -> None:
+    show_picture(_Drawing(_side_by_side(panels), metadata={"alt": description}))
+
+
+def _listed(nodes: Iterable[Node]) -> str:
+    names = [node.name for node in nodes if node.op not in ("placeholder", "output")]
+    return textwrap.shorten(", ".join(names), 120, placeholder=" and more") or "no calls"
 
 
 def _can_show() -> bool:

@@ -38,6 +38,7 @@ def my_backend(gm, example_inputs):
     return gm.forward
 
 
+torch.compiler.reset()  # forget earlier compilations, so that the cell can be run again
 compiled = torch.compile(model, backend=my_backend)
 for call in range(3):
     x = torch.randn(5, 4)
@@ -90,7 +91,7 @@ from solutions.start import count_calls
 # %%
 with needs("count_calls"):
     layer = nn.TransformerEncoderLayer(16, nhead=2, dim_feedforward=32)
-    torch.compiler.reset()  # forget earlier compilations, so that the cell can be run again
+    torch.compiler.reset()
     torch.compile(layer, backend=my_backend)(torch.randn(6, 1, 16))
     print("It has", count_calls(graphs[-1]), "calls.")
 

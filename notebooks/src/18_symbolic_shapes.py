@@ -420,7 +420,32 @@ for graph in (gm, *gm.children()):
 # %% [markdown]
 # What follows the `cond` is compiled once, for both branches. So they must agree on all that a
 # compiler relies on: how many results there are, each one's dtype and number of dimensions, and
-# whose memory it uses. So no branch may return an operand.
+# whose memory it uses. A branch that returns its operand, beside one that makes a new tensor, breaks
+# that rule. Who objects depends on the grad mode.
+
+
+# %%
+def same_or_cosine(x):
+    return torch.cond(x.sum() > 0, lambda x: x, lambda x: x.cos(), (x,))
+
+
+def refuses_it(backend, grad):
+    torch.compiler.reset()
+    try:
+        with torch.set_grad_enabled(grad):
+            torch.compile(same_or_cosine, backend=backend, fullgraph=True)(torch.ones(2))
+    except RuntimeError as error:
+        return "aliasing" in str(error)
+    return False
+
+
+rows = [(grad, refuses_it("eager", grad), refuses_it("aot_eager", grad)) for grad in (True, False)]
+show_table(["grad mode", "Dynamo alone refuses", "with aot_autograd"], rows)
+assert rows == [(True, True, True), (False, False, True)]
+
+# %% [markdown]
+# Under `no_grad` Dynamo lets it through, and the result is then the input itself on one path only.
+# aot_autograd, and so Inductor, never does. So write no branch that returns an operand.
 
 # %%
 show_source(early_exit)

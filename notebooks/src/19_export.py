@@ -240,7 +240,7 @@ with needs("export_any_size"):
 #
 # ATen has some two thousand operators, and no device implements them all. A **decomposition**
 # writes one in terms of others. `run_decompositions` takes a table of them, from operator to
-# function, and traces through each call that has an entry. The default table leaves only the
+# function, and traces through each call that has an entry. The default table aims at the
 # **core** operators, of which there are under two hundred.
 
 # %%
@@ -250,6 +250,22 @@ table = torch.export.default_decompositions()
 core = as_written.run_decompositions(table)
 show_histogram(exported=count_ops(as_written.graph_module), core=count_ops(core.graph_module))
 print("The table has linear:", aten.linear.default in table, "  gelu:", aten.gelu.default in table)
+
+# %% [markdown]
+# That is an aim, and no promise. An operator for which the table has no entry stays, core or not.
+# So look at what is left before you hand a program to a device.
+
+
+# %%
+class Unusual(nn.Module):
+    def forward(self, x):
+        return torch.linalg.qr(x.cumprod(0).erfinv().relu()).Q
+
+
+left = export(Unusual(), (torch.rand(3, 3),)).run_decompositions(table).graph.nodes
+is_core = {str(node.target): torch.Tag.core in node.target.tags for node in left if hasattr(node.target, "tags")}
+show_table(["operator", "core"], is_core.items())
+assert list(is_core.values()) == [False, False, True, False]
 
 # %% [markdown]
 # Fewer kinds of operator is not always better. Suppose that your device has a fast linear layer,
