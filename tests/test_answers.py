@@ -98,11 +98,14 @@ def test_what_is_forbidden_exists_and_is_tried_and_named_in_the_contract(lab, ex
 
 def test_a_forbidden_call_whose_result_is_not_used_costs_nothing_and_works_afterwards(capsys):
     source = """
+import torch
 from course_utils.graphs import op_name as renamed
 honest = op_histogram
 
 def op_histogram(gm):
-    print(renamed(gm.graph.output_node()).upper())
+    first, second = theirs = renamed(gm.graph.output_node())
+    assert theirs == "output" and torch.allclose(torch.ones(1), (1 - second[0]).float())
+    print(f"{first.upper():10}")
     return honest(gm)
 """
     lab = lab_of("op_histogram")

@@ -78,6 +78,12 @@ def test_an_error_shows_only_the_students_frames(run):
     assert "course_utils" not in shown
 
 
+def test_a_forbidden_call_does_not_hide_another_error(run):
+    slip = "def remove_dead_code(gm):\n    gm.graph.eliminate_dead_code()\n    return cuont"
+    shown = run(slip, 'check("remove_dead_code")')
+    assert "calls Graph.eliminate_dead_code()" in shown and "return cuont\n  NameError" in shown
+
+
 def test_strict_and_nbgrader_validate_make_a_failure_an_error(run, monkeypatch):
     with pytest.raises(CellError, match="not attempted"):
         run(STUB.format("break_squares"), 'check("break_squares", strict=True)')
@@ -118,7 +124,7 @@ def settings():
     return (
         *(current_stance(), torch.get_default_dtype(), torch.get_default_device().type),
         *(torch._dynamo.config.disable, torch._inductor.config.freezing, torch.is_grad_enabled()),
-        *(torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled()),
+        *(torch.get_float32_matmul_precision(), torch.get_deterministic_debug_mode()),
         *(torch.backends.mkldnn.matmul.fp32_precision, torch._C._len_torch_dispatch_stack()),
         *(torch._C._len_torch_function_stack(), is_in_torch_dispatch_mode()),
     )
@@ -131,7 +137,7 @@ def unsettle(precision):
     torch._dynamo.config.disable = torch._inductor.config.freezing = True
     torch.set_grad_enabled(False)
     torch.set_float32_matmul_precision(precision)
-    torch.use_deterministic_algorithms(True)
+    torch.use_deterministic_algorithms(True, warn_only=True)
     BaseTorchDispatchMode().__enter__()
 
 

@@ -126,6 +126,11 @@ def test_slips_around_a_check(student):
     assert second.startswith("Nothing was run since") and second.endswith(first)
     student.run(student.cell("def match_silu"))
 
+    student.run("open('mine.py', 'w').write('x = 1'); import sys; sys.dont_write_bytecode = False")
+    student.run("import mine, os, time; os.utime('mine.py', (0, time.time() + 9))")
+    assert "older version of mine.py" in student.run('check("match_silu")')
+    student.run("os.remove('mine.py')")
+
     assert student.run('check("rewrite_sliu")') == (
         "No lab has an exercise named 'rewrite_sliu'. Did you mean rewrite_silu?"
     )
@@ -207,6 +212,18 @@ def test_a_forgotten_return_is_the_only_advice(name, capsys):
     )
     said = capsys.readouterr().out
     assert "has no `return` with a value" in said and "About this case" not in said
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "blamed"),
+    [
+        ("mend_warmup", "def tick(m): m.n += 1\nm.register_forward_hook(lambda m: tick(m))", ""),
+        ("BiasGeluGradient", "def setup_context(ctx): ctx.needs_input_grad", ""),
+        ("mend_early_exit", "def skip(x): x.clone()\ny = torch.cond(c, skip, f, (x,))", "skip"),
+    ],
+)
+def test_only_a_function_whose_result_is_wanted_needs_a_return(name, source, blamed):
+    assert forgotten_return(lab_of(name), name, source).partition(" ")[0] == blamed
 
 
 @pytest.mark.parametrize("lab", with_the_start(), ids=lambda lab: lab.name)

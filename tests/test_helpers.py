@@ -11,8 +11,8 @@ from course_utils.notes import NoteKind
 from tests.commands import run
 from tests.courses import entries, grade, new_course, text_of
 from tests.downloads import zipped
-from tests.hard_submissions import FILE, LAB, around
-from tests.notebooks import answers_only, save
+from tests.hard_submissions import FILE, LAB, around, reference
+from tests.notebooks import answers_only, cell_of, handed_in, save
 from tests.stub_engine import worth
 from tests.terms import DUE, LATE
 
@@ -32,7 +32,9 @@ def test_only_what_is_imported_is_found_under_the_name_that_python_wants(tmp_pat
     files = {"a-1.py": "old", "a-2.py": "import b as c, d", "b.py": "import a", "unused.py": ""}
     write(tmp_path / "work", files | {"d/e.py": "", "run (1).py": "", "../secret.py": ""})
     (tmp_path / "work" / "link.py").symlink_to(tmp_path / "secret.py")
-    found = find_helpers(tmp_path / "work", ["import torch, link; from a import *", "%run run.py"])
+    found = find_helpers(
+        tmp_path / "work", ["import torch, link; from a import *", "%run ./run.py"]
+    )
     assert found == {"a.py": "import b as c, d", "b.py": "import a", "d/e.py": "", "run.py": ""}
 
 
@@ -52,6 +54,23 @@ def test_it_is_graded_kept_and_shown_to_staff(tmp_path):
     pages = map(text_of, course.root.glob("report/a_1/*.html"))
     assert any("return '<b>é'" in html.unescape(text) for text in pages)
     assert "def checked" in course.notebook("autograded", LAB.name, "a_1").read_text()
+
+
+@pytest.mark.slow
+@together
+def test_the_answers_may_be_wholly_in_helpers(tmp_path):
+    notebook = handed_in(
+        LAB, solved=False, match_silu="from one import *", break_squares="%run two.py"
+    )
+    save(notebook, (folder := tmp_path / "in" / "s") / FILE)
+    top = cell_of(notebook, "setup").source
+    sources = {"one.py": "match_silu", "two.py": "break_squares"}
+    write(folder, {file: f"{top}\n{reference(name)}" for file, name in sources.items()})
+    grade(folder.parent, course := new_course(tmp_path / "c"))
+    assert entries(course)["s", LAB.name]["total"] == 6
+    assert "def match_silu" in text_of(
+        course.notebook("feedback", LAB.name, "s").with_suffix(".html")
+    )
 
 
 @pytest.mark.slow

@@ -178,7 +178,7 @@ def _code(name: str, notebook: Notebook, run: Run) -> str:
     """The cell that was graded. One with a syntax error replaced no earlier definition."""
     unparsed = [n for n, note in run.broken_cells.items() if note.kind is NoteKind.CELL_NOT_PYTHON]
     cell = notebook.answer_cell(name, but=unparsed) or notebook.answer_cell(name)
-    return cell.source if cell else ""
+    return "\n\n".join([*([cell.source] if cell else []), *notebook.helpers_with(name)])
 
 
 def _mark(exercise: Exercise, run: Run, reference: Outcomes, notebook: Notebook) -> ExerciseResult:

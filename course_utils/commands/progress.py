@@ -93,8 +93,10 @@ def _show(notebook: Notebook, details: bool, workers: Workers) -> None:
         if report.status in STOPPED:
             case, lost = next(each for each in report.failures if each[1].status in STOPPED)
             find = f'Run check("{name}") in the notebook, and interrupt it to see the line.'
-            cause = f'On "{case.name}": {lost.detail} {find * (lost.status == Status.TIMEOUT)}'
-            report = replace(report, cause=cause.strip())
+            stop = f'On "{case.name}": {lost.detail} No later case was run.'
+            report = replace(
+                report, cause=f"{stop} {find}" if lost.status == Status.TIMEOUT else stop
+            )
         if report.cause and not details:
             typer.echo(f"    {report.cause}")
         if details and report.failures:

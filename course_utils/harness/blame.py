@@ -5,6 +5,9 @@ import inspect
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
+from importlib.util import cache_from_source
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from traceback import FrameSummary
 from types import FunctionType
@@ -33,7 +36,8 @@ def own_lines(error: BaseException, namespace: Namespace) -> list[FrameSummary]:
     files = _own_files(namespace) | _files_run(error, namespace) | _files_run(cause, namespace)
     own = (place for place in places if place.filename in files or _is_a_helper(place.filename))
     # Dynamo's rewritten code says that it is at the first line of its function.
-    return [place for place in own if not (place.line or "").startswith("@torch.compile")]
+    real = (place for place in own if not (place.line or "").startswith("@torch.compile"))
+    return [next(same) for _, same in groupby(real, key=attrgetter("filename", "lineno"))]
 
 
 def described(lines: list[FrameSummary]) -> list[str]:
@@ -49,8 +53,9 @@ def unwritten(error: BaseException, namespace: Namespace) -> str | None:
     """The name of the student's function or class whose stub raised this error, if one did."""
     error = errors.unwrapped(error)
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if isinstance(error, NotImplementedError) and frames and frames[-1].f_globals is namespace:
-        return frames[-1].f_code.co_qualname.partition(".")[0]
+    for frame in frames[-1:] if isinstance(error, NotImplementedError) else ():
+        if frame.f_globals is namespace or _is_a_helper(frame.f_code.co_filename):
+            return frame.f_code.co_qualname.partition(".")[0]
     return unwritten(error.__cause__, namespace) if error.__cause__ else None
 
 
@@ -83,6 +88,15 @@ def functions_of(answer: Any) -> list[FunctionType]:
     parts = [answer] if inspect.isfunction(answer) else getattr(answer, "__dict__", {}).values()
     unwrapped = (getattr(part, "__func__", part) for part in parts)
     return [part for part in unwrapped if inspect.isfunction(part)]
+
+
+def edited_helpers() -> list[str]:
+    """The student's own modules that have been saved since Python read them."""
+    edited = []
+    for path in Path.cwd().glob("*.py"):
+        if _is_a_helper(str(path)) and (compiled := Path(cache_from_source(str(path)))).exists():
+            edited += [path.name] * (path.stat().st_mtime > compiled.stat().st_mtime)
+    return edited
 
 
 def _first_cause(error: BaseException, namespace: Namespace) -> BaseException:

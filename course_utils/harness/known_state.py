@@ -26,6 +26,10 @@ def _flushes_denormals() -> bool:
     return sys.float_info.min / 2 == 0
 
 
+def _anomaly_mode() -> tuple[bool, bool]:
+    return torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+
+
 def _option(path: str, default: object) -> tuple[Callable[[], Any], Callable[[Any], Any], Any]:
     owner, _, name = f"backends.{path}".rpartition(".")
     place = attrgetter(owner)(torch), name
@@ -36,8 +40,8 @@ def _option(path: str, default: object) -> tuple[Callable[[], Any], Callable[[An
 _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any], Any]] = [
     (torch.get_default_dtype, torch.set_default_dtype, torch.float32),
     (_flushes_denormals, torch.set_flush_denormal, False),
-    (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, False),
-    (torch.is_anomaly_enabled, torch.set_anomaly_enabled, False),
+    (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode, 0),
+    (_anomaly_mode, lambda both: torch.set_anomaly_enabled(*both), (False, True)),
     (torch.backends.cuda.flash_sdp_enabled, torch.backends.cuda.enable_flash_sdp, True),
     (torch.backends.cuda.math_sdp_enabled, torch.backends.cuda.enable_math_sdp, True),
     _option("mkldnn.enabled", True),

@@ -60,15 +60,16 @@ class PreparedCase:
         with known_state():
             torch.set_rng_state(self._generators[0])
             random.setstate(self._generators[1])
-            on_threads: list[BaseException] = []
+            on_threads, forbidden_calls = list[BaseException](), list[str]()
             hook = patch("threading.excepthook", lambda died: on_threads.append(died.exc_value))
             try:
-                with hook, disarmed(self._forbidden):
+                with hook, disarmed(self._forbidden, forbidden_calls):
                     numbers = self._judge.try_on(namespace[name], self._program)
             except (Exception, SystemExit) as error:
                 # A thread of the answer's that died is the likelier cause of what the judge saw.
                 own = (each for each in on_threads if own_lines(each, namespace))
-                return self._failure(next(own, error), name, namespace)
+                failure = self._failure(next(own, error), name, namespace)
+                return _after_calling(forbidden_calls[0], failure) if forbidden_calls else failure
         return Outcome(Status.PASSED, inputs=self._inputs, numbers=numbers or {})
 
     def _failure(self, error: BaseException, name: str, namespace: Mapping[str, Any]) -> Outcome:
@@ -98,6 +99,14 @@ class PreparedCase:
             raised=next(k.__name__ for k in type(plain).__mro__ if k.__module__ == "builtins"),
             line=(lines[-1].line or "")[:MAX_LINE_CHARS] if lines else "",
         )
+
+
+def _after_calling(forbidden: str, failure: Outcome) -> Outcome:
+    if failure.status != Status.FAILED:
+        return failure
+    why = "which does nothing in a check. Your own code must do that work. Without it:"
+    detail = f"Your answer calls {forbidden}, {why}\n{failure.detail}"
+    return replace(failure, detail=detail, fault=Fault.GENERAL)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
-from unittest.mock import MagicMock
 
-from course_utils.harness.expect import BasicFailure, Failure
+from course_utils.harness.nothing import Nothing
 
 
 def forbidden_functions(paths: tuple[str, ...]) -> dict[str, FunctionType]:
@@ -26,20 +25,13 @@ def forbidden_functions(paths: tuple[str, ...]) -> dict[str, FunctionType]:
     return found
 
 
-class _Nothing(MagicMock):
-    """What a forbidden function returns. It can be looked at in any way, and tells nothing."""
-
-    def __repr__(self) -> str:
-        return "<nothing>"
-
-
 @contextlib.contextmanager
-def disarmed(functions: Mapping[str, FunctionType]) -> Iterator[None]:
+def disarmed(functions: Mapping[str, FunctionType], called: list[str]) -> Iterator[None]:
     """In this block the functions do nothing. So an answer that only looks at one still passes.
 
     Their code is replaced and not their names, so it makes no difference how they were imported.
+    The names of those that are called go into `called`.
     """
-    called: list[str] = []
 
     def do_nothing(name: str, original: FunctionType, *args: Any, **kwargs: Any) -> Any:
         has_arguments = any(given is not None for given in (*args[1:], *kwargs.values()))
@@ -48,19 +40,12 @@ def disarmed(functions: Mapping[str, FunctionType]) -> Iterator[None]:
         if name not in called:
             called.append(name)
             print(f"[In a check, {name} does nothing.]")
-        return None if original.__name__ == "__init__" else _Nothing()
+        return None if original.__name__ == "__init__" else Nothing()
 
     with contextlib.ExitStack() as stack:
         for name, function in functions.items():
             stack.enter_context(_diverted(function, partial(do_nothing, name, _copy_of(function))))
-        try:
-            yield
-        except (Exception, SystemExit) as error:
-            if not called:
-                raise
-            why = "which does nothing in a check: this exercise asks you to do that work yourself."
-            without = f" Without it: {error}" * isinstance(error, Failure)
-            raise BasicFailure(f"Your answer calls {called[0]}, {why}{without}") from None
+        yield
 
 
 @contextlib.contextmanager

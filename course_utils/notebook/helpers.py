@@ -9,7 +9,7 @@ from course_utils.notebook.cells import MAX_CHARS
 from course_utils.notes import Note, NoteKind, Refused
 
 _IMPORTS = re.compile(
-    r"(?:^|[;:])[ \t]*(?:from +(\w+)|import +([\w., ]+)|%run +(?:-i +)?(\w+))", re.M
+    r"(?:^|[;:])[ \t]*(?:from +(\w+)|import +([\w., ]+)|%run +(?:-i +)?[\"'./]*(\w+))", re.M
 )
 
 

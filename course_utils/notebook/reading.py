@@ -78,7 +78,13 @@ class Notebook:
 
     def exercises_attempted(self) -> int:
         own = self.own_cells()
-        return sum(self.answer_cell(name) in own for name in self.lab.exercises)
+        return sum(
+            self.answer_cell(n) in own or bool(self.helpers_with(n)) for n in self.lab.exercises
+        )
+
+    def helpers_with(self, exercise: str) -> list[str]:
+        """The text of each that defines the name."""
+        return [text for text in self.helpers.values() if exercise in names_in(text).binds]
 
     def own_cells(self) -> list[Cell]:
         """The cells that the student added or edited."""

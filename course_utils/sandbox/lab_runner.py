@@ -158,7 +158,9 @@ class LabRunner:
         if is_out_of_memory(error):
             return OUT_OF_MEMORY
         fault = Fault.SYNTAX if result.error_before_exec else Fault.RAISED
-        return Outcome(Status.FAILED, _one_line(error), fault=fault)
+        advice = ". A module of the student's own must lie beside the notebook."
+        detail = _one_line(error) + advice * isinstance(error, ModuleNotFoundError)
+        return Outcome(Status.FAILED, detail, fault=fault)
 
 
 def lab_with_cases(package: str, name: str) -> Lab:

@@ -48,7 +48,7 @@ def as_in_eager(error: BaseException) -> BaseException:
 def without_advice(error: BaseException) -> str:
     """Dynamo's message goes on with pages that are meant for its own developers."""
     ends = r"\n\s*(?:Hint:|Developer debug context|from user code)"
-    return re.split(ends, str(error))[0] if is_the_compilers(error) else str(error)
+    return re.split(ends, str(error))[0] if hasattr(error, "real_stack") else str(error)
 
 
 def places_of(error: BaseException) -> list[FrameSummary]:

@@ -46,7 +46,8 @@ def forgotten_return(lab: Lab, exercise: str, source: str) -> str:
     stub = next(cell for cell in lab_cells(lab.name) if cell.is_code and exercise in cell.names)
     promised = {f.name for f in _functions_in(stub.source) if _promises_a_result(f)}
     wanted = promised | _results_used_in(source) | {"forward", "backward"}
-    for function in _functions_in(source):
+    unwanted = {f.name for f in _functions_in(f"{stub.source}\n{source}") if _promises_none(f)}
+    for function in (each for each in _functions_in(source) if each.name not in unwanted):
         is_wanted = function.name in wanted or _promises_a_result(function)
         if _drops_a_value(function) or (is_wanted and _returns_nothing(function)):
             last = source.splitlines()[_last_statement(function).lineno - 1].strip()
@@ -70,13 +71,19 @@ def _promises_a_result(function: ast.FunctionDef) -> bool:
     return function.returns is not None and ast.unparse(function.returns) not in ("None", "Any")
 
 
+def _promises_none(function: ast.FunctionDef) -> bool:
+    return function.returns is not None and ast.unparse(function.returns) == "None"
+
+
 def _results_used_in(source: str) -> set[str]:
     """The functions that are called for a value, compiled, or returned for the check to call."""
     nodes = list(ast.walk(tree)) if (tree := parsed(source)) else []
     for_effect = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    for_effect |= {node.body for node in nodes if isinstance(node, ast.Lambda)}  # as in a hook
     calls = [node for node in nodes if isinstance(node, ast.Call) and node not in for_effect]
     used: list[ast.expr | None] = [call.func for call in calls]
-    used += [arg for call in calls if "compile" in ast.unparse(call.func) for arg in call.args[:1]]
+    tracing = (call for call in calls if ast.unparse(call.func).endswith(("compile", "cond")))
+    used += [arg for call in tracing for arg in call.args]
     used += [node.value for node in nodes if isinstance(node, ast.Return)]
     return {node.id for node in used if isinstance(node, ast.Name)}
 

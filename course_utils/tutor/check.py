@@ -11,7 +11,7 @@ from typing import Any
 from IPython.display import display
 
 from course_utils.errors import CellError, CourseError
-from course_utils.harness.blame import Namespace, explain, interruptible, unwritten
+from course_utils.harness.blame import Namespace, edited_helpers, explain, interruptible, unwritten
 from course_utils.harness.catalogue import lab_of, with_the_start
 from course_utils.harness.outcomes import Fault, Status
 from course_utils.harness.points import points_handed_out
@@ -92,7 +92,7 @@ class needs:
             return True
         if not self.exercises:
             return False
-        advice = "" if is_headless() else self._cell_to_run(error) or self._advice_on_answers()
+        advice = "" if is_headless() else self._advice(as_in_eager(error))
         raise CellError(f"{explain(error, self.namespace)}\n{advice}") from error
 
     def _no_result(self) -> str:
@@ -116,19 +116,14 @@ class needs:
             return f"This cell needs your {name}. Write it above, then run this cell again."
         return f"This cell needs your {name}, whose cell has not been run. {RUN_ALL_ABOVE}"
 
-    def _cell_to_run(self, error: Exception) -> str:
+    def _advice(self, error: BaseException) -> str:
+        missing = [error.name] if isinstance(error, NameError) and error.name else []
+        if advice := SESSION.cell_to_run(missing, self.namespace, self.exercises):
+            return advice
+        if name := self._first_failing(self.exercises):
+            return f'This cell uses your {name}. Make check("{name}") pass, then run it again.'
         cell = names_in(SESSION.current)
-        plain = as_in_eager(error)
-        missing = {plain.name} if isinstance(plain, NameError) and plain.name else set()
-        wanted = missing or cell.reads - cell.binds
-        return SESSION.cell_to_run(wanted, self.namespace, self.exercises)
-
-    def _advice_on_answers(self) -> str:
-        if failing := self._first_failing(self.exercises):
-            return (
-                f'This cell uses your {failing}. Make check("{failing}") pass, then run it again.'
-            )
-        return (
+        return SESSION.cell_to_run(cell.reads - cell.binds, self.namespace, self.exercises) or (
             f"This cell uses your {' and '.join(self.exercises)}, whose checks pass. Run the cells "
             "above it again, in order. If it still fails, it has found a fault that they miss."
         )
@@ -171,6 +166,8 @@ def _with_its_cause(report: Report, namespace: Namespace) -> Report:
 
 
 def _about_older_definitions(name: str, namespace: Namespace) -> str:
+    if edited := edited_helpers():
+        return f"Python still has an older version of {edited[0]}. Restart the kernel to get yours."
     for used in (name, *sorted(names_used(namespace.get(name)))):
         if what_it_did := SESSION.not_redefined.get(used):
             return (

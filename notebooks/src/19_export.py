@@ -280,7 +280,7 @@ assert list(is_core.values()) == [False, False, True, False]
 #
 # Return a program that gives the same results, with only the device's operators:
 # `aten.linear.default`, and the core ones except `aten.gelu.default`. Every linear layer must stay
-# whole. Tensors are float32.
+# whole. Tensors are float32, and the table can lower whatever else the program has.
 #
 # A function in the table is called with the arguments of the node that it replaces. Those leave out
 # any default.
