@@ -23,7 +23,7 @@ quick: lint
 test: lint browser
 	rm -rf build/solved
 	$(BIN)/compile-grader build --solved build/solved
-	$(BIN)/python -m tests.run_twice build/solved
+	$(BIN)/python -m tests.support.run_twice build/solved
 	$(PYTEST) --nbval-lax --nbval-current-env --nbval-cell-timeout 300 \
 		tests notebooks/*.ipynb build/solved
 
@@ -35,13 +35,13 @@ lint: $(INSTALLED)
 
 # Three tests drive Chromium. Playwright fetches its own if the machine has none.
 browser: $(INSTALLED)
-	$(BIN)/python -c 'from tests.browser import find_chromium; exit(not find_chromium())' \
+	$(BIN)/python -c 'from tests.support.browser import find_chromium; exit(not find_chromium())' \
 		|| $(BIN)/playwright install chromium
 
 # The sample class has handed in every lab. This grades the first six. Marks with a written
 # answer are held until it is marked.
 demo: $(INSTALLED)
-	$(BIN)/python -m tests.sample_class demo
+	$(BIN)/python -m tests.support.sample_class demo
 	$(BIN)/compile-grader grade demo/submissions --course demo/course --roster demo/roster.csv \
 		$(addprefix --lab=,1 2 3 4 5 6)
 

@@ -6,8 +6,8 @@ import pytest
 
 from course_utils.errors import CourseError
 from course_utils.harness.catalogue import lab_named
-from tests import collect_rarely
-from tests.warm_processes import use_warm_kernels
+from tests.support import collect_rarely
+from tests.support.warm_processes import use_warm_kernels
 
 os.environ["PYTHONSTARTUP"] = collect_rarely.__file__
 

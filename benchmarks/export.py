@@ -21,9 +21,9 @@ from benchmarks.costs import cost_of
 from course_utils.harness.catalogue import all_labs
 from course_utils.harness.labs import Lab
 from course_utils.sandbox.workers import Workers
-from tests.downloads import canvas_gradebook
-from tests.notebooks import save
-from tests.sample_class import distinct_answers, sample_notebooks
+from tests.support.downloads import canvas_gradebook
+from tests.support.notebooks import save
+from tests.support.sample_class import distinct_answers, sample_notebooks
 
 KINDS = ("right", "partly-right")
 

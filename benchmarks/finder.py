@@ -8,7 +8,7 @@ from course_utils import find_miscompile
 from course_utils.fuzzer.programs import SUBJECTS
 from course_utils.harness.catalogue import lab_of
 from solutions.loop_codegen import generate_kernels
-from tests.wrong_passes import wrong_passes
+from tests.support.wrong_passes import wrong_passes
 
 PROGRAMS = 10_000
 

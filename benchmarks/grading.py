@@ -20,8 +20,8 @@ from course_utils.harness.catalogue import all_labs
 from course_utils.harness.labs import Lab
 from course_utils.harness.running import PreparedCase
 from tests.answers import namespace_with
-from tests.notebooks import handed_in, save, without_lesson
-from tests.sample_class import distinct_answers
+from tests.support.notebooks import handed_in, save, without_lesson
+from tests.support.sample_class import distinct_answers
 
 LABS = ("03_conv_bn", "06_tiled_attention")
 SEED = 1

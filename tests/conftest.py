@@ -6,11 +6,11 @@ import pytest
 from autograder.engine.grader import Grader
 from course_utils import own_labs
 from course_utils.sandbox.protocol import Trial
-from tests.commands import shared_workers
-from tests.courses import SEED
 from tests.stored import stored_notebooks
-from tests.stub_engine import stub_engine
-from tests.terms import Term
+from tests.support.commands import shared_workers
+from tests.support.courses import SEED
+from tests.support.stub_engine import stub_engine
+from tests.support.terms import Term
 
 # For each new gradebook, nbgrader spends seconds asking a new process for the same version.
 nbgrader.api.get_alembic_version = cache(nbgrader.api.get_alembic_version)

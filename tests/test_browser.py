@@ -8,12 +8,19 @@ from playwright.sync_api import expect, sync_playwright
 from course_utils.notebook.reading import answer_marker
 from course_utils.notebook.references import code_reference
 from course_utils.notebook.work_folder import copy_notebooks
-from tests.browser import SECONDS, cell_with, find_chromium, jupyterlab, open_notebook, run_all
-from tests.commands import run
-from tests.courses import grade, new_course, page, rows
-from tests.hard_submissions import FILE, LAB, QUESTION
-from tests.notebooks import answers_only, save
-from tests.stub_engine import stub_engine, worth
+from tests.support.browser import (
+    SECONDS,
+    cell_with,
+    find_chromium,
+    jupyterlab,
+    open_notebook,
+    run_all,
+)
+from tests.support.commands import run
+from tests.support.courses import grade, new_course, page, rows
+from tests.support.hard_submissions import FILE, LAB, QUESTION
+from tests.support.notebooks import answers_only, save
+from tests.support.stub_engine import stub_engine, worth
 
 pytestmark = pytest.mark.slow
 

@@ -13,10 +13,10 @@ from course_utils._moved import MOVED
 from course_utils.harness.catalogue import all_labs
 from course_utils.notebook.reading import read_notebook
 from course_utils.notebook.releases import setup_cell
-from tests.commands import APPS, run
-from tests.courses import as_far_as, entries, grade, page, rows
-from tests.downloads import table
 from tests.stored import STORED
+from tests.support.commands import APPS, run
+from tests.support.courses import as_far_as, entries, grade, page, rows
+from tests.support.downloads import table
 
 INTERFACE = json.loads((STORED / "interface.json").read_text())
 

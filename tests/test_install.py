@@ -16,9 +16,9 @@ from packaging.specifiers import SpecifierSet
 import install
 from autograder.shipping.packages import write_bundle
 from course_utils.notebook.reading import read_notebook
-from tests.environments import CLONE
-from tests.hard_submissions import FILE, LAB
-from tests.notebooks import cell_of, handed_in, save
+from tests.support.environments import CLONE
+from tests.support.hard_submissions import FILE, LAB
+from tests.support.notebooks import cell_of, handed_in, save
 
 PINS = dict(line.split("==") for line in (CLONE / "constraints.txt").read_text().splitlines()[1:])
 

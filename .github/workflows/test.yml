@@ -66,7 +66,7 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: make test LAB=20
-      - run: .venv/bin/pytest tests/test_tracer.py
+      - run: .venv/bin/pytest tests/solutions/test_tracer.py
 
   # Each pin has a wheel for each system, on the oldest and the newest Python.
   pins:

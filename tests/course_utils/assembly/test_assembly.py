@@ -1,0 +1,235 @@
+"""`compile-course assemble`, and the compiler that it writes."""
+
+import copy
+import json
+import runpy
+import subprocess
+import sys
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import nbformat
+import pytest
+import torch
+from nbformat.v4 import new_code_cell
+from torch import nn
+
+from course_utils.assembly import compiler
+from course_utils.assembly.excerpts import excerpt_of, kept_apart
+from course_utils.graphs import compare
+from course_utils.harness.catalogue import lab_named
+from course_utils.loops.backend import through_autograd
+from course_utils.loops.launching import empty_kernel_folder
+from course_utils.models import GatedBlock, SmallCNN, TinyTransformer
+from course_utils.notebook.reading import read_notebook
+from solutions.loop_codegen import generate_kernels
+from solutions.tracer import tiny_compile
+from tests.answers import answers_of
+from tests.support.commands import run
+from tests.support.notebooks import answers_only, handed_in, save
+
+together = pytest.mark.xdist_group("assembly")
+
+
+def with_cells(tmp_path, lab, above="", below="", **answers):
+    notebook = answers_only(lab_named(lab), **answers)
+    notebook.cells = [new_code_cell(above), *notebook.cells, new_code_cell(below)]
+    return read_notebook(save(notebook, tmp_path / f"{lab}.ipynb"))
+
+
+def names_of(*excerpts):
+    names = {}
+    for excerpt in excerpts:
+        exec(excerpt.source, names)
+    return names
+
+
+def test_an_excerpt_has_the_helpers_and_no_experiment(tmp_path):
+    above = """%matplotlib inline
+import functools, os.path as unused
+SIZES = {}; print(1 / 0)
+SIZES["a"] = 2
+SIZES.update(b=3)
+experiment = 1 / 0
+# Why it is cached.
+@functools.cache
+def helper(): return 0
+"""
+    below = (
+        "SIZES = None\ndef helper(): return SIZES['a'] * SIZES['b'] * functools.reduce(max, [1])"
+    )
+    answer = "# Mine.\ndef offset_of(tensor, index):\n    return helper() + math.floor(0.5)"
+    excerpt = excerpt_of(with_cells(tmp_path, "21", above, below, offset_of=answer), ["offset_of"])
+    assert names_of(excerpt)["offset_of"](None, None) == 6
+    assert {each.name for each in excerpt.imports} == {"functools", "math"}
+    assert answer in excerpt.source
+
+
+def test_two_labs_may_mean_different_things_by_one_name(tmp_path):
+    first = with_cells(
+        tmp_path,
+        "02",
+        "from math import ceil as near\ndef helper(): return 1",
+        match_silu="def match_silu(node): return helper(), near(0.5)",
+    )
+    second = with_cells(
+        tmp_path,
+        "21",
+        "from math import floor as near\ndef helper(): return 2\ndef compile(): return 3",
+        offset_of="def offset_of(): return 'é helper', helper(), near(0.5), dict(helper=compile())",
+    )
+    both = {"02_a": excerpt_of(first, ["match_silu"]), "21_b": excerpt_of(second, ["offset_of"])}
+    names = names_of(*kept_apart(both, {"compile": "ours"}).values())
+    assert names["match_silu"](None) == (1, 1) and "compile" not in names
+    assert names["offset_of"]() == ("é helper", 2, 0, {"helper": 3})
+
+
+def assembled(folder, workers):
+    with patch.object(compiler, "Workers") as made:
+        made().__enter__.return_value = workers
+        table = run("compile-course", "assemble", folder).stdout
+    return table, runpy.run_path(str(folder / compiler.MODULE))
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory, workers):
+    """From the solved notebooks, but with a cold solver's tracer and code generator."""
+    folder = tmp_path_factory.mktemp("work")
+    for lab in map(lab_named, {stage.lab for stage in compiler.STAGES}):
+        cold = (a for a in answers_of(lab) if a.name == "from the lesson alone" and lab.name > "20")
+        save(handed_in(lab, **{a.exercise: a.source for a in cold}), folder / f"{lab.name}.ipynb")
+    with empty_kernel_folder():
+        yield folder, *assembled(folder, workers)
+
+
+@together
+@pytest.mark.slow
+def test_the_whole_compiler_needs_no_dynamo_no_inductor_and_no_solutions(whole):
+    folder, table, _ = whole
+    assert table.count("yours") == len(compiler.STAGES)
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["solutions", "autograder", "torch._inductor.compile_fx"]))
+import torch, my_compiler
+from course_utils.graphs import compare
+from course_utils.loops.launching import empty_kernel_folder
+from course_utils.models import TinyTransformer
+torch._dynamo.convert_frame._compile = None
+inputs = [TinyTransformer(), torch.randint(256, (2, 20))]
+with empty_kernel_folder() as kernels:
+    print(compare(lambda m, x: m(x), my_compiler.compile(lambda m, x: m(x)), inputs))
+    print(len(list(kernels.iterdir())))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=folder, capture_output=True, text=True
+    )
+    assert done.stdout.split() == ["None", "2"], done.stderr  # forward and backward
+
+
+@together
+@pytest.mark.slow
+@pytest.mark.parametrize("front", ["own", "dynamo"])
+@pytest.mark.parametrize(
+    ("make", "shape", "dtype"),
+    [(SmallCNN, (3, 8, 8), torch.float32), (GatedBlock, (64,), torch.bfloat16)],
+)
+def test_it_survives_new_sizes_and_modes(whole, front, make, shape, dtype):
+    names, model = whole[2], make().to(dtype)
+    call = lambda model, x: model(x)  # noqa: E731
+    torch.compiler.reset()
+    fast = (
+        names["compile"](call) if front == "own" else torch.compile(call, backend=names["backend"])
+    )
+    for is_training, batch in [(True, 2), (True, 3), (False, 3)]:
+        inputs = [copy.deepcopy(model).train(is_training), torch.randn(batch, *shape, dtype=dtype)]
+        with torch.set_grad_enabled(is_training):
+            assert compare(call, fast, inputs) is None
+
+
+@together
+@pytest.mark.slow
+def test_a_write_is_seen_through_another_input(whole):
+    def program(a, b):
+        a.add_(1)
+        return b * 2
+
+    fast, x = whole[2]["compile"](program), torch.zeros(3)
+    assert [fast(x, b)[0] for b in (torch.zeros(3), x, torch.zeros(3))] == [0, 4, 0]
+
+
+@pytest.mark.slow
+def test_unfinished_stages_are_pytorchs_and_an_edited_module_is_kept(tmp_path, workers):
+    lab = lab_named("02")
+    broken = "def safe_to_fuse(y, sigmoid, product):\n    return True"
+    save(handed_in(lab, safe_to_fuse=broken), tmp_path / "mine.ipynb")
+    save(handed_in(lab_named("20"), solved=False), tmp_path / "20_tracer.ipynb")
+    table, names = assembled(tmp_path, workers)
+    assert "left out (safe_to_fuse fails its check)" in table and "Dynamo (not begun" in table
+    assert "remove_dead_code" in names and "rewrite_silu" not in names
+    model, tokens = TinyTransformer(), torch.randint(256, (1, 5))
+    torch.testing.assert_close(names["compile"](model)(tokens), model(tokens))
+
+    module = tmp_path / compiler.MODULE
+    module.write_text(edited := f"# Mine\n{module.read_text()}")
+    assert "has changes of yours" in run("compile-course", "assemble", tmp_path, status=2).stderr
+    assert module.read_text() == edited
+
+
+@pytest.mark.slow
+def test_on_colab_the_open_notebook_is_assembled(tmp_path, workers, monkeypatch):
+    notebook = json.loads(nbformat.writes(handed_in(lab_named("02"))))
+    message = SimpleNamespace(
+        blocking_request=lambda kind, **_: {"get_ipynb": {"ipynb": notebook}}[kind]
+    )
+    monkeypatch.setitem(sys.modules, "google.colab", SimpleNamespace())
+    monkeypatch.setitem(sys.modules, "google.colab._message", message)
+    with patch.object(compiler, "Workers") as made:
+        made().__enter__.return_value = workers
+        assert callable(compiler.assemble_and_import(tmp_path).rewrite_silu)
+
+
+def test_a_folder_without_notebooks_is_refused(tmp_path):
+    for folder in (tmp_path, tmp_path / "missing"):
+        assert "not a folder with" in run("compile-course", "assemble", folder, status=2).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_training", [False, True])
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.LeakyReLU()),
+        lambda: nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.GELU(), nn.LogSoftmax(-1)),
+        lambda: Recurrent(),
+    ],
+)
+def test_the_code_generator_by_itself_in_each_mode(make, autocast, is_training):
+    call = lambda model, x: model(x)  # noqa: E731
+    fast = tiny_compile(call, partial(through_autograd, code_generator=generate_kernels))
+    inputs = [make().train(is_training), torch.randn(3, 4, 4)]
+    with (
+        torch.autocast("cpu", enabled=autocast),
+        torch.backends.mkldnn.flags(enabled=runs_in_eager(*inputs), allow_tf32=None),
+        empty_kernel_folder(),
+    ):
+        assert compare(call, fast, inputs) is None
+
+
+def runs_in_eager(model, x):
+    """On some processors oneDNN has no LSTM for bfloat16, and eager does not fall back."""
+    try:
+        model(x)
+    except RuntimeError:
+        return False
+    return True
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(4, 4)
+
+    def forward(self, x):
+        return self.lstm(x)[0].tanh()
