@@ -9,7 +9,7 @@ import typer
 
 from course_utils.commands.app import App, VersionOption, complain, warn
 from course_utils.errors import CourseError
-from course_utils.notes import printable
+from course_utils.notebook.notes import printable
 
 if TYPE_CHECKING:
     from course_utils.harness.labs import Lab
@@ -332,7 +332,7 @@ def reference(
     course: AnyCourseOption = None,
 ) -> None:
     """Show the reference answer to one exercise, or the model answer and rubric of a question."""
-    from course_utils import own_labs
+    from course_utils.harness import own_labs
     from course_utils.harness.catalogue import all_labs, lab_of
     from course_utils.notebook.references import code_reference, rubric, written_reference
 
@@ -401,7 +401,7 @@ def new_cases(
     """Start a file of private hidden cases for a lab, in the course's labs/."""
     from autograder.build.skeletons import write_private_cases
     from autograder.store.course import open_course
-    from course_utils.own_labs import FOLDER
+    from course_utils.harness.own_labs import FOLDER
 
     open_course(course)
     _say_what_is_next(write_private_cases(course / FOLDER, _labs([lab])[0], exercise), course)
@@ -415,7 +415,7 @@ def new_lab(
     """Start a lab of your own, in the course's labs/."""
     from autograder.build.skeletons import write_own_lab
     from autograder.store.course import open_course
-    from course_utils.own_labs import FOLDER
+    from course_utils.harness.own_labs import FOLDER
 
     open_course(course)
     _say_what_is_next(write_own_lab(course / FOLDER, name), course)

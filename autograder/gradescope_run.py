@@ -14,13 +14,13 @@ from autograder.engine.grader import Grader
 from autograder.intake.submissions import HandIn, submission_for
 from autograder.results import ExerciseResult, FailedCase, Result, not_graded
 from autograder.store.settings import Settings, read_settings
-from course_utils import own_labs
 from course_utils.files import write_atomically
+from course_utils.harness import own_labs
 from course_utils.harness.catalogue import all_labs
 from course_utils.harness.outcomes import Status
 from course_utils.harness.points import Worth
+from course_utils.notebook.notes import FOR_STAFF, as_sentences, notes_on
 from course_utils.notebook.references import rubric, written_reference
-from course_utils.notes import FOR_STAFF, as_sentences, notes_on
 from course_utils.sandbox.workers import Workers
 
 USER = "nobody"

@@ -26,7 +26,7 @@ from autograder.store.sync import synchronise
 from course_utils.errors import CourseError
 from course_utils.files import write_atomically
 from course_utils.harness.catalogue import all_labs
-from course_utils.notes import as_sentences
+from course_utils.notebook.notes import as_sentences
 from course_utils.sandbox.workers import Workers
 
 

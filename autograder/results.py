@@ -7,8 +7,8 @@ from typing import Literal
 
 from course_utils.harness.outcomes import Fault, Status
 from course_utils.harness.points import Points
+from course_utils.notebook.notes import Note
 from course_utils.notebook.reading import Notebook
-from course_utils.notes import Note
 
 
 class System(StrEnum):

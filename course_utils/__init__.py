@@ -3,15 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from course_utils import _moved
-
 if TYPE_CHECKING:
     from course_utils.fuzzer.eager_comparison import try_pass
     from course_utils.fuzzer.search import find_miscompile
     from course_utils.tutor.check import check, needs
     from course_utils.tutor.solution import solution
-
-_moved.install()
 
 __version__ = "0.2.0"
 __all__ = ["check", "find_miscompile", "needs", "solution", "try_pass"]

@@ -1,9 +1,8 @@
 """Where the course's own files are, and how any file is read as text and written."""
 
-import json
-import logging
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
@@ -20,17 +19,15 @@ SOLUTIONS = PACKAGE.with_name("solutions")
 WITHHELD = [SOLUTIONS, PACKAGE.with_name("autograder")]
 PACKAGES = [PACKAGE, *WITHHELD]
 
-
-# Bytes that are no text get our own error. The library need not also print a warning.
-logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())
+_UNICODE = "utf-8", "utf-8-sig", "utf-16le", "utf-16be"
 
 
-def decode(data: bytes, code_page: str = "cp1252") -> str:
-    """The one place where a user's bytes become text: as Unicode, or else in an old code page."""
-    from bs4 import UnicodeDammit  # late: most processes decode nothing
+def decode(data: bytes, code_pages: Sequence[str] = ("windows-1252",)) -> str:
+    """The one place where a user's bytes become text: as Unicode, or in one of these code pages."""
+    from turbohtml.detect import Detection, detect  # late: most processes decode nothing
 
-    likely = [json.detect_encoding(data), code_page]
-    return UnicodeDammit(data, user_encodings=likely).unicode_markup or ""
+    found = detect(data, Detection(allowed=frozenset({*_UNICODE, *code_pages})))
+    return data.decode(found.codec or "utf-8", errors="replace").removeprefix("\ufeff")
 
 
 def write_atomically(path: Path, content: str | bytes | Path, flush: bool = True) -> None:

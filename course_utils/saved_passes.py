@@ -1,71 +1,50 @@
 """Fetch a student's passes from their notebooks of earlier labs."""
 
-import ast
-import contextlib
-import io
 from pathlib import Path
 from typing import Any
-from unittest.mock import Mock
 
 import torch
-from IPython.core.inputtransformer2 import TransformerManager
 
-from course_utils.capstone.backend import Lowered
+from course_utils.assembly.excerpts import excerpt_of
 from course_utils.fuzzer.programs import SUBJECTS
-from course_utils.graphs import Pass
-from course_utils.harness.syntax import parse
-from course_utils.headless import headless, is_headless
-from course_utils.notebook.cell_dependencies import cells_to_run
+from course_utils.graphs.passes import NamedPass, Phase
+from course_utils.headless import is_headless
 from course_utils.notebook.reading import Notebook
-from course_utils.notebook.releases import setup_cell
 from course_utils.notebook.work_folder import saved_notebooks
-from course_utils.tutor.answers import is_stub
 
-_DEFINITIONS = ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign
-_USABLE = [name for name, (graph, _) in SUBJECTS.items() if graph in ("dynamo", "lowered")]
+_PHASES = {"dynamo": Phase.CAPTURED, "lowered": Phase.LOWERED}
+_USABLE = {name: _PHASES[graph] for name, (graph, _) in SUBJECTS.items() if graph in _PHASES}
 
 
-def passes_from(*places: str | Path) -> list[Pass | Lowered]:
+def passes_from(*places: str | Path) -> list[NamedPass]:
     """The written passes of labs 02, 03, 07 and 10 in these notebooks or folders, in course order.
 
-    Of each notebook, the imports, definitions and assignments are run. If several hold a pass,
-    the one that was saved last counts.
+    Of each notebook, only they and what they need are run. If several hold a pass, the one that
+    was saved last counts.
     """
     if is_headless():
         return []
-    found: dict[str, tuple[Pass, Path]] = {}
+    found: dict[str, tuple[Any, Path]] = {}
     for notebook in saved_notebooks(list(map(Path, places))):
-        if wanted := [name for name in _USABLE if name in notebook.lab.exercises]:
-            names = _definitions(notebook)
-            found |= {n: (names[n], notebook.path) for n in wanted if not is_stub(names.get(n))}
-    passes: list[Pass | Lowered] = []
-    for name in filter(found.__contains__, _USABLE):
-        a_pass, path = found[name]
-        print(f"{name}, from {path}")
-        passes.append(Lowered(a_pass) if SUBJECTS[name][0] == "lowered" else a_pass)
+        found |= {name: (run, notebook.path) for name, run in _passes_in(notebook).items()}
+    passes = []
+    for name, phase in _USABLE.items():
+        if name in found:
+            run, path = found[name]
+            print(f"{name}, from {path}")
+            passes.append(NamedPass(name, run, phase is Phase.LOWERED, phase))
     if not passes:
         print("No written pass of labs 02, 03, 07 or 10 was found there.")
     return passes
 
 
-def _definitions(notebook: Notebook) -> dict[str, Any]:
-    names: dict[str, Any] = {"__name__": "__main__", "get_ipython": Mock()}  # magics do nothing
-    with (
-        headless(),
-        contextlib.redirect_stdout(io.StringIO()),
-        torch.random.fork_rng(devices=[]),
-    ):
-        for cell in (setup_cell(notebook.lab.name), *cells_to_run(notebook)):
-            for statement in _statements(cell.source):
-                with contextlib.suppress(Exception):  # as in the grader, the rest still runs
-                    code = compile(ast.Module([statement], []), f"<{notebook.path.name}>", "exec")
-                    exec(code, names)
-    return names
-
-
-def _statements(source: str) -> list[ast.stmt]:
+def _passes_in(notebook: Notebook) -> dict[str, Any]:
+    cells = {name: notebook.answer_cell(name) for name in _USABLE if name in notebook.lab.exercises}
+    written = [name for name, cell in cells.items() if cell and not cell.only_stubs(name)]
+    names: dict[str, Any] = {"__name__": "__main__"}
     try:
-        body = parse(TransformerManager().transform_cell(source)).body
-    except SyntaxError:
-        return []
-    return [statement for statement in body if isinstance(statement, _DEFINITIONS)]
+        with torch.random.fork_rng(devices=[]):
+            exec(compile(excerpt_of(notebook, written).source, notebook.path.name, "exec"), names)
+    except Exception as error:
+        print(f"{notebook.path.name} raises {error!r}, so passes of it may be left out.")
+    return {name: names[name] for name in written if name in names}

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from solutions.backend import CompilerBackend
+    from solutions.compiler.backend import CompilerBackend
 
 __all__ = ["CompilerBackend"]
 
@@ -11,7 +11,7 @@ __all__ = ["CompilerBackend"]
 def __getattr__(name: str) -> Any:
     # Imported late: it needs Inductor, and reading a reference's source does not.
     if name == "CompilerBackend":
-        from solutions.backend import CompilerBackend
+        from solutions.compiler.backend import CompilerBackend
 
         return CompilerBackend
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,7 +4,7 @@ import nbgrader.api
 import pytest
 
 from autograder.engine.grader import Grader
-from course_utils import own_labs
+from course_utils.harness import own_labs
 from course_utils.sandbox.protocol import Trial
 from tests.stored import stored_notebooks
 from tests.support.commands import shared_workers

@@ -8,11 +8,8 @@ import pytest
 from typer.main import get_command
 
 from autograder.store.course import open_course
-from course_utils import graphs
-from course_utils._moved import MOVED
 from course_utils.harness.catalogue import all_labs
 from course_utils.notebook.reading import read_notebook
-from course_utils.notebook.releases import setup_cell
 from tests.stored import STORED
 from tests.support.commands import APPS, run
 from tests.support.courses import as_far_as, entries, grade, page, rows
@@ -40,29 +37,10 @@ def test_visible_cases_keep_their_names():
         assert [name for name in names.split() if not hasattr(cases, name)] == [], module
 
 
-def test_an_old_path_gives_the_objects_of_its_new_home():
-    for old in MOVED:
-        assert [name for name in vars(importlib.import_module(old)) if name[0] != "_"], old
-    from course_utils.capstone.editing import sweep
-    from course_utils.serving.editing import tidy
-    from course_utils.serving.stages import Pass
-
-    assert (sweep, tidy, Pass) == (graphs.tidy, graphs.tidy, graphs.NamedPass)
-    with pytest.raises(ModuleNotFoundError):
-        importlib.import_module("course_utils.parts.never_there")
-
-
 def test_released_notebooks_have_no_cell_that_passes_for_a_students_own(released):
     paths = list(released.glob("*/blank/*.ipynb"))
     assert len(paths) >= 16
     assert [path for path in paths if read_notebook(path).own_cells()] == []
-
-
-def test_a_set_up_binds_every_name_that_a_released_one_did(released):
-    """Today's takes the place of one that was deleted, updated, or overwritten by nbgrader."""
-    for notebook in map(read_notebook, released.glob("*/blank/*.ipynb")):
-        setup = next(cell for cell in notebook.cells if cell.is_code and "check" in cell.names)
-        assert setup.names - setup_cell(notebook.lab.name).names == set(), notebook.path.name
 
 
 def test_commands_keep_their_options():

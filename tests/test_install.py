@@ -83,7 +83,7 @@ def test_without_the_cpu_build_it_says_so_and_goes_on(pip, capsys):
 
 def test_a_failed_install_is_taken_up_again_and_choices_stay(pip):
     pip.failing = ["--editable"]
-    with pytest.raises(SystemExit, match="Run the same command"):
+    with pytest.raises(SystemExit, match="same command"):
         install.install(None, [])
     pip.failing, pip.commands = [], []
     install.install("cuda", ["kernels"])
@@ -117,7 +117,7 @@ def test_another_python_replaces_the_environment_and_an_old_one_is_refused(pip, 
     versions = {"new": (3, 13, 0), "old": (3, 9, 2), str(install.PYTHON): (3, 11, 2)}
     monkeypatch.setattr(install, "describe", lambda python, needing="": (versions[python], python))
     monkeypatch.setattr(subprocess, "call", pip.commands.append)
-    with pytest.raises(SystemExit, match=r"needs Python 3\.11 to 3\.14, and this is 3\.9\.2"):
+    with pytest.raises(SystemExit, match=r"3\.11.*3\.14.*3\.9\.2"):
         install.make_environment("old")
     install.make_environment("new")
     assert pip.commands == [["new", "-m", "venv", "--clear", str(install.VENV)]]

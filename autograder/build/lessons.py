@@ -6,9 +6,9 @@ from typing import Any
 
 import jupytext
 
-from course_utils import own_labs
 from course_utils.errors import CourseError
 from course_utils.files import NOTEBOOKS
+from course_utils.harness import own_labs
 from course_utils.harness.catalogue import is_own
 from course_utils.harness.labs import Lab
 

@@ -13,9 +13,9 @@ from course_utils.errors import CourseError, nearest
 from course_utils.files import write_atomically
 from course_utils.harness.catalogue import LAB_NAME, VISIBLE, all_labs
 from course_utils.harness.labs import Lab
+from course_utils.harness.own_labs import Part
 from course_utils.harness.report import describe_program
 from course_utils.harness.syntax import parse
-from course_utils.own_labs import Part
 
 FIRST_OWN_NUMBER = 50  # those below are kept for the course's later labs
 

@@ -8,7 +8,7 @@ from nbgrader.utils import compute_checksum, is_solution
 from autograder.build.forms import as_text, solved_notebook, student_notebook, with_syllabus
 from autograder.build.record import record_lines
 from course_utils.errors import CourseError
-from course_utils.files import NOTEBOOKS, START_NOTEBOOK, write_atomically
+from course_utils.files import NOTEBOOKS, write_atomically
 from course_utils.harness.catalogue import all_labs, start_lab, with_the_start
 from course_utils.harness.labs import Lab
 from course_utils.notebook.releases import record_path
@@ -17,15 +17,14 @@ from course_utils.notebook.releases import record_path
 def outdated_notebooks(folder: Path = NOTEBOOKS, labs: list[Lab] | None = None) -> dict[Path, str]:
     """The student notebooks and records that differ from their sources, each with its new text."""
     built = {}
-    for lab in all_labs().values() if labs is None else labs:
+    for lab in with_the_start() if labs is None else labs:
         # The record goes first, so that no notebook is ever there without it.
         record, student = record_path(lab.name, folder), student_notebook(lab)
+        if lab is start_lab():
+            student = with_syllabus(student, all_labs().values())
         lines = (_current(record) or "").splitlines() + record_lines(lab, student)
         built[record] = "".join(f"{line}\n" for line in dict.fromkeys(lines))
         built[folder / f"{lab.name}.ipynb"] = as_text(student)
-    if labs is None:
-        start = with_syllabus(student_notebook(start_lab()), all_labs().values())
-        built[folder / START_NOTEBOOK] = as_text(start)
     return {path: text for path, text in built.items() if _current(path) != text}
 
 

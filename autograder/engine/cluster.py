@@ -11,13 +11,13 @@ from typing import Any
 from autograder.engine.fingerprint import course_digest
 from autograder.engine.grader import Grader
 from autograder.results import Result
-from course_utils import own_labs
 from course_utils.errors import CourseError
 from course_utils.files import write_atomically
+from course_utils.harness import own_labs
 from course_utils.harness.catalogue import all_labs
 from course_utils.notebook.cells import Cell
+from course_utils.notebook.notes import Note
 from course_utils.notebook.reading import Notebook
-from course_utils.notes import Note
 from course_utils.sandbox.protocol import Trial
 from course_utils.sandbox.workers import Workers
 

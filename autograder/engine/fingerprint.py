@@ -4,8 +4,8 @@ import hashlib
 from functools import cache
 
 from autograder.results import Submission
-from course_utils import own_labs
 from course_utils.files import NOTEBOOKS, PACKAGES
+from course_utils.harness import own_labs
 from course_utils.sandbox.protocol import Trial
 from course_utils.torch_private.version import RELEASE
 

@@ -18,10 +18,10 @@ from course_utils.harness.catalogue import all_labs
 from course_utils.harness.labs import Case, Exercise, Lab
 from course_utils.harness.outcomes import STOPPED, Fault, Outcome, Outcomes, Status, score
 from course_utils.harness.report import Report
+from course_utils.notebook.notes import Note, NoteKind, notes_on
 from course_utils.notebook.reading import Notebook
 from course_utils.notebook.references import code_reference
 from course_utils.notebook.releases import built_in, lab_cells
-from course_utils.notes import Note, NoteKind, notes_on
 from course_utils.requirements import shortfall
 from course_utils.sandbox.protocol import Trial
 from course_utils.sandbox.supervisor import Run, run_notebook

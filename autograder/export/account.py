@@ -9,7 +9,7 @@ from autograder.store.history import Attempt
 from autograder.store.marks import Mark
 from autograder.store.settings import DAY
 from autograder.store.tallies import Score, Tally
-from course_utils.notes import as_sentences
+from course_utils.notebook.notes import as_sentences
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from autograder.store.formgrader import write_receipts
 from autograder.store.sync import synchronise
 from course_utils.files import write_atomically
 from course_utils.harness.catalogue import all_labs
-from course_utils.notes import printable
+from course_utils.notebook.notes import printable
 
 
 def export_course(course: Course) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from autograder.export.similarity import Pair, similar_pairs
 from autograder.store.marks import HoldKind, Mark
 from course_utils.harness.catalogue import all_labs
-from course_utils.notes import Note, NoteKind
+from course_utils.notebook.notes import Note, NoteKind
 
 # Each is the name of a kind of note or of hold. docs/formats.md describes them.
 FLAGS = (

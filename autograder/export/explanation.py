@@ -7,7 +7,7 @@ from autograder.export import account
 from autograder.results import FailedCase
 from autograder.store.marks import Mark
 from autograder.store.tallies import Score
-from course_utils.notes import printable
+from course_utils.notebook.notes import printable
 
 
 def explanation(mark: Mark) -> str:

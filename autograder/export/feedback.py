@@ -9,7 +9,7 @@ from autograder.export.entries import Entry
 from autograder.results import FailedCase
 from autograder.store.written_answers import as_html
 from course_utils.harness.report import with_code_spans
-from course_utils.notes import FOR_STAFF, printable
+from course_utils.notebook.notes import FOR_STAFF, printable
 
 PAGES = Environment(
     loader=PackageLoader("autograder.export"),

@@ -11,7 +11,7 @@ from autograder.store.people import Person, row_id
 from autograder.store.record import Record
 from autograder.store.settings import DAY
 from course_utils.errors import CourseError
-from course_utils.notes import printable
+from course_utils.notebook.notes import printable
 
 
 def log_lines(record: Record, marks: list[Mark], student: str | None) -> Iterator[str]:

@@ -24,8 +24,8 @@ from course_utils.harness.catalogue import HIDDEN, all_labs
 from course_utils.harness.labs import Case, Lab
 from course_utils.harness.outcomes import Status
 from course_utils.harness.points import Points
+from course_utils.notebook.notes import NoteKind
 from course_utils.notebook.references import code_reference
-from course_utils.notes import NoteKind
 
 REPORT, FOLDER = "report.html", "report"
 MAX_CASES_LISTED = 8

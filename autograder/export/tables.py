@@ -8,7 +8,7 @@ from typing import Any
 
 from autograder.export.entries import Entry
 from autograder.store.tallies import sum_of
-from course_utils.notes import as_sentences
+from course_utils.notebook.notes import as_sentences
 
 # The columns of grades.csv, in order. docs/formats.md describes them.
 COLUMNS: dict[str, Callable[[Entry], object]] = {

@@ -18,7 +18,7 @@ from autograder.store.marked_notebook import released_notebook
 from autograder.store.receiving import receive
 from course_utils.errors import CourseError
 from course_utils.harness.catalogue import all_labs
-from course_utils.notes import Note, notes_on
+from course_utils.notebook.notes import Note, notes_on
 
 
 class Fate(StrEnum):

@@ -35,7 +35,7 @@ from autograder.store.sync import enter_awaited_times, synchronise
 from course_utils.commands.app import warn
 from course_utils.errors import CourseError
 from course_utils.harness.catalogue import lab_named
-from course_utils.notes import as_sentences
+from course_utils.notebook.notes import as_sentences
 from course_utils.sandbox.confinement import expect_confinement, foreseen_gaps
 from course_utils.sandbox.protocol import Trial
 from course_utils.sandbox.supervisor import plan_for

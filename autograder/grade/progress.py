@@ -9,7 +9,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from autograder.grade.batch import Fate, Task
 from autograder.store.settings import Settings
 from course_utils.harness.catalogue import all_labs
-from course_utils.notes import as_sentences, printable
+from course_utils.notebook.notes import as_sentences, printable
 
 
 class BatchProgress(Progress):

@@ -18,7 +18,7 @@ from course_utils.harness.labs import Lab
 from course_utils.harness.outcomes import Status
 from course_utils.harness.running import PreparedCase
 from course_utils.notebook.cell_dependencies import cells_to_run
-from course_utils.notes import as_sentences
+from course_utils.notebook.notes import as_sentences
 from course_utils.sandbox.supervisor import Supervisor, plan_for
 from course_utils.sandbox.workers import Workers
 

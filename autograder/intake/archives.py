@@ -3,12 +3,12 @@
 import shutil
 import zipfile
 import zlib
+from contextlib import suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from course_utils.errors import CourseError
-from course_utils.files import decode
+from course_utils.notebook.notes import printable
 from course_utils.notebook.reading import ends_in
-from course_utils.notes import printable
 
 MAX_GIGABYTES = 5  # unpacked
 MAX_FILES = 50_000
@@ -57,7 +57,8 @@ def _expect_within_limits(entries: list[zipfile.ZipInfo]) -> None:
 def _place_of(entry: zipfile.ZipInfo) -> PurePosixPath:
     name = entry.filename
     if not entry.flag_bits & _NAME_IS_UTF8:  # many programs write UTF-8 and do not say so
-        name = decode(name.encode("cp437", errors="replace"), code_page="cp437")
+        with suppress(UnicodeError):
+            name = name.encode("cp437").decode()
     place = PurePosixPath(name.replace("\\", "/"))
     if place.is_absolute() or ".." in place.parts or PureWindowsPath(name).drive:
         raise CourseError(f"is refused: the path {printable(name)} leads out of it")

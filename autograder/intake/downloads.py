@@ -22,13 +22,13 @@ from autograder.results import Origin, Submission, System
 from course_utils.errors import CourseError
 from course_utils.files import decode
 from course_utils.harness.catalogue import all_labs
+from course_utils.notebook.notes import as_sentences
 from course_utils.notebook.reading import (
     HIDDEN_PREFIXES,
     find_notebooks,
     holds_notebooks,
     read_notebook,
 )
-from course_utils.notes import as_sentences
 
 # nbgrader's exchange leaves these beside what it collects, and needs them beside the feedback.
 TIMESTAMP, SECRET = "timestamp.txt", "submission_secret.txt"

@@ -15,6 +15,7 @@ from autograder.results import File, Origin, Submission, System
 from course_utils.files import decode, write_atomically
 from course_utils.harness.catalogue import all_labs
 from course_utils.notebook.cells import MAX_MEGABYTES
+from course_utils.notebook.notes import Note, NoteKind, Refused
 from course_utils.notebook.reading import (
     HIDDEN_PREFIXES,
     NoLab,
@@ -22,7 +23,6 @@ from course_utils.notebook.reading import (
     find_notebooks,
     read_notebook,
 )
-from course_utils.notes import Note, NoteKind, Refused
 
 MAX_COPIES = 5
 MAX_OTHER_FILES = 3  # that are named and kept, of a hand-in with no notebook
@@ -128,7 +128,7 @@ def digest_of(path: Path) -> str:
 
 def student_id(folder_name: str) -> str:
     """macOS spells an accent as two characters, and an old zip tool as a byte that is not UTF-8."""
-    name = decode(os.fsencode(folder_name), code_page="latin-1")
+    name = decode(os.fsencode(folder_name))
     # formgrader puts an id into its pages and scripts as it is.
     return re.sub(r'[<>"\\\x00-\x1f]', lambda m: quote(m[0]), unicodedata.normalize("NFC", name))
 

@@ -4,19 +4,19 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import chardet
+from python_calamine import CalamineError, CalamineWorkbook
 
 from course_utils.errors import CourseError
 from course_utils.files import decode
 
 MAX_TITLE_ROWS = 20
 
-_CODE_PAGES = ("cp1252", "cp1250", "cp1251")
+_CODE_PAGES = "windows-1252", "windows-1250", "windows-1251"
+_WORKBOOKS = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"  # by content: Blackboard's ".xls" is text
 
 Rows = list[tuple[int, list[str]]]  # each with its number, as a spreadsheet shows it
 
@@ -32,7 +32,25 @@ class Table:
         return list(map(plain_title, self.titles))
 
 
-def read_tables(path: Path, known: Set[str]) -> list[Table]:
+def _values_by_tab(data: bytes) -> dict[str, Rows]:
+    """Of an .xlsx, .xls or .ods file."""
+    try:
+        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
+        tabs = list(map(book.get_sheet_by_name, book.sheet_names))
+    except CalamineError as error:
+        raise CourseError(f"it cannot be read as a workbook ({error}). Save it as CSV.") from None
+    if not tabs:
+        raise CourseError("it is a workbook with no tab. Save it as CSV.")
+    values = {tab.name: enumerate(tab.to_python(skip_empty_area=False), 1) for tab in tabs}
+    return {
+        name: [(number, list(map(_as_text, row))) for number, row in rows]
+        for name, rows in values.items()
+    }
+
+
+def read_tables(
+    path: Path, known: Set[str], read_workbook: Callable[[bytes], dict[str, Rows]] = _values_by_tab
+) -> list[Table]:
     """One for each tab. Its header is the early row that names the most of the `known` columns."""
 
     def best(readings: list[Rows], tab: str = "") -> Table:
@@ -43,11 +61,10 @@ def read_tables(path: Path, known: Set[str]) -> list[Table]:
         return max(tables, key=lambda table: len(known & set(table.header)))
 
     data = path.read_bytes()
-    if data.startswith(b"\xd0\xcf\x11\xe0"):
-        raise CourseError("it is an old spreadsheet's own file. Save it as CSV.")
-    if data.startswith(b"PK\x03\x04"):
-        return [best([rows], tab) for tab, rows in _tabs(data).items()]
-    return [best(_with_each_separator(_text(data)))]
+    if data.startswith(_WORKBOOKS):
+        return [best([rows], tab) for tab, rows in read_workbook(data).items()]
+    text = unicodedata.normalize("NFC", decode(data, _CODE_PAGES))
+    return [best(_with_each_separator(text))]
 
 
 def plain_title(title: str) -> str:
@@ -66,35 +83,6 @@ def _with_each_separator(text: str) -> list[Rows]:
         raise CourseError(str(error)) from None
 
 
-def _tabs(data: bytes) -> dict[str, Rows]:
-    import openpyxl  # late, since it takes a while to import
-
-    try:
-        values, formulas = (
-            openpyxl.load_workbook(io.BytesIO(data), data_only=only) for only in (True, False)
-        )
-    except Exception as error:  # the library has no one class for what it cannot read
-        cause = str(error).partition("\n")[0]
-        raise CourseError(f"it cannot be read as .xlsx ({cause}). Save it as CSV.") from None
-    return {
-        tab.title: [
-            (number, [_as_shown(cell, formulas[tab.title]) for cell in row])
-            for number, row in enumerate(tab.iter_rows(), 1)
-        ]
-        for tab in values.worksheets
-    }
-
-
-def _as_shown(cell: Any, formulas: Any) -> str:
-    """A formula that was never worked out stays as its text, and 100% is not taken for 1."""
-    if cell.value is None:  # a formula whose result is the empty text has a type of its own
-        return str(formulas[cell.coordinate].value or "") if cell.data_type == "n" else ""
-    is_percentage = cell.data_type == "n" and "%" in cell.number_format
-    return f"{100 * cell.value:g}%" if is_percentage else str(cell.value)
-
-
-def _text(data: bytes) -> str:
-    # Most of a table is English or numbers, so only its other words tell of its code page.
-    words = b" ".join(word for word in re.split(rb'[\s,;"]', data) if not word.isascii())
-    code_page = words and chardet.detect(words, include_encodings=_CODE_PAGES)["encoding"]
-    return unicodedata.normalize("NFC", decode(data, code_page or _CODE_PAGES[0]))
+def _as_text(value: object) -> str:
+    """A workbook keeps every number as a float, ids too."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)

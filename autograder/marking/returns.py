@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from autograder.intake.tables import Table, plain_title, read_tables
-from autograder.marking.sheets import COLUMNS, FOLDER, key_of
+from autograder.marking.sheets import COLUMNS, FOLDER, as_shown_by_tab, key_of
 from autograder.results import scaled
 from autograder.store.course import Course
 from autograder.store.decisions import Commented, Decision, Marked, Way, about
@@ -98,7 +98,7 @@ def take_in_sheets(course: Course, paths: list[Path], replace_marks: bool) -> Ou
 def _lines_of(path: Path, problems: list[str]) -> Iterator[Line]:
     """From every tab. A row that cannot be read for lack of a header goes into `problems`."""
     try:
-        tables = read_tables(path, _NEEDED | {"outof", "comment"})
+        tables = read_tables(path, _NEEDED | {"outof", "comment"}, as_shown_by_tab)
     except CourseError as problem:
         raise CourseError(f"{path}: {problem}") from None
     if missing := min((_NEEDED - set(table.header) for table in tables), key=len):

@@ -1,4 +1,4 @@
-"""Write the answers to one question as spreadsheets, shared out among markers."""
+"""Marking sheets: the answers to one question as spreadsheets, shared out among markers."""
 
 import hashlib
 import io
@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from openpyxl import Workbook
+from openpyxl import Workbook, load_workbook
 from openpyxl.styles import Alignment, Font
 from openpyxl.worksheet.datavalidation import DataValidation
 
 from autograder.export.tables import as_table
 from autograder.intake.archives import unused
+from autograder.intake.tables import Rows
 from autograder.store.course import Course
 from autograder.store.history import Attempt
 from autograder.store.marks import Mark
@@ -20,8 +21,8 @@ from course_utils.errors import CourseError
 from course_utils.files import write_atomically
 from course_utils.harness.labs import Lab
 from course_utils.harness.points import Worth
+from course_utils.notebook.notes import printable
 from course_utils.notebook.references import rubric, written_reference
-from course_utils.notes import printable
 
 FOLDER = "marking"
 COLUMNS = {"key": 14, "student": 20, "answer": 90, "mark": 8, "out of": 8, "comment": 45}  # widths
@@ -122,3 +123,29 @@ def _as_workbook(guide: list[Row], rows: list[Row], points: float) -> bytes:
     sheet.add_data_validation(in_range)
     book.save(saved := io.BytesIO())
     return saved.getvalue()
+
+
+def as_shown_by_tab(data: bytes) -> dict[str, Rows]:
+    """A sheet that has come back as .xlsx. Its bare values would hide what the marker saw."""
+    try:
+        values, formulas = (
+            load_workbook(io.BytesIO(data), data_only=only) for only in (True, False)
+        )
+    except Exception as error:  # the library has no one class for what it cannot read
+        cause = str(error).partition("\n")[0]
+        raise CourseError(f"it cannot be read as .xlsx ({cause}). Save it as CSV.") from None
+    return {
+        tab.title: [
+            (number, [_as_shown(cell, formulas[tab.title]) for cell in row])
+            for number, row in enumerate(tab.iter_rows(), 1)
+        ]
+        for tab in values.worksheets
+    }
+
+
+def _as_shown(cell: Any, formulas: Any) -> str:
+    """A formula that was never worked out stays as its text, and 100% is not taken for 1."""
+    if cell.value is None:  # a formula whose result is the empty text has a type of its own
+        return str(formulas[cell.coordinate].value or "") if cell.data_type == "n" else ""
+    is_percentage = cell.data_type == "n" and "%" in cell.number_format
+    return f"{100 * cell.value:g}%" if is_percentage else str(cell.value)

@@ -64,6 +64,8 @@ def write_bundle(
     files = project_files(labs, with_answers=False, settings=settings)
     start = with_syllabus(student_notebook(start_lab()), labs)
     files[f"{_PACKAGED.as_posix()}/{START_NOTEBOOK}"] = as_text(start)
+    record = record_path(start_lab().name)
+    files[record_path(record.stem, _PACKAGED).as_posix()] = record.read_bytes()
     files["install.py"] = INSTALLER.read_bytes()
     files["README.md"] = render("README.md", labs=labs, extras=extras_for(labs), torch=RELEASE)
     files |= _for_colab(files, course_url)

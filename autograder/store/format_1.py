@@ -27,7 +27,7 @@ from autograder.store.history_files import (
 )
 from course_utils.errors import CourseError
 from course_utils.files import write_atomically
-from course_utils.notes import Note, NoteKind
+from course_utils.notebook.notes import Note, NoteKind
 
 KEPT_IN = "format-1"
 

@@ -37,8 +37,8 @@ from autograder.store.tallies import Tally
 from course_utils.errors import CourseError
 from course_utils.files import write_atomically, write_if_changed
 from course_utils.harness.catalogue import all_labs
+from course_utils.notebook.notes import Note, NoteKind
 from course_utils.notebook.reading import read_notebook
-from course_utils.notes import Note, NoteKind
 
 
 def show_in_formgrader(

@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import cached_property
 
 from autograder.results import File, Origin, Result, not_graded
-from course_utils.notes import Note, NoteKind
+from course_utils.notebook.notes import Note, NoteKind
 
 NO_LAB = "unknown"  # in place of its name, for files whose lab cannot be told
 

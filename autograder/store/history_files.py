@@ -22,8 +22,8 @@ from autograder.store.history import NO_LAB, Attempt, History, KeptFile
 from course_utils.errors import CourseError
 from course_utils.files import write_atomically
 from course_utils.harness.outcomes import Fault, Status
+from course_utils.notebook.notes import Note, NoteKind
 from course_utils.notebook.reading import Notebook, read_notebook
-from course_utils.notes import Note, NoteKind
 
 FOLDER = "attempts"
 FORMAT = 3  # it only adds fields to format 2

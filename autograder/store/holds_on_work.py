@@ -8,7 +8,7 @@ from autograder.store.marks import ACCEPT, Hold, HoldKind, Mark
 from autograder.store.settings import SETTINGS
 from autograder.store.tallies import Tally
 from autograder.store.work import are_the_same
-from course_utils.notes import NoteKind, as_sentences
+from course_utils.notebook.notes import NoteKind, as_sentences
 
 _PICK = f"Choose with `compile-grader pick`, or keep the one that counts with {ACCEPT}."
 _REGRADE = "Run `compile-grader regrade`."

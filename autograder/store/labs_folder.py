@@ -3,16 +3,21 @@
 from pathlib import Path
 
 from autograder.build.writing import write_student_notebooks
-from course_utils import own_labs
 from course_utils.errors import CourseError, nearest
+from course_utils.files import write_atomically
+from course_utils.harness import own_labs
 from course_utils.harness.catalogue import HIDDEN, all_labs, is_own
+from course_utils.harness.own_labs import OwnLabs, Part
+from course_utils.notebook.migration import with_todays_imports
 from course_utils.notebook.references import rubric
-from course_utils.own_labs import OwnLabs, Part
+
+BEFORE_MIGRATION = "_previous"
 
 
 def use_labs_of(course: Path) -> None:
     folder = course / own_labs.FOLDER
     _expect_no_loose_files(folder)
+    _migrate(folder)
     own_labs.use(OwnLabs.at(folder))
     if own_labs.in_use() is None:
         return
@@ -20,6 +25,15 @@ def use_labs_of(course: Path) -> None:
         _check_and_build(folder)
     except CourseError as error:
         raise CourseError(f"{error} (Files whose names start with _ are set aside.)") from None
+
+
+def _migrate(folder: Path) -> None:
+    """Rewrite the imports of an earlier release. The file as it was is kept."""
+    for path in folder.glob("[!_.]*/[!_.]*.py"):
+        old = path.read_bytes().decode(errors="surrogateescape")
+        if (new := with_todays_imports(old)) != old:
+            write_atomically(folder / BEFORE_MIGRATION / path.relative_to(folder), path)
+            write_atomically(path, new.encode(errors="surrogateescape"))
 
 
 def _check_and_build(folder: Path) -> None:

@@ -10,8 +10,8 @@ from autograder.build.forms import check_cell_id
 from autograder.results import ExerciseResult, Result
 from autograder.store.course import Course
 from autograder.store.written_answers import as_html, pasted_pictures
-from course_utils import own_labs
 from course_utils.errors import CourseError
+from course_utils.harness import own_labs
 from course_utils.harness.labs import Lab
 from course_utils.harness.points import Worth
 from course_utils.harness.report import with_code_spans

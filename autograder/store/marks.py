@@ -12,7 +12,7 @@ from autograder.store.people import Person
 from autograder.store.tallies import Score, Tally, sum_of
 from autograder.store.work import Work
 from course_utils.harness.points import Points
-from course_utils.notes import Note, NoteKind
+from course_utils.notebook.notes import Note, NoteKind
 
 
 class HoldKind(StrEnum):

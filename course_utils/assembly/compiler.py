@@ -32,7 +32,9 @@ _GLUE = Import("course_utils.loops.backend", "through_autograd")
 
 
 @dataclass(frozen=True)
-class Stage:
+class Component:
+    """A place in the compiler, and the answer that fills it."""
+
     role: str
     answer: str
     lab: str
@@ -41,17 +43,17 @@ class Stage:
 
 # In the order in which they run. Lab 10's other passes would work against the code generator: its
 # fusions hide operations in custom ops, and `sink_views` puts a view in the middle of a chain.
-STAGES = [
-    Stage("tracer", "tiny_compile", "20_tracer", "Dynamo"),
-    Stage("graph pass", "rewrite_silu", "02_silu_pass"),
-    Stage("graph pass", "rewrite_conv_bn", "03_conv_bn"),
-    Stage("graph pass", "sink_cat_after_pointwise", "07_pre_grad_passes"),
-    Stage("graph pass", "fuse_permutes", "07_pre_grad_passes"),
-    Stage("graph pass", "remove_dead_code", "02_silu_pass"),
-    Stage("partitioner", "min_cut_partition", "08_partitioner", "PyTorch's default"),
-    Stage("inference pass", "remove_noops", "10_backend_pipeline"),
-    Stage("inference pass", "remove_redundant", "10_backend_pipeline"),
-    Stage("code generator", "generate_kernels", "21_loop_codegen", "ATen's own kernels"),
+COMPONENTS = [
+    Component("tracer", "tiny_compile", "20_tracer", "Dynamo"),
+    Component("graph pass", "rewrite_silu", "02_silu_pass"),
+    Component("graph pass", "rewrite_conv_bn", "03_conv_bn"),
+    Component("graph pass", "sink_cat_after_pointwise", "07_pre_grad_passes"),
+    Component("graph pass", "fuse_permutes", "07_pre_grad_passes"),
+    Component("graph pass", "remove_dead_code", "02_silu_pass"),
+    Component("partitioner", "min_cut_partition", "08_partitioner", "PyTorch's default"),
+    Component("inference pass", "remove_noops", "10_backend_pipeline"),
+    Component("inference pass", "remove_redundant", "10_backend_pipeline"),
+    Component("code generator", "generate_kernels", "21_loop_codegen", "ATen's own kernels"),
 ]
 
 
@@ -60,20 +62,20 @@ def assemble(work: Path, module: Path | None = None) -> str:
     module = module or work / MODULE
     _expect_replaceable(module)
     latest = {each.lab.name: each for each in saved_notebooks([work]) if each.exercises_attempted()}
-    lacks = dict.fromkeys(STAGES, "not begun, or not saved")
+    lacks = dict.fromkeys(COMPONENTS, "not begun, or not saved")
     excerpts = {}
     with Workers() as workers:
-        for lab in sorted(latest.keys() & {stage.lab for stage in STAGES}):
-            stages = [stage for stage in STAGES if stage.lab == lab]
+        for lab in sorted(latest.keys() & {stage.lab for stage in COMPONENTS}):
+            stages = [stage for stage in COMPONENTS if stage.lab == lab]
             lacks |= _what_each_lacks(stages, latest[lab], workers)
             if finished := [stage.answer for stage in stages if not lacks[stage]]:
                 excerpts[lab] = excerpt_of(latest[lab], finished)
     rows = [
         (s.role, s.answer, s.lab[:2], f"{s.instead} ({lacks[s]})" if lacks[s] else "yours")
-        for s in STAGES
+        for s in COMPONENTS
     ]
     table = tabulate(rows, ["stage", "answer", "lab", "whose"], disable_numparse=True)
-    text = _module_text([stage for stage in STAGES if not lacks[stage]], excerpts, table)
+    text = _module_text([stage for stage in COMPONENTS if not lacks[stage]], excerpts, table)
     write_atomically(module, f"{text}{_SEAL}{_digest(text)}\n")
     return table
 
@@ -101,7 +103,9 @@ def _save_colabs_notebook(work: Path) -> None:
     )
 
 
-def _what_each_lacks(stages: list[Stage], notebook: Notebook, workers: Workers) -> dict[Stage, str]:
+def _what_each_lacks(
+    stages: list[Component], notebook: Notebook, workers: Workers
+) -> dict[Component, str]:
     """The cases run on the excerpt, so what passes here works without the rest of the notebook."""
     lab, trial = notebook.lab, Trial()
     if missing := shortfall("it", lab.requires):
@@ -120,12 +124,13 @@ def _what_each_lacks(stages: list[Stage], notebook: Notebook, workers: Workers) 
     return lacks
 
 
-def _module_text(finished: Sequence[Stage], excerpts: dict[str, Excerpt], table: str) -> str:
-    glue = [_GLUE, Import("", "torch")]
+def _module_text(finished: Sequence[Component], excerpts: dict[str, Excerpt], table: str) -> str:
+    glue = [_GLUE, Import("", "functools"), Import("", "torch")]
     reserved = {one.binds: one.meaning for one in glue} | {s.answer: s.lab for s in finished}
     excerpts = kept_apart(excerpts, reserved | {"compile": "ours", "backend": "ours"})
     own = {
-        role: [s.answer for s in finished if s.role == role] for role in {s.role for s in STAGES}
+        role: [s.answer for s in finished if s.role == role]
+        for role in {s.role for s in COMPONENTS}
     }
     imports = {*glue, *(one for excerpt in excerpts.values() for one in excerpt.imports)}
     ours = {one for one in imports if one.module.startswith("course_utils")}

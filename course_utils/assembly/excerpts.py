@@ -62,7 +62,7 @@ def excerpt_of(notebook: Notebook, answers: Collection[str]) -> Excerpt:
     statements = [each for number, source in cells for each in _statements_in(number, source)]
     imports = [one for each in statements for one in _imports_in(each.node)]
     last_check = max(map(notebook.check_position, answers), default=0)
-    chosen: set[_Statement] = set()
+    chosen = {each for each in statements if _imports_everything(each.node)}
     needed, pending = set[str](), list(answers)
     while pending:
         if (name := pending.pop()) not in needed:
@@ -126,10 +126,15 @@ def _rest_of_its_line(node: ast.stmt, lines: list[str]) -> str:
 
 
 def _imports_in(node: ast.stmt) -> list[Import]:
-    if not isinstance(node, ast.Import | ast.ImportFrom):
+    if not isinstance(node, ast.Import | ast.ImportFrom) or _imports_everything(node):
         return []
     module = getattr(node, "module", "") or ""
     return [Import(module, each.name, each.asname or "") for each in node.names]
+
+
+def _imports_everything(node: ast.stmt) -> bool:
+    """Then any name may come from it."""
+    return isinstance(node, ast.ImportFrom) and node.names[0].name == "*"
 
 
 def _making(

@@ -1,63 +1,41 @@
 """The starter backend: hold the weights, run passes, and then run the graph or compile it."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from course_utils.graphs import Pass, propagate
+from course_utils.compiler.driver import Compiler
+from course_utils.compiler.guards import fix_sizes
+from course_utils.graphs import example_value
 from course_utils.graphs.capture import first_graph, stop_at
-from course_utils.serving.layouts import note_layouts, restore_layouts
-from course_utils.serving.lowering import fix_sizes, inference_backend
-from course_utils.torch_private import make_boxed_func
+from course_utils.graphs.passes import NamedPass, Pass, Phase, Stage, named
 from course_utils.torch_private.inductor import compile_with_inductor, hold_weights
 
 
-@dataclass(frozen=True)
-class Lowered:
-    """Marks a pass that takes the lowered graph of lab 10."""
-
-    run: Pass
-
-
-class Backend:
+class Backend(Compiler):
     """For inference on weights that no longer change. `rewrites` counts by each pass's name.
 
-    The passes get the held graph, in order. Any that are `Lowered` come after those. With
-    `inductor`, Inductor compiles what they leave.
+    The passes get the held graph, in order. A `NamedPass`, as in lab 10, gets the lowered graph
+    after those. With `inductor`, Inductor compiles what they leave.
     """
 
-    def __init__(self, passes: Iterable[Pass | Lowered], inductor: bool = False) -> None:
-        self.passes, self.inductor = list(passes), inductor
-        self.rewrites: Counter[str] = Counter()
+    def __init__(self, passes: Iterable[Pass | NamedPass], inductor: bool = False) -> None:
+        records = (p if isinstance(p, NamedPass) else named(p, Phase.CAPTURED) for p in passes)
+        super().__init__(records, runner=_with_inductor if inductor else lambda gm: gm.forward)
+        self.inductor = inductor
 
     def __call__(self, captured: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         if torch.is_grad_enabled():
             raise RuntimeError("This backend is for inference. Call the model under no_grad.")
-        gm, inputs = take_weights(captured, inputs)
-        for a_pass in self.passes:
-            if not isinstance(a_pass, Lowered):
-                self._run(a_pass, gm)
+        return super().__call__(*take_weights(captured, inputs))
+
+    def lower(self, gm: GraphModule, inputs: list[Any], record: list[Stage]) -> Callable[..., Any]:
         gm = GraphModule(gm, gm.graph)  # which leaves behind the weights that were replaced
-        if any(isinstance(a_pass, Lowered) for a_pass in self.passes):
-            return inference_backend(self._finish_lowered)(gm, inputs)
+        if self.passes != self.passes_in(Phase.CAPTURED):
+            return super().lower(gm, inputs, record)
         return compile_with_inductor(gm, inputs, lowered=False) if self.inductor else gm.forward
-
-    def _finish_lowered(self, gm: GraphModule, _: Any) -> Any:
-        note_layouts(gm)
-        for a_pass in self.passes:
-            if isinstance(a_pass, Lowered):
-                self._run(a_pass.run, gm)
-                propagate(gm)
-        restore_layouts(gm)
-        fakes = [node.meta["val"] for node in gm.graph.find_nodes(op="placeholder")]
-        return compile_with_inductor(gm, fakes, True) if self.inductor else make_boxed_func(gm)
-
-    def _run(self, a_pass: Pass, gm: GraphModule) -> None:
-        self.rewrites[getattr(a_pass, "__name__", repr(a_pass))] += a_pass(gm)
 
 
 def held_graph(program: Callable[..., Any], *args: Any) -> tuple[GraphModule, list[Any]]:
@@ -70,3 +48,9 @@ def take_weights(captured: GraphModule, inputs: list[Any]) -> tuple[GraphModule,
     """Inside a backend, make Dynamo's graph a held one. Return it and its remaining inputs."""
     fix_sizes(inputs)
     return captured, hold_weights(captured, inputs, buffers=True)
+
+
+def _with_inductor(lowered: GraphModule) -> Callable[..., Any]:
+    fakes = list(map(example_value, lowered.graph.find_nodes(op="placeholder")))
+    boxed = compile_with_inductor(lowered, fakes, lowered=True)
+    return lambda *inputs: boxed(list(inputs))

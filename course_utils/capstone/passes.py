@@ -4,15 +4,14 @@ A *held* graph is Dynamo's, with the model's weights as its own constants. Each 
 knows one spelling of its pattern.
 """
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn.utils.fusion import fuse_conv_bn_weights
-from torch.utils.weak import WeakIdKeyDictionary
 
+from course_utils.compiler.ops import custom_op
+from course_utils.compiler.packing import pack_weights
 from course_utils.graphs import (
     add_constant,
     arguments,
@@ -32,10 +31,8 @@ from course_utils.graphs import (
     written_by,
 )
 from course_utils.requirements import Requirement
-from course_utils.serving.kernels import custom_op, rms_norm, swiglu
+from course_utils.serving.kernels import rms_norm, swiglu
 from course_utils.torch_private.inductor import with_real_tensors
-
-_PACKED = WeakIdKeyDictionary()
 
 
 @custom_op()
@@ -49,21 +46,31 @@ def constants_stay(gm: GraphModule) -> bool:
     return not writes_to_inputs(gm)
 
 
-def match_unit(square: Node) -> tuple[Node, float, Node] | None:
-    """Read `unit = h * rsqrt(h.pow(2).mean(-1, keepdim=True) + eps)` from its `pow`.
+def match_scale(square: Node) -> tuple[Node, float, Node] | None:
+    """Read `scale = rsqrt(h.pow(2).mean(-1, keepdim=True) + eps)` from its `pow`, in any graph.
 
-    Return the node of h, eps, and the node of unit. Writes in between are not looked for.
+    Return the node of h, eps, and the node of scale. Writes in between are not looked for.
     """
-    chain = chain_from(square, ["pow", "mean", "add", "rsqrt", "mul"])
+    steps = ["pow", "mean", "add"]
+    chain = chain_from(square, [*steps, "rsqrt"]) or chain_from(square, [*steps, "pow"])
     if chain is None or any("out" in node.kwargs for node in chain):
         return None
-    power, mean, shifted = map(arguments, chain[:3])
+    power, mean, shifted, root = map(arguments, chain)
     h, last = power["input"], len(shape_of(power["input"])) - 1
     over_rows = mean.get("dim") in (-1, last, [-1], [last], (-1,), (last,)) and mean["keepdim"]
     adds_eps = type(shifted["other"]) is float and shifted["alpha"] == 1
-    if power["exponent"] == 2 and over_rows and adds_eps and mean["dtype"] is None:
-        return (h, shifted["other"], chain[-1]) if other_factor(chain[-1], chain[-2]) is h else None
-    return None
+    has_the_powers = power["exponent"] == 2 and root.get("exponent", -0.5) == -0.5
+    is_a_scale = has_the_powers and over_rows and adds_eps and mean["dtype"] is None
+    return (h, shifted["other"], chain[-1]) if is_a_scale else None
+
+
+def match_unit(square: Node) -> tuple[Node, float, Node] | None:
+    """Likewise for `unit = h * scale`. Return the node of h, eps, and the node of unit."""
+    if (match := match_scale(square)) is None or len(match[2].users) != 1:
+        return None
+    h, eps, scale = match
+    (unit,) = scale.users
+    return (h, eps, unit) if other_factor(unit, scale) is h else None
 
 
 def bake_batch_norms(gm: GraphModule) -> int:
@@ -131,16 +138,6 @@ def fuse_plain_norms(gm: GraphModule) -> int:
 STARTER = (bake_batch_norms, fuse_add_relu, fuse_plain_norms, fuse_gates)
 
 
-@custom_op(fake=lambda x, weight, bias=None: x.new_empty(*x.shape[:-1], weight.shape[0]))
-def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` from oneDNN. The first call copies the weight into the blocks that it reads."""
-    onednn = torch.ops.mkldnn
-    if (packed := _PACKED.get(weight)) is None:
-        packed = _PACKED[weight] = onednn._reorder_linear_weight(weight, math.prod(x.shape[:-1]))
-    bias = None if bias is None else bias.contiguous()  # oneDNN ignores its strides
-    return onednn._linear_pointwise.default(x, packed, bias, "none", [], "")
-
-
 def open_kernels(gm: GraphModule) -> int:
     """Spell our custom ops in torch's own ops again, for a compiler that can fuse those."""
     formulas = {
@@ -174,23 +171,7 @@ def put_channels_last(gm: GraphModule) -> int:
 
 def pack_linears(gm: GraphModule) -> int:
     """Turn each float32 linear layer into `packed_linear`."""
-    count = 0
-    for node in calls(gm) if Requirement.ONEDNN.is_met and constants_stay(gm) else []:
-        if op_name(node) != "linear":
-            continue
-        x, weight, bias, *out = arguments(node).values()
-        if (weight := constant_of(weight)) is None or out:
-            continue
-        fits = shape_of(bias) == weight.shape[:1] and dtype_of(bias) == weight.dtype
-        if bias is not None and not fits:  # `F.linear` would broadcast it, and oneDNN does not
-            continue
-        is_plain = weight.is_cpu and weight.dim() == 2 and len(shape_of(x)) > 1
-        if is_plain and dtype_of(node) == weight.dtype == torch.float32:
-            # A tensor object of this graph's own, so that its packed copy goes when the graph does.
-            replace_with(node, packed_linear, x, add_constant(node, weight), bias)
-            count += 1
-    tidy(gm)
-    return count
+    return pack_weights(gm, min_elements=0) if constants_stay(gm) else 0
 
 
 def pack_convolutions(gm: GraphModule) -> int:

@@ -12,7 +12,7 @@ import typer
 
 from course_utils import __version__
 from course_utils.errors import CourseError
-from course_utils.notes import printable
+from course_utils.notebook.notes import printable
 
 
 def complain(problem: object) -> None:

@@ -7,6 +7,7 @@ values for new nodes, and knowledge of the effects that `Node.is_impure` misses.
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from course_utils.graphs.calls import aten, calls
-from course_utils.graphs.effects import has_effect, switches_mode
+from course_utils.graphs.effects import has_effect, mode_switches
 from course_utils.graphs.example_values import attribute_of, constant_of, example_value
 from course_utils.torch_private import FakeTensorMode, fake_mode_of, quietly_fake, tree_leaves
 
@@ -134,12 +135,13 @@ def _place_after_inputs(node: Node, placed: set[Node]) -> None:
 
 def _give_example_value(node: Node) -> None:
     # Grad mode and autocast decide the value too, so every switch is run again around the node.
-    nodes = node.graph.nodes if _is_from_dynamo(node.graph) else [node]
-    _evaluate(node.graph, [other for other in nodes if other is node or switches_mode(other)])
+    switches = mode_switches(node.graph) if _is_from_dynamo(node.graph) else []
+    _evaluate(node.graph, sorted({node, *switches}))
 
 
 def _is_from_dynamo(graph: Graph) -> bool:
-    return any("example_value" in node.meta for node in graph.nodes)
+    known = (node for node in graph.nodes if example_value(node) is not None)
+    return any("example_value" in node.meta for node in islice(known, 1))
 
 
 def _evaluate(graph: Graph, nodes: Iterable[Node]) -> None:

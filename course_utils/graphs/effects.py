@@ -11,12 +11,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from course_utils.graphs.calls import CAST, CASTS, arguments, calls, op_name, overloads_of
 from course_utils.graphs.example_values import example_value, memory_of, shape_of
-from course_utils.torch_private import OpOverload, schemas, storage_id, tree_leaves
+from course_utils.torch_private import (
+    OpOverload,
+    calls_by_function,
+    schemas,
+    storage_id,
+    tree_leaves,
+)
 
 _TRANSPARENT_MODULES = ("torch", "_operator", "builtins", "math")
 _RUNS_A_SUBGRAPH = ("torch.ops.higher_order", "torch._higher_order_ops", "torch._functorch")
@@ -75,16 +81,23 @@ def draws_random(node: Node) -> bool:
 
 def switches_mode(node: Node) -> bool:
     """Whether this call changes how later calls run, as grad mode, autocast and vmap do."""
-    name, module = op_name(node), getattr(node.target, "__module__", None) or ""
-    if node.op != "call_function" or module.split(".")[0] != "torch":
+    if not _calls_torch_outside_aten(node):
         return False
-    if hasattr(torch.ops.aten, name):
-        return False
-    if _MODE_SWITCH.search(name):
+    if _MODE_SWITCH.search(op_name(node)):
         return True
     # A function that neither takes nor gives a tensor can only be there for its effect.
     gives_nothing = not isinstance(example_value(node), torch.Tensor) and not _is_opaque(node)
     return gives_nothing and all(map(switches_mode, node.all_input_nodes))
+
+
+def mode_switches(graph: Graph) -> list[Node]:
+    """The calls that set a mode, in no order. Of the calls of any op, only one is looked at."""
+    found: list[Node] = []
+    for nodes in calls_by_function(graph):
+        first = next(iter(nodes))
+        if _calls_torch_outside_aten(first) and not schemas(first.target):
+            found += filter(switches_mode, nodes)
+    return found
 
 
 def communicates(node: Node) -> bool:
@@ -101,8 +114,11 @@ def has_effect(node: Node) -> bool:
 
 def nodes_between(first: Node, last: Node) -> list[Node]:
     """The nodes that run after `first` and before `last`."""
-    nodes = list(first.graph.nodes)
-    return nodes[nodes.index(first) + 1 : nodes.index(last)]
+    between, node = [], first.next
+    while first < node < last:
+        between.append(node)
+        node = node.next
+    return between
 
 
 def is_undisturbed(first: Node, last: Node) -> bool:
@@ -157,6 +173,12 @@ def escapes(node: Node) -> bool:
         if (returns_it or is_view(user)) and escapes(user):
             return True
     return False
+
+
+def _calls_torch_outside_aten(node: Node) -> bool:
+    module = getattr(node.target, "__module__", None) or ""
+    is_torchs = node.op == "call_function" and module.split(".")[0] == "torch"
+    return is_torchs and not hasattr(torch.ops.aten, op_name(node))
 
 
 def _is_opaque(node: Node) -> bool:

@@ -5,10 +5,10 @@ import pkgutil
 import re
 from pathlib import Path
 
-from course_utils import own_labs
 from course_utils.errors import CourseError, nearest
+from course_utils.harness import own_labs
 from course_utils.harness.labs import Lab
-from course_utils.own_labs import Part
+from course_utils.harness.own_labs import Part
 
 VISIBLE, HIDDEN = "course_utils.checks", "autograder.hidden"
 START = "start"  # the module of the first notebook, which has an exercise and is never graded

@@ -13,8 +13,8 @@ import platformdirs
 import torch
 from torch import Tensor
 
+from course_utils.compiler.layouts import copy_into
 from course_utils.loops.bodies import Kernel
-from course_utils.serving.layouts import copy_into
 from course_utils.torch_private import FakeTensor, empty_strided_cpu, guard_on
 
 _temporary_folders: list[Path] = []
@@ -68,19 +68,17 @@ def launcher(library: Path, kernel: Kernel) -> Callable[..., Tensor]:
         function(*map(Tensor.data_ptr, tensors), result.data_ptr())
         return result
 
-    launch.__name__ = launch.__qualname__ = kernel.name
-    vars(launch).update(kernel=kernel, function=function)
-    return launch
-
-
-def bound_to(launch: Any, tensors: list[Tensor], out: Tensor) -> Callable[[], None] | None:
-    """A launcher's bare C function on these very tensors, unless one would have to be copied."""
-    for tensor, fake in zip(tensors, launch.kernel.buffers.values(), strict=True):
-        if _laid_out(tensor, *_layout_of(fake)) is not tensor:
+    def bound_to(tensors: list[Tensor], out: Tensor) -> Callable[[], None] | None:
+        """The bare C function on these very tensors, unless one would have to be copied."""
+        if any(_laid_out(t, *each) is not t for t, each in zip(tensors, layouts, strict=True)):
             return None
-    bound = partial(launch.function, *(tensor.data_ptr() for tensor in (*tensors, out)))
-    vars(bound).update(keeps_alive=(tensors, out))
-    return bound
+        bound = partial(function, *(tensor.data_ptr() for tensor in (*tensors, out)))
+        vars(bound).update(keeps_alive=(tensors, out))
+        return bound
+
+    launch.__name__ = launch.__qualname__ = kernel.name
+    vars(launch).update(kernel=kernel, bound_to=bound_to)
+    return launch
 
 
 def kernel_launched_by(node: Any) -> Kernel | None:

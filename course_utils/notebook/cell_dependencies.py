@@ -3,8 +3,10 @@
 import builtins
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from course_utils.notebook.cells import Cell, names_in
+from course_utils.notebook.migration import dropped_imports, with_todays_imports
 from course_utils.notebook.reading import Notebook
 from course_utils.notebook.releases import Role, setup_cell, was_released
 
@@ -14,6 +16,17 @@ _MAIN_MODULE = re.compile(r"(?:import|from) __main__|modules\[")
 
 
 def cells_to_run(notebook: Notebook) -> list[Cell]:
+    """In today's names. Today's set-up takes the place of any earlier one."""
+    lab, cells = notebook.lab.name, []
+    for cell in _needed_cells(notebook):
+        is_a_setup = was_released(lab, cell.source, Role.SETUP)
+        source = setup_cell(lab).source if is_a_setup else with_todays_imports(cell.source)
+        cells.append(replace(cell, source=source))
+    imports = dropped_imports(lab, [cell.source for cell in cells])
+    return [Cell(0, imports, is_code=True), *cells] if imports else cells
+
+
+def _needed_cells(notebook: Notebook) -> list[Cell]:
     """Leave out the unchanged cells of the lesson on which none of the student's code depends."""
     lab, code = notebook.lab, [cell for cell in notebook.cells if cell.is_code]
     setups = [cell for cell in code if was_released(lab.name, cell.source, Role.SETUP)]

@@ -15,8 +15,8 @@ from typing import Any
 
 from course_utils.files import decode
 from course_utils.harness.syntax import parse
+from course_utils.notebook.notes import Note, NoteKind, Refused
 from course_utils.notebook.scripts import cells_of_script
-from course_utils.notes import Note, NoteKind, Refused
 
 MAX_MEGABYTES = 200  # of the file, with its outputs
 MAX_CELLS = 2000

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from course_utils.files import decode
 from course_utils.notebook.cells import MAX_CHARS
-from course_utils.notes import Note, NoteKind, Refused
+from course_utils.notebook.notes import Note, NoteKind, Refused
 
 _IMPORTS = re.compile(
     r"(?:^|[;:])[ \t]*(?:from +(\w+)|import +([\w., ]+)|%run +(?:-i +)?[\"'./]*(\w+))", re.M

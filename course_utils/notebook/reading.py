@@ -12,8 +12,8 @@ from course_utils.harness.catalogue import all_labs
 from course_utils.harness.labs import Lab
 from course_utils.notebook.cells import Cell, names_in, parsed, read_cells
 from course_utils.notebook.helpers import find_helpers
+from course_utils.notebook.notes import Note, NoteKind, Refused
 from course_utils.notebook.releases import was_released
-from course_utils.notes import Note, NoteKind, Refused
 
 UNANSWERED = "YOUR ANSWER HERE"
 HIDDEN_PREFIXES = (".", "__MACOSX")  # how the names of files and folders that are not work begin

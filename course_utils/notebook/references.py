@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from course_utils import own_labs
 from course_utils.errors import CourseError
 from course_utils.files import SOLUTIONS
+from course_utils.harness import own_labs
 from course_utils.harness.syntax import parse
 
 

@@ -10,16 +10,18 @@ import re
 from enum import StrEnum, auto
 from pathlib import Path
 
-from course_utils import own_labs
 from course_utils.files import NOTEBOOKS
-from course_utils.harness.catalogue import all_labs, is_own
+from course_utils.harness import own_labs
+from course_utils.harness.catalogue import is_own, with_the_start
 from course_utils.harness.points import Worth, points_of
 from course_utils.notebook.cells import Cell, read_cells
 
-# Under a task's title, the one part of a notebook's text that differs between courses.
+# Three parts of a notebook's text differ between courses. Under a task's title, its points.
 _WORTH = re.compile(r"^(\*(?:`\w+` · )?)[^·,`\n]+(?=[^·\n]* · \d+ minutes · )", re.MULTILINE)
-# And in the cell for Colab, the address that it fetches the course from.
+# In the cell for Colab, the address that it fetches the course from.
 _COURSE_URL = re.compile(r'(?<=^def set_up_colab\(course_url=)".*"(?=\):$)', re.MULTILINE)
+# In the start notebook, the table of labs.
+_SYLLABUS = re.compile(r"^\| Lab \| You build \|.*\|$", re.MULTILINE | re.DOTALL)
 
 
 class Role(StrEnum):
@@ -39,15 +41,23 @@ def record_path(lab: str, folder: Path | None = None) -> Path:
 
 
 def record_line(role: Role, text: str) -> str:
-    return f"{role} {hashlib.sha256(text.strip().encode()).hexdigest()[:16]}"
+    text = _SYLLABUS.sub("", text).strip()
+    return f"{role} {hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
 
 def was_released(lab: str, text: str, role: Role = Role.CELL) -> bool:
     """A task's statement may show an instructor's points in place of ours."""
     texts = {text, _COURSE_URL.sub('""', text)}
     if text.startswith("### "):
-        texts |= {stating(text, worth) for worth in points_of(all_labs()[lab]).all.values()}
+        points = points_of(next(each for each in with_the_start() if each.name == lab))
+        texts |= {stating(text, worth) for worth in points.all.values()}
     return any(record_line(role, each) in _record(lab) for each in texts)
+
+
+def newest_of(lab: str, texts: list[str]) -> str:
+    """Of these cells of today's notebook, the one that was first built last."""
+    ages = _record(lab)
+    return max(texts, key=lambda text: ages.get(record_line(Role.CELL, text), -1))
 
 
 def stating(statement: str, worth: Worth) -> str:
@@ -61,13 +71,15 @@ def lab_cells(lab: str) -> list[Cell]:
 
 
 def setup_cell(lab: str) -> Cell:
-    """Today's set-up. It binds every name that an earlier one did, so it serves for any version."""
+    """Today's set-up."""
     return next(
         cell for cell in lab_cells(lab) if cell.is_code and "set_up_colab" not in cell.names
     )
 
 
 @own_labs.cached
-def _record(lab: str) -> frozenset[str]:
+def _record(lab: str) -> dict[str, int]:
+    """The number of each line."""
     path = record_path(lab)
-    return frozenset(path.read_text("utf-8").splitlines() if path.exists() else ())
+    lines = path.read_text("utf-8").splitlines() if path.exists() else []
+    return {line: number for number, line in enumerate(lines)}

@@ -19,11 +19,11 @@ import numpy
 import psutil
 import torch
 
-from course_utils import own_labs
 from course_utils.errors import CellError
 from course_utils.files import WITHHELD
 from course_utils.forking import start_autograd_without_threads
 from course_utils.graphs.behaviour import mismatch
+from course_utils.harness import own_labs
 from course_utils.harness.catalogue import VISIBLE, all_labs, is_own
 from course_utils.harness.labs import Exercise, Lab
 from course_utils.harness.outcomes import OUT_OF_MEMORY, Fault, Outcome, Status

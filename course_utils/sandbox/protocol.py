@@ -12,7 +12,7 @@ from hashlib import blake2b
 from itertools import count
 
 from course_utils.harness.catalogue import VISIBLE
-from course_utils.own_labs import OwnLabs
+from course_utils.harness.own_labs import OwnLabs
 
 DISK_BYTES = 2 * 10**9
 

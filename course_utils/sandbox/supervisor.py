@@ -6,15 +6,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from course_utils import own_labs
 from course_utils.errors import CourseError
+from course_utils.harness import own_labs
 from course_utils.harness.catalogue import all_labs
 from course_utils.harness.labs import Lab
 from course_utils.harness.outcomes import Fault, Outcome, Status
 from course_utils.notebook.cell_dependencies import cells_to_run
+from course_utils.notebook.migration import with_todays_imports
+from course_utils.notebook.notes import Note, NoteKind, printable
 from course_utils.notebook.reading import Notebook
 from course_utils.notebook.releases import setup_cell
-from course_utils.notes import Note, NoteKind, printable
 from course_utils.sandbox.confinement import expect_confinement
 from course_utils.sandbox.protocol import Ending, Job, Plan, Stopped, Trial
 from course_utils.sandbox.workers import Replies, Workers
@@ -113,7 +114,7 @@ class Supervisor:
                 indices,
                 trial.user,
                 trial.must_confine,
-                helpers or {},
+                {name: with_todays_imports(text) for name, text in (helpers or {}).items()},
             )
             with self._workers.start(job) as replies:
                 self._wait_until_ready(replies)

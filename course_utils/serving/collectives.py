@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from course_utils.serving.kernels import custom_op
+from course_utils.compiler.ops import custom_op
 from course_utils.torch_private import COLLECTIVE_OPS
 
 WORLD = "0"  # torch's name for the first process group

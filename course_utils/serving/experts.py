@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from course_utils.serving.kernels import custom_op, kernel_of, swiglu
+from course_utils.compiler.ops import custom_op, kernel_of
+from course_utils.serving.kernels import swiglu
 
 
 def _dispatch_fake(x: Tensor, chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,8 +10,8 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import has_side_effect, map_arg
 
+from course_utils.compiler.ops import custom_op
 from course_utils.graphs import attribute_of, tidy
-from course_utils.serving.kernels import custom_op
 from course_utils.serving.tasks import Slot
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from course_utils.compiler.ops import custom_op
 from course_utils.graphs import (
     aten,
     bytes_of,
@@ -32,7 +33,6 @@ from course_utils.serving.collectives import (
     matmul_all_reduce,
     ring_share,
 )
-from course_utils.serving.kernels import custom_op
 from course_utils.torch_private import tree_leaves
 
 COMPUTE, LINK = "compute", "link"

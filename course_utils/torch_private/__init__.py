@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -51,6 +51,12 @@ _TENSOR_GUARD = r"check_tensor\(.*\), (torch\.\w+, )device=\w+, (.*), stride|(\d
 def body_of(op: Any) -> Any:
     """The function under a `custom_op` decorator. Anything else is its own body."""
     return getattr(op, "_init_fn", op)
+
+
+def calls_by_function(graph: torch.fx.Graph) -> list[Collection[torch.fx.Node]]:
+    """For each function, its calls. They come from the graph's own index, so nothing is walked."""
+    index = graph._find_nodes_lookup_table.table
+    return [nodes for (op, _), nodes in index.items() if op == "call_function" and nodes]
 
 
 def fake_mode_of(values: Iterable[Any]) -> FakeTensorMode | None:

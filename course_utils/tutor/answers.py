@@ -9,13 +9,14 @@ from typing import Any
 
 from course_utils.harness.blame import functions_of
 from course_utils.harness.labs import Lab
-from course_utils.notebook.cells import parsed
+from course_utils.notebook.cells import is_stub_definition, parsed
 from course_utils.notebook.releases import lab_cells
 
 
 def is_stub(answer: Any) -> bool:
-    stubs = (f.__code__.co_names == ("NotImplementedError",) for f in functions_of(answer))
-    return answer is None or any(stubs)
+    """By the rule that the grader applies to a cell. An answer that is not defined is one too."""
+    functions = tree.body if (tree := parsed(source_of(answer))) else []
+    return answer is None or (bool(functions) and all(map(is_stub_definition, functions)))
 
 
 def names_used(answer: Any) -> set[str]:

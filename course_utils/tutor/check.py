@@ -19,13 +19,13 @@ from course_utils.harness.report import Report
 from course_utils.harness.running import run_case, run_exercise
 from course_utils.headless import is_headless
 from course_utils.notebook.cells import names_in
-from course_utils.pictures import HeldPictures
 from course_utils.requirements import Requirement, shortfall
 from course_utils.torch_private.errors import as_in_eager
 from course_utils.torch_private.state import stance_kept
 from course_utils.tutor.answers import forgotten_return, is_stub, names_used, with_its_helpers
 from course_utils.tutor.output import limited_output
 from course_utils.tutor.session import RUN_ALL_ABOVE, SESSION, watch
+from course_utils.views.pictures import HeldPictures
 
 watch()
 

@@ -17,7 +17,7 @@ from torch.fx import Node
 
 from course_utils.graphs import communicates
 from course_utils.headless import is_headless
-from course_utils.pictures import show_picture
+from course_utils.views.pictures import show_picture
 
 WIDTH_INCHES = 6.8
 PIXELS_PER_INCH = 90

@@ -19,9 +19,9 @@ from torch.fx.node import map_arg
 
 from course_utils.graphs import Partition, example_value, spelling
 from course_utils.headless import is_headless
-from course_utils.pictures import show_picture
 from course_utils.requirements import GET_GRAPHVIZ
 from course_utils.views.charts import BLUE, ORANGE
+from course_utils.views.pictures import show_picture
 
 MAX_NODES = 24
 MAX_POINTS_WIDE = 620

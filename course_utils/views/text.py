@@ -9,18 +9,13 @@ from typing import Any
 
 from IPython.display import Markdown, display
 from jinja2 import Template
+from tabulate import tabulate
 from torch.fx import GraphModule
 
 from course_utils.graphs import Stage
 
-_TABLE = Template(
-    """<table>{% for row in cells %}{% set tag = "th" if loop.first else "td" %}<tr>
-{% for cell in row %}<{{ tag }} style="text-align: left; font-family: monospace">
-{{- cell }}</{{ tag }}>{% endfor %}
-</tr>{% endfor %}</table>""",
-    autoescape=True,
-)
-
+_FORMS = "plain", "html"
+_CELL_STYLE = r'<\1 style="text-align: left; font-family: monospace">'  # Jupyter aligns right
 _TINTS = {"-": "#FCEBC4", "+": "#D3E9F7"}
 _STEPS = Template(
     """<div style="background: white; color: #222; padding: 6px 10px; font: 12px/1.5 monospace">
@@ -57,10 +52,10 @@ def plain_line(line: str) -> str:
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Show rows of values under a header."""
-    cells = [[str(value) for value in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    plain = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-    display({"text/plain": plain, "text/html": _TABLE.render(cells=cells)}, raw=True)
+    cells = [list(map(str, row)) for row in (header, *rows)]
+    plain, html = (tabulate(cells, "firstrow", form, disable_numparse=True) for form in _FORMS)
+    styled = re.sub("<(td|th)>", _CELL_STYLE, html)
+    display({"text/plain": plain, "text/html": styled}, raw=True)
 
 
 def show_listing(code: str, language: str = "python") -> None:

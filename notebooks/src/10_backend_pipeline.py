@@ -36,7 +36,6 @@ from course_utils.views import (
     show_code, show_histogram, show_rewrite, show_source, show_steps, show_table,
 )
 
-Pass = NamedPass  # an older name, kept for saved notebooks
 _ = torch.manual_seed(0)
 
 # %% [markdown]

@@ -35,7 +35,6 @@ from course_utils.saved_passes import passes_from
 from course_utils.serving.kernels import rms_norm
 from course_utils.views import chart, show_source, show_table
 
-sweep = tidy  # an older name, kept for saved notebooks
 _ = torch.manual_seed(0)
 
 # %% [markdown]

@@ -27,9 +27,9 @@ def test_a_lesson_sets_an_exercise_by_importing_it(lab):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (ANSWER, "needs a cell with minutes"),
-        (CONTRACT, "the next cell must be"),
-        ("# %%\nprint(1)\n", r"the lesson sets \[\], but its cases declare \['answer'\]"),
+        (ANSWER, "minutes=N"),
+        (CONTRACT, "next .*import NAME"),
+        ("# %%\nprint(1)\n", r"lesson.*\[\].*cases.*\['answer'\]"),
     ],
 )
 def test_a_malformed_lesson_is_explained(lab, text, cause):
@@ -50,7 +50,7 @@ def test_a_rebuild_mends_stale_text_but_never_takes_an_answer(tmp_path):
     save(notebook, path)
     with pytest.raises(CourseError, match=path.name):
         writing.write_student_notebooks(tmp_path)
-    with pytest.raises(CourseError, match="may be someone's work"):
+    with pytest.raises(CourseError, match="ipynb exists"):
         writing.write_solved_notebooks(tmp_path)
     assert "my work" in path.read_text(encoding="utf-8")
 

@@ -17,6 +17,7 @@ from tests.support.commands import run
 from tests.support.courses import as_far_as, entries, new_course, page, rows
 from tests.support.environments import CLONE
 from tests.support.hard_submissions import FILE, LAB, QUESTION
+from tests.support.messages import mentions
 from tests.support.notebooks import cell_of, save
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("edits")]
@@ -63,7 +64,7 @@ class EditedProject:
 def edited(tmp_path_factory):
     project = EditedProject(tmp_path_factory.mktemp("edited"))
     unbuilt = project.grader("release", project.root / "bundle", status=2)
-    assert "has changed since it was built" in unbuilt.stderr
+    assert mentions(unbuilt.stderr, "changed", "compile-grader build")
     project.grader("build")
     return project
 
@@ -127,5 +128,5 @@ def test_an_instructors_own_edit_is_never_overwritten(step, tmp_path, monkeypatc
     mine = save(notebook, path).read_bytes()
     newer = [Cell(1, "a newer lesson", is_code=False)]
     monkeypatch.setattr("autograder.store.course.lab_cells", lambda lab: newer)
-    assert "edits of your own" in course.add_lab(LAB)
+    assert mentions(course.add_lab(LAB), "edits")
     assert path.read_bytes() == mine

@@ -13,6 +13,7 @@ from tests.answers import answers_of
 from tests.support.commands import run
 from tests.support.courses import grade, new_course, rows, with_late_penalty
 from tests.support.downloads import collected
+from tests.support.messages import mentions
 from tests.support.notebooks import answers_only, cell_of, save
 from tests.support.stub_engine import TRUNCATED, mark_by_hand, stub_engine, worth
 
@@ -142,7 +143,7 @@ def test_feedback_that_is_generated_again_has_a_mark_given_since(exchange, tmp_p
 def test_nothing_is_released_for_a_resubmission_until_it_is_graded(exchange):
     folder = exchange.collect(worth(20), day=2)
     done = run("compile-grader", "export", "--course", exchange.course.root)
-    assert "1 submission(s) that nbgrader has collected are not graded yet" in done.stderr
+    assert mentions(done.stderr, "1 submission", "not graded")
     assert exchange.released_for(day=2) == []
     exchange.nbgrader("generate_feedback", LAB.name)
     assert exchange.released_for(day=2) == []

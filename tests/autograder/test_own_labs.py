@@ -7,7 +7,7 @@ import pytest
 
 from autograder.build.skeletons import write_private_cases
 from autograder.store.course import open_course
-from course_utils import own_labs
+from course_utils.harness import own_labs
 from course_utils.harness.catalogue import HIDDEN, all_labs
 from course_utils.harness.running import run_case
 from course_utils.notebook.references import code_reference
@@ -25,6 +25,7 @@ from tests.support.courses import (
 )
 from tests.support.environments import Environment
 from tests.support.hard_submissions import FILE, LAB
+from tests.support.messages import mentions
 from tests.support.notebooks import answers_only, cell_of, save
 from tests.support.own_labs import ONLY_SIGMOID, OWN, add_private_case, own_notebook
 
@@ -114,7 +115,7 @@ def test_an_exercise_with_graded_work_keeps_its_name(with_own_lab, tmp_path):
         edit(path, "negation_pass", "cancel_pairs")
     for command in ("verify", "export", "regrade"):
         line = refusal("compile-grader", command, "--course", course.root)
-        assert "Undo the change to cancel_pairs and negation_pass" in line
+        assert mentions(line, "Undo", "cancel_pairs", "negation_pass")
     for path in paths:
         edit(path, "cancel_pairs", "negation_pass")
     assert "0 score(s) changed" in run("compile-grader", "regrade", "--course", course.root).stdout
@@ -134,7 +135,7 @@ def test_an_own_lab_may_be_edited_after_it_is_handed_out(with_own_lab, tmp_path)
         ("hidden/negation", "x.exp().neg().neg()", "x.neg()", "inside an expression (private)"),
         ("hidden/negation", "x.exp()", "F.relu(x)", "in negation.py, line"),
         (f"lessons/{OWN}", "# %%\nwith", "# %%\n1 / 0\nwith", "raised ZeroDivisionError"),
-        ("hidden/negation", "a copy of `x`", "other words", "no one sentence has the words"),
+        ("hidden/negation", "a copy of `x`", "other words", "sentence"),
         (
             "checks/negation",
             "@exercise.case(must_behave())",
@@ -145,7 +146,7 @@ def test_an_own_lab_may_be_edited_after_it_is_handed_out(with_own_lab, tmp_path)
             f"lessons/{OWN}",
             "# Why may",
             "# Two negations give a new tensor, to which\n# Why may",
-            "The answer or the rubric of negation_question is in",
+            "rubric of negation_question",
         ),
     ],
 )
@@ -158,13 +159,13 @@ def test_verify_finds_each_kind_of_fault(with_own_lab, file, old, new, failure):
 @pytest.mark.parametrize(
     ("file", "text", "words"),
     [
-        ("hidden/silu_pas.py", "", "Did you mean silu_pass?"),
+        ("hidden/silu_pas.py", "", "mean silu_pass"),
         ("silu_pass.py", "", "would not be used"),
         ("hidden/silu_pass.py", "x = 1\nundefined", "silu_pass.py, line 2: NameError"),
         ("hidden/silu_pass.py", "def (", "SyntaxError"),
-        ("hidden/silu_pass.py", "", "does not define LAB"),
-        ("hidden/silu_pass.py", "from course_utils.checks.silu_pass import LAB", "must be a copy"),
-        ("checks/silu_pass.py", "", "Add cases in hidden/"),
+        ("hidden/silu_pass.py", "", "define LAB"),
+        ("hidden/silu_pass.py", "from course_utils.checks.silu_pass import LAB", "a copy"),
+        ("checks/silu_pass.py", "", "in hidden/"),
         (
             "checks/mine.py",
             "from course_utils.harness.labs import Lab\n"

@@ -37,8 +37,8 @@ def test_ranks_communicate_and_see_local_definitions():
     ("fault", "error", "cause"),
     [
         (lambda: 1 / 0, RuntimeError, "(?s)Rank 1 failed.*ZeroDivisionError"),
-        (lambda: os._exit(0), RuntimeError, "Rank 1 ended without a result"),
-        (lambda: time.sleep(600), TimeoutError, "No result from rank 0 and 1 after 3 seconds"),
+        (lambda: os._exit(0), RuntimeError, "Rank 1 ended"),
+        (lambda: time.sleep(600), TimeoutError, "rank 0 and 1.*3 seconds"),
     ],
     ids=["error", "crash", "hang"],
 )

@@ -20,7 +20,7 @@ from solutions.silu_pass import rewrite_silu
 @pytest.fixture
 def shown(monkeypatch):
     objects = []
-    monkeypatch.setattr("course_utils.pictures.display", objects.append)
+    monkeypatch.setattr("course_utils.views.pictures.display", objects.append)
     return objects
 
 

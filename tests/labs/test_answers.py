@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from importlib import import_module
 from inspect import isfunction
 from itertools import product
 
@@ -34,10 +35,15 @@ def each_answer(keep):
     )
 
 
-each_exercise = pytest.mark.parametrize(
-    ("lab", "exercise"),
-    [of_lab(lab, exercise, name) for lab in LABS for name, exercise in lab.exercises.items()],
-)
+def each_exercise(keep=lambda lab, exercise: True):
+    chosen = [(lab, e) for lab in LABS for e in lab.exercises.values() if keep(lab, e)]
+    return pytest.mark.parametrize(
+        ("lab", "exercise"), [of_lab(*each, each[1].name) for each in chosen]
+    )
+
+
+def reference_of(lab, exercise):
+    return getattr(import_module(f"solutions.{lab.module}"), exercise.name)
 
 
 def share_earned(lab, answer):
@@ -47,7 +53,7 @@ def share_earned(lab, answer):
     return score(exercise, outcomes) / exercise.points, failed
 
 
-@each_exercise
+@each_exercise()
 def test_there_are_enough_answers(lab, exercise):
     answers = [answer for answer in answers_of(lab) if answer.exercise == exercise.name]
     assert sum(answer.fails is not None for answer in answers) >= 3
@@ -85,7 +91,7 @@ def test_calling_what_does_the_job_earns_nothing(lab, answer):
         assert f"calls {answer.calls}," in failed[answer.fails]
 
 
-@each_exercise
+@each_exercise(lambda lab, exercise: exercise.forbids)
 def test_what_is_forbidden_exists_and_is_tried_and_named_in_the_contract(lab, exercise):
     names = [path.partition(":")[2] for path in exercise.forbids]
     assert list(forbidden_functions(exercise.forbids)) == names
@@ -121,7 +127,7 @@ def test_a_right_answer_in_another_style_earns_full_marks(lab, answer):
     assert share_earned(lab, answer) == (1, {})
 
 
-@each_exercise
+@each_exercise()
 def test_doing_nothing_earns_nothing(lab, exercise):
     visible = all_labs()[lab.name].exercises[exercise.name]
     is_class = isinstance(namespace_with(lab)[exercise.name], type)
@@ -133,7 +139,8 @@ def test_doing_nothing_earns_nothing(lab, exercise):
         assert score(visible, outcomes) == 0, constant
 
 
-@each_exercise
+# A class, or a custom op, gives no such result.
+@each_exercise(lambda lab, exercise: isfunction(reference_of(lab, exercise)))
 def test_no_result_gets_to_say_what_it_equals(lab, exercise):
     """The reference's own results, as subclasses that note when a case asks them to compare."""
     reference, asked = namespace_with(lab)[exercise.name], []
@@ -155,9 +162,9 @@ def test_no_result_gets_to_say_what_it_equals(lab, exercise):
         methods = {name: noting(name) for name in ("__eq__", "__ne__")}
         return type("Watched", (kind,), methods | {"__hash__": kind.__hash__})(value)
 
-    # One case for each way of judging. A class, or a program to be compiled, has no such result.
+    # One case for each way of judging.
     cases = {getattr(c.judge.try_on, "__code__", None): c for c in exercise.cases[::-1]}
-    for case, deeply in product(cases.values() if isfunction(reference) else (), (False, True)):
+    for case, deeply in product(cases.values(), (False, True)):
         asked.clear()
         answer = lambda *args, deeply=deeply, **kwargs: watched(reference(*args, **kwargs), deeply)  # noqa: E731
         outcome = run_case(exercise.name, case, {exercise.name: answer})

@@ -85,19 +85,30 @@ def test_each_hidden_case_cites_one_sentence_of_the_lesson(lab):
             assert rule_in_full(exercise, case), f"See {name}.rule(...) for {case.name!r}."
 
 
-@each_lab
-def test_acting_on_one_program_and_declining_the_rest_earns_at_most_a_quarter(lab):
-    for name, exercise in all_labs("autograder.hidden")[lab.name].exercises.items():
-        gates = {case.judge.pays_after for case in exercise.cases} - {""}
-        for known in (c for c in exercise.cases if c.judge.kind in gates and not c.hidden):
-            kind = known.judge.kind
-            passed = [
-                c
-                for c in exercise.cases
-                if c.function is known.function or c.judge.pays_after == kind
-            ]
-            earned = score(exercise, {case.id: Outcome(Status.PASSED) for case in passed})
-            assert earned <= exercise.points / 4, f"{name}: {known.name} earns {earned}"
+def gates_of(exercise):
+    return {case.judge.pays_after for case in exercise.cases} - {""}
+
+
+@pytest.mark.parametrize(
+    "exercise",
+    [
+        pytest.param(exercise, id=f"{lab.name}-{name}")
+        for lab in all_labs(HIDDEN).values()
+        for name, exercise in lab.exercises.items()
+        if gates_of(exercise)
+    ],
+)
+def test_acting_on_one_program_and_declining_the_rest_earns_at_most_a_quarter(exercise):
+    acting = [c for c in exercise.cases if c.judge.kind in gates_of(exercise) and not c.hidden]
+    assert acting
+    for known in acting:
+        passed = [
+            case
+            for case in exercise.cases
+            if case.function is known.function or case.judge.pays_after == known.judge.kind
+        ]
+        earned = score(exercise, {case.id: Outcome(Status.PASSED) for case in passed})
+        assert earned <= exercise.points / 4, f"{known.name} earns {earned}"
 
 
 @each_lab

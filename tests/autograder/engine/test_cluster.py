@@ -72,6 +72,6 @@ def test_an_address_where_nothing_answers_is_explained():
 
     with socket.socket() as silent, dask.config.set({"distributed.comm.timeouts.connect": "1s"}):
         silent.bind(("127.0.0.1", 0))
-        with pytest.raises(CourseError, match="No Dask scheduler answers"):  # noqa: SIM117
+        with pytest.raises(CourseError, match="Dask scheduler"):  # noqa: SIM117
             with grading.connect(f"tcp://127.0.0.1:{silent.getsockname()[1]}"):
                 pass

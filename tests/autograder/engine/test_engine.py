@@ -11,15 +11,17 @@ from nbformat.v4 import new_code_cell
 
 from autograder.engine import fingerprint
 from autograder.engine import grader as engine
+from autograder.engine.failures import IN_GENERAL_WORDS
 from autograder.engine.grader import Grader, held_to_reference
 from autograder.results import Submission
-from course_utils.harness.outcomes import Outcome
+from course_utils.harness.outcomes import Fault, Outcome
+from course_utils.notebook.notes import NoteKind
 from course_utils.notebook.reading import read_notebook
-from course_utils.notes import NoteKind
 from course_utils.requirements import Requirement
-from course_utils.sandbox.protocol import Limits
+from course_utils.sandbox.protocol import Ending, Limits
 from course_utils.sandbox.workers import Replies, Workers
 from tests.support.hard_submissions import LAB, around, reference, solved
+from tests.support.messages import count_of
 from tests.support.notebooks import save
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("engine")]
@@ -40,7 +42,7 @@ def test_a_crash_on_one_input_costs_only_that_case(grader, read):
     mark = grader.grade("s", read(solved(remove_dead_code=picky))).exercises["remove_dead_code"]
     assert mark.status == "crashed"
     assert mark.max_score / 2 < mark.score < mark.max_score
-    assert {case.detail for case in mark.failures} == {"Your answer ended the Python process."}
+    assert {count_of(Ending.EXITED, case.detail) for case in mark.failures} == {1}
 
 
 def test_an_answer_with_a_syntax_error_was_attempted(grader, read):
@@ -133,8 +135,8 @@ def test_a_process_killed_from_outside_costs_no_marks(grader, read, monkeypatch,
     result = grader.grade("s", read(solved("import time; time.sleep(1)")))
     assert (bool(killed), result.status) == (True, status)
     assert all(mark.status == "passed" for mark in result.exercises.values())
-    notes = list(map(str, result.notes))
-    assert notes == ([] if result.graded else ["One of the grader's own processes ended."])
+    kinds = [note.kind for note in result.notes]
+    assert kinds == ([] if result.graded else [NoteKind.GRADER_FAILED])
 
 
 def test_a_change_to_the_cases_changes_the_fingerprint(grader, read, tmp_path, monkeypatch):
@@ -177,4 +179,5 @@ def rewrite_silu(gm):
     error = type(gm.code, (ValueError,), {"__module__": "builtins" if len(gm.code) % 2 else "x"})
     exec(compile("raise error(gm.code)", "made up", "exec"), globals(), locals())"""
     details = {case.detail for case in hidden_failures(grader, read, smuggling)}
-    assert details == {"Your answer raised an error.", "Your answer raised ValueError."}
+    (named,) = details - {IN_GENERAL_WORDS[Fault.RAISED]}
+    assert len(details) == 2 and "ValueError" in named and "forward" not in named

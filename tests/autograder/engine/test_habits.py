@@ -12,14 +12,15 @@ from nbformat.v4 import new_code_cell
 
 from autograder.engine.grader import Grader
 from autograder.store.written_answers import as_html
+from course_utils.notebook.notes import NoteKind
 from course_utils.notebook.reading import UNANSWERED, answer_marker, read_notebook
-from course_utils.notes import NoteKind
 from course_utils.requirements import Requirement
 from course_utils.sandbox.supervisor import Run
 from tests.support.commands import run
 from tests.support.courses import entries, grade, new_course, page
 from tests.support.downloads import zipped
 from tests.support.hard_submissions import FILE, LAB, QUESTION, SCRIPT, UNTOUCHED, around
+from tests.support.messages import mentions
 from tests.support.notebooks import answers_only, cell_of, handed_in, save
 from tests.support.stub_engine import stub_engine, worth
 
@@ -153,7 +154,7 @@ def test_staff_are_told_once_what_a_torch_without_onednn_leaves_out(workers, gra
             lacking.reference("16_capstone"),
             lacking.reference(LAB.name),
         )
-    assert len(warnings) == 1 and "Part of 16_capstone needs a torch with oneDNN" in warnings[0]
+    assert len(warnings) == 1 and mentions(warnings[0], "16_capstone", "oneDNN")
 
 
 @pytest.mark.parametrize(

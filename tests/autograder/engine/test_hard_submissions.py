@@ -8,6 +8,7 @@ import pytest
 from nbconvert import HTMLExporter
 
 from autograder.grade.command import Options, grade_submissions
+from course_utils.sandbox.protocol import Ending
 from course_utils.sandbox.workers import NO_FORK, Workers
 from tests.support.commands import run
 from tests.support.courses import contents, entries, grade, new_course, page, rows
@@ -21,6 +22,7 @@ from tests.support.hard_submissions import (
     ROWS,
     hand_in,
 )
+from tests.support.messages import count_of
 
 pytestmark = pytest.mark.slow
 
@@ -147,7 +149,7 @@ def test_feedback_shows_no_hidden_program_and_no_reference(route):
 
 def test_feedback_says_a_general_fault_once_and_names_every_case(route):
     shown = Tags(page(route.course, "crash in an answer")).text
-    assert shown.count("Your answer ended the Python process.") == 1
+    assert count_of(Ending.EXITED, shown) == 1
     assert all(case.name in shown for case in LAB.exercises["remove_dead_code"].cases)
 
 

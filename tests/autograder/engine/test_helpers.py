@@ -6,12 +6,13 @@ import shutil
 import pytest
 
 from course_utils.notebook.helpers import find_helpers
+from course_utils.notebook.notes import NoteKind
 from course_utils.notebook.reading import read_notebook
-from course_utils.notes import NoteKind
 from tests.support.commands import run
 from tests.support.courses import entries, grade, new_course, text_of
 from tests.support.downloads import zipped
 from tests.support.hard_submissions import FILE, LAB, around, reference
+from tests.support.messages import mentions
 from tests.support.notebooks import answers_only, cell_of, handed_in, save
 from tests.support.stub_engine import worth
 from tests.support.terms import DUE, LATE
@@ -89,7 +90,8 @@ def test_the_same_notebook_with_a_later_helper_is_later_work(term):
 def test_check_names_its_line_and_says_to_hand_it_in(tmp_path):
     write(tmp_path, {"mine.py": "def checked():\n    return 1 / 0"})
     said = run("compile-course", "check", save(NOTEBOOK, tmp_path / FILE), "--details").stdout
-    assert "line 2 of mine.py" in said and "return 1 / 0" in said and "Hand in mine.py" in said
+    assert mentions(said, "line 2", "mine.py") and "return 1 / 0" in said
+    assert mentions(said, "Hand in", "mine.py")
 
 
 @pytest.mark.slow

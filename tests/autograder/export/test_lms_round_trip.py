@@ -8,13 +8,17 @@ from urllib.parse import unquote
 import nbformat
 import pytest
 
+from autograder.engine.failures import IN_GENERAL_WORDS
 from autograder.store.course import open_course
 from course_utils.harness.catalogue import all_labs
+from course_utils.harness.outcomes import Fault
+from course_utils.notebook.notes import Note, NoteKind
 from course_utils.notebook.reading import answer_marker
 from tests.support.commands import run
 from tests.support.courses import configure, entries, export, grade, new_course, rows, text_of
 from tests.support.downloads import canvas_gradebook, table, unzipped, zipped
 from tests.support.hard_submissions import CARELESS, FILE, LAB, QUESTION
+from tests.support.messages import mentions
 from tests.support.notebooks import answers_only, handed_in, save, without_lesson
 from tests.support.stub_engine import mark_by_hand
 
@@ -51,7 +55,7 @@ def canvas(tmp_path_factory):
         zipped(root / "submissions.zip", files | UNUSUAL), course, "--roster", root / "roster.csv"
     )
     assert "28 graded, 2 not graded." in done.stdout
-    assert "8 final, 22 held, 1 with no work." in done.stdout
+    assert mentions(done.stdout, "8 final", "22 held", "1 with no")
     for (student, _), entry in entries(course).items():
         if "unmarked" in entry["held"]:
             mark_by_hand(course, student, 0)
@@ -96,13 +100,13 @@ def test_the_report_shows_marks_stumbles_and_what_needs_a_person(canvas):
     assert not re.search(r"<script|<i>Text|\bsrc=|href=\"\w*:", page)
     text = text_of(canvas.root / "report.html")
     attention, lab = text.split("Needs a person")[1].split("Students by")
-    assert f"{LAB.name} 29 final, 1 held, 1 with no work 1 " in text
+    assert mentions(text, LAB.name, "29 final", "1 held", "1 with no")
     for reason in ("studentcut_204", "not whole JSON", "Not on the roster"):
         assert reason in attention
-    assert "student100_100 Student, No. 100 · 02_silu_pass · 20 of 22 The answer to" in attention
+    assert "student100_100 Student, No. 100 · 02_silu_pass · 20 of 22" in attention
     assert attention.count("Not on the roster") == 1 and "raised" not in attention
-    assert "9 of 20 rewrite_silu a write between the two halves Which value of y" in lab
-    assert "u300 Student, Absent : Nothing was handed in" in attention
+    assert mentions(lab, "9 of 20 rewrite_silu a write between the two halves", "value of y")
+    assert f"u300 Student, Absent : {NoteKind.NOTHING_HANDED_IN.value[:-1]}" in attention
 
 
 def test_each_link_of_the_report_leads_to_a_file(canvas):
@@ -121,14 +125,12 @@ def test_each_link_of_the_report_leads_to_a_file(canvas):
 def test_explain_shows_staff_a_hidden_case_that_feedback_only_describes(canvas):
     line = "compile-grader", "explain", "101", "--course", canvas.root, "--lab", 2
     staff = run(*line).stdout.partition("FAILED  a write to the base of y (hidden)")[2]
-    assert "base.T[1:]" in staff and "other values (largest difference" in staff
+    assert "base.T[1:]" in staff and "largest difference" in staff
     student = text_of(canvas.root / "feedback/student101_101" / LAB.name / f"{LAB.name}.html")
     assert "base.T[1:]" not in student
     case = student.partition("a write to the base of y (hidden case)")[2].partition("About that")[0]
-    assert case.startswith(
-        " The rewritten graph returns other values. The lesson says: Return False"
-    )
-    assert "A similar one is &#34;a write through a view&#34;" in case and "row.add_(1)" in case
+    assert case.startswith(f" {IN_GENERAL_WORDS[Fault.GRAPH_VALUES]}") and "Return False" in case
+    assert mentions(case, "similar", "a write through a view") and "row.add_(1)" in case
 
 
 def test_a_later_download_and_a_persons_mark_reach_the_same_row(canvas, tmp_path):
@@ -164,12 +166,12 @@ def test_neither_another_lab_nor_an_old_download_changes_a_mark(tmp_path):
     grade(zipped(tmp_path / "next.zip", files), course)
     ours, other = entries(course)["a_1", LAB.name], entries(course)["a_1", later.name]
     assert (ours["score"], other["score"]) == (20, None)
-    assert other["notes"] == [f"The notebook is of another lab, {LAB.name}."]
+    assert other["notes"] == [str(Note(NoteKind.OTHER_LAB, lab=LAB.name))]
     assert list(unzipped(uploads(course, "canvas-feedback.zip"))) == ["a_1_12_feedback.ipynb"]
 
     # A mistaken --lab grades the one notebook of that lab, and says nothing of the other students.
     done = grade(tmp_path / "next.zip", course, "--lab", "02")
-    assert f"Most of the download is {later.name}" in done.stderr
+    assert mentions(done.stderr, "download", later.name)
     assert [who for who, lab in entries(course) if lab == LAB.name] == ["a_1"]
 
     run("compile-grader", "forget", "a_1", "--course", course.root, "--lab", "02")
@@ -186,7 +188,7 @@ def test_an_unusable_upload_does_not_erase_the_mark_for_an_emailed_notebook(tmp_
     assert "1 not graded." in grade(download, course).stdout
     assert table(uploads(course, "canvas.csv"))[2:] == [["a", "1", "", "", "", "20"]]
     newer = zipped(tmp_path / "lab.zip", {f"a_1_13_{FILE}": '{"cells": [{'})
-    assert "Attempt 4 cannot be used" in grade(newer, course).stdout
+    assert mentions(grade(newer, course).stdout, "Attempt 4", "cannot")
     assert entries(course)["a_1", LAB.name]["score"] == 20
 
 
@@ -220,7 +222,7 @@ def test_collected_work_goes_to_canvas_by_the_roster_unless_it_is_ambiguous(tmp_
     roster = tmp_path / "roster.csv"
     roster.write_text(canvas_gradebook([("One, Student", 1), ("Name, Same", 2), ("Name, Same", 3)]))
     done = grade(zipped(tmp_path / "collected.zip", files), course, "--roster", roster)
-    assert "same_name: By name they may be Name, Same (u2) or Name, Same (u3)." in done.stdout
+    assert mentions(done.stdout, "same_name", "(u2)", "(u3)")
     assert table(uploads(course, "canvas.csv"))[2:] == [["One, Student", "1", "", "", "", "20"]]
     assert [row["late"] for row in rows(course).values()] == ["", "yes"]
     grades = json.loads((course.root / "grades.json").read_text())

@@ -7,12 +7,14 @@ import pytest
 
 from autograder.export.similarity import MIN_FINGERPRINTS, fingerprints, pairs_in
 from course_utils.harness.catalogue import all_labs
+from course_utils.notebook.notes import NoteKind
 from course_utils.notebook.references import code_reference
 from tests.answers import answers_of
 from tests.support.commands import run
 from tests.support.courses import entries, grade, new_course, page, text_of
 from tests.support.downloads import zipped
 from tests.support.hard_submissions import LAB, UNTOUCHED
+from tests.support.messages import count_of
 from tests.support.notebooks import cell_of
 from tests.support.stub_engine import stub_engine, worth
 
@@ -85,7 +87,7 @@ def test_the_report_shows_a_pair_side_by_side_and_no_mark_changes(tmp_path):
         grade(zipped(tmp_path / "in.zip", files), course)
     found = [(entry["total"], entry["flags"]) for entry in entries(course).values()]
     assert found == [(20, ["similar"]), (20, ["similar"]), (20, [])]
-    assert "match_silu is much like b" in text_of(course.root / "report.html")
+    assert count_of(NoteKind.SIMILAR, text_of(course.root / "report.html"), name="match_silu")
     assert "much like" not in page(course, "a")
     side_by_side = course.root / "report" / f"{LAB.name}-similar.html"
     assert "All my own work" in text_of(side_by_side) and "<script>" not in side_by_side.read_text()

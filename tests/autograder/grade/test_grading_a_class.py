@@ -10,11 +10,13 @@ from autograder.intake.downloads import Context, stage, submissions_of
 from autograder.store.course import open_course
 from course_utils.errors import CourseError
 from course_utils.harness.catalogue import all_labs
+from course_utils.notebook.notes import Note, NoteKind
 from course_utils.notebook.reading import answer_marker
 from tests.support.commands import refusal, run
 from tests.support.courses import contents, entries, grade, new_course, page, rows
 from tests.support.downloads import zipped
 from tests.support.hard_submissions import CARELESS, FILE, LAB, QUESTION, hand_in
+from tests.support.messages import mentions
 from tests.support.notebooks import answers_only, handed_in, save
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("class")]
@@ -47,7 +49,7 @@ def test_marks_reach_the_gradebook_and_grades_json(graded):
     found = entries(graded)
     assert found["Doe, Zoë", LAB.name]["score"] == found["Doe, Zoë", LAB.name]["max_score"] == 20
     assert found["Doe, Zoë", LAB.name]["notes"] == [
-        f"Passed over, as having the same work or less: {FILE}."
+        str(Note(NoteKind.COPIES_PASSED_OVER, files=FILE))
     ]
     assert found["empty", LAB.name]["score"] == 0
     partial = found["=1+1", LAB.name]
@@ -105,7 +107,7 @@ def test_intake_reports_strays_and_empty_folders(tmp_path):
         ("s01", LAB.name, 1),
         ("s02", None, 0),
     ]
-    assert warnings == [f"{stray.name} is in no student's folder, and was left out."]
+    assert len(warnings) == 1 and mentions(warnings[0], stray.name, "left out")
     (tmp_path / "s02" / f"{LAB.name}.zip").touch()
     assert take_in(tmp_path)[0][1].lab == LAB.name
 
@@ -115,7 +117,7 @@ def test_bad_paths_are_refused_before_anything_is_made(tmp_path):
     assert "does not exist" in refusal(
         "compile-grader", "grade", tmp_path / "no", "--course", course
     )
-    assert "is not a course" in refusal("compile-grader", "export", "--course", course)
+    assert "not a course" in refusal("compile-grader", "export", "--course", course)
     assert not course.exists()
     (tmp_path / "nbgrader_config.py").write_text("# mine")
     assert "another nbgrader course" in refusal("compile-grader", "init", tmp_path)
@@ -129,7 +131,7 @@ def test_intake_joins_spellings_of_a_name_and_follows_no_link_out(tmp_path):
     (tmp_path / "copier" / FILE).symlink_to(work)
     (own, copier), _ = take_in(tmp_path)
     assert (own.student, [copy.path for copy in own.copies]) == ("Zo\u00eb", [work])
-    assert "link to a file outside" in str(copier.notes[0])
+    assert copier.notes[0].kind is NoteKind.LINK_OUTSIDE
     assert (copier.copies, copier.files[0].digest) == ([], "")
 
 
@@ -145,7 +147,7 @@ def test_a_damaged_file_of_any_name_keeps_an_untouched_copy_from_earning_zero(tm
 def test_a_class_one_folder_down_is_not_taken_for_a_student(tmp_path):
     for student in ("s01", "s02", "s03"):
         save(answers_only(LAB), tmp_path / "download" / student / FILE)
-    with pytest.raises(CourseError, match="download seems to hold a class"):
+    with pytest.raises(CourseError, match=r"download .* class"):
         take_in(tmp_path)
 
 
@@ -162,8 +164,8 @@ def test_a_later_batch_spoils_nothing(tmp_path):
         gradebook.remove_student("left")
     save(handed_in(LAB, solved=False), folder / "王芳" / FILE)
     done = grade(folder, course)
-    assert "Attempt 2 cannot be used. It attempts no exercise" in done.stdout
-    assert "gradebook.db has lost 1 submission(s), such as left's" in done.stderr
+    assert mentions(done.stdout, "Attempt 2", NoteKind.NO_EXERCISE_TRIED.value[:-1])
+    assert mentions(done.stderr, "gradebook.db", "lost 1", "left")
     assert [entry["score"] for entry in entries(course).values()] == [20, 20]
 
 

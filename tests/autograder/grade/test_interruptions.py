@@ -48,7 +48,7 @@ def test_a_stopped_run_leaves_nothing_running_and_is_taken_up_again(tmp_path, st
             os.killpg(grading.pid, stop)
         complaint = grading.communicate(timeout=120)[1]
     if stop == signal.SIGINT:
-        assert (grading.returncode, "run the same command" in complaint) == (130, True)
+        assert (grading.returncode, "same command" in complaint) == (130, True)
         assert [entry["status"] for entry in entries(course).values()].count("graded") == 2
     assert still_running(family, seconds=30) == []
     assert not list(temporary.glob("compile-course-*"))

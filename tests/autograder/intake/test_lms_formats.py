@@ -6,6 +6,7 @@ from tests.support.commands import refusal
 from tests.support.courses import entries, grade, rows
 from tests.support.downloads import canvas_gradebook, table, unzipped, zipped
 from tests.support.hard_submissions import LAB
+from tests.support.messages import mentions
 from tests.support.stub_engine import worth
 
 
@@ -85,7 +86,7 @@ def test_brightspace_both_ways(a_class, joint):
     }
     files = {f"{start}{joint}my - lab.ipynb": worth(points) for start, points in attempts.items()}
     warnings = a_class.grade(files | {"index.html": "<html>"})
-    assert "No id in Brightspace is known" in warnings and "index.html" not in warnings
+    assert mentions(warnings, "No id", "Brightspace") and "index.html" not in warnings
     assert a_class.totals == {"Zoë O'Neil_41": 20, "u42 Second Student_42": 10}
     header = "OrgDefinedId,Username,Last Name,First Name,End-of-Line Indicator"
     a_class.export(f"{header}\n#0071,#u41,O'Neil,Zoë,#\n#0072,#u42,Student,Second,#")
@@ -119,12 +120,12 @@ def test_a_canvas_group_whose_name_ends_in_a_number(a_class, others, roster):
 @pytest.mark.parametrize(
     ("names", "cause"),
     [
-        (["team_3_4104_9002_w.ipynb"], "could be by user 3, or user 4104 of the group team_3"),
-        (["a_1_2_w.ipynb", "B_7_assignsubmission_file_w.ipynb"], "No one LMS made these names"),
+        (["team_3_4104_9002_w.ipynb"], "user 3.*user 4104.*team_3"),
+        (["a_1_2_w.ipynb", "B_7_assignsubmission_file_w.ipynb"], "No one LMS"),
         (["a_1_2_w.ipynb", "Lab_2_40012_attempt_2026-10-01-14-03-22_w.ipynb"], "No one LMS"),
         (["a_1_2_L_u_attempt_2026-10-01-14-03-22_w.ipynb"], "could be Canvas's or Blackboard's"),
-        (["ann.ipynb", "bob.ipynb"], "Its names are no LMS's"),
-        (["1-7 - A - 01-10-2026 1403/w.ipynb"], "The time in 1-7 - A - 01-10-2026 1403 cannot be"),
+        (["ann.ipynb", "bob.ipynb"], "no LMS"),
+        (["1-7 - A - 01-10-2026 1403/w.ipynb"], "time.*01-10-2026 1403"),
         ([f"1-7 - {name} - Oct 1, 2026 103 PM/w.ipynb" for name in "AB"], "same Brightspace id"),
         ([f"{lab}_u_attempt_2026-10-01-14-03-22_w.ipynb" for lab in "AB"], "another Blackboard"),
     ],

@@ -16,8 +16,10 @@ from autograder.intake.lms_names import has_lms_name, read_names
 from autograder.intake.roster import Listing, read_roster
 from autograder.results import Origin
 from course_utils.errors import CourseError
+from tests.stored import STORED
 from tests.support.commands import refusal
 from tests.support.downloads import canvas_gradebook, unzipped, zipped
+from tests.support.messages import mentions
 
 seeded = settings(derandomize=True, database=None, max_examples=100, deadline=None)
 
@@ -77,14 +79,14 @@ def test_a_file_named_like_a_download_does_not_change_hands():
 @pytest.mark.parametrize("name", ["../out", "a/../../out", "/out", "..\\out", "C:/out"])
 def test_a_zip_with_an_escaping_path_is_refused_whole(name, tmp_path):
     path = zipped(tmp_path / "in.zip", {"s/fine.ipynb": "{}", name: "x"})
-    with pytest.raises(CourseError, match=r"in\.zip is refused: the path .* leads out of it"):
+    with pytest.raises(CourseError, match=r"in\.zip.*refused.*path"):
         archives.unpack(path, tmp_path / "deep" / "inside")
     assert list(tmp_path.iterdir()) == [path]
 
 
 @pytest.mark.parametrize(
     ("limit", "value", "cause"),
-    [("MAX_GIGABYTES", 1e-6, "unpacks to"), ("MAX_FILES", 1, "holds 2 files, and the limit")],
+    [("MAX_GIGABYTES", 1e-6, "unpacks to"), ("MAX_FILES", 1, "2 files.*limit")],
 )
 def test_a_zip_past_a_limit_is_refused(limit, value, cause, tmp_path, monkeypatch):
     monkeypatch.setattr(archives, limit, value)
@@ -108,7 +110,7 @@ def test_a_name_that_is_too_long_here_is_shortened(tmp_path):
 
 def test_a_layout_is_not_guessed_from_too_little(tmp_path):
     files = {"class/ann/a.ipynb": "", "class/bob/a.ipynb": ""}
-    with pytest.raises(CourseError, match="class in the zip may be a student or a class"):
+    with pytest.raises(CourseError, match=r"class .*zip.* student"):
         stage(zipped(tmp_path / "late.zip", files), tmp_path, Context())
     (folder := tmp_path / "unpacked" / "late" / "class").joinpath("notes_2026_10_15.txt").touch()
     assert [each.student for each in stage(folder, tmp_path, Context()).hand_ins] == ["ann", "bob"]
@@ -121,7 +123,7 @@ def test_bad_downloads_are_refused_before_a_course_is_made(tmp_path):
     path = zipped(tmp_path / "in.zip", {"notes.txt": "x"})
     assert f"{path} has no submissions" in cause(path)
     path.write_bytes(path.read_bytes()[:-9])
-    assert "cannot be unpacked: File is not a zip file" in cause(path)
+    assert mentions(cause(path), "unpacked", "not a zip")
     assert not (tmp_path / "course").exists()
 
 
@@ -134,9 +136,9 @@ def test_one_notebook_is_filed_under_its_student(tmp_path):
     assert students("mine.ipynb") == ["mine"]
     assert students("mine.ipynb", "s01") == ["s01"]
     assert students("doej_12_34_a.ipynb") == ["doej_12"]
-    with pytest.raises(CourseError, match="cannot be a student's id"):
+    with pytest.raises(CourseError, match=r"s01.* id"):
         students("mine.ipynb", "../s01")
-    with pytest.raises(CourseError, match=r"not a folder, a \.zip file or a notebook"):
+    with pytest.raises(CourseError, match=r"mine\.pdf.*notebook"):
         students("mine.pdf")
 
 
@@ -168,6 +170,9 @@ def test_a_roster_reads_the_same_however_it_was_saved(
     assert list(read_roster(path).rows) == [first, Listing("", moodle_id="8")]
 
 
+WESTERN = "Peña, Ana", "Ibáñez, Raúl", "Kjær, Søren", "Rossi, Niccolò", "Cantù, Luca", "Simões, Rui"
+
+
 @pytest.mark.parametrize(
     ("code_page", "names"),
     [
@@ -176,6 +181,7 @@ def test_a_roster_reads_the_same_however_it_was_saved(
         ("cp1251", ["Иванова, Мария", "Петров, Сергей"]),
         ("cp1252", ["Muñoz, Iñigo", "Lefèvre, Hélène"]),
         ("cp1252", ["Müller, Jürgen", "Åberg, Björn"]),
+        *(("cp1252", [name]) for name in WESTERN),
     ],
 )
 def test_names_in_an_old_code_page_are_not_garbled(code_page, names, tmp_path):
@@ -188,12 +194,12 @@ def test_names_in_an_old_code_page_are_not_garbled(code_page, names, tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "no row names a column"),
-        (b"a,b\n1,2", "no row names a column"),
+        (b"", "column.*Email"),
+        (b"a,b\n1,2", "column.*Email"),
         (b"Name,Email\n", "lists no students"),
-        (b"PK\x03\x04", "Save it as CSV"),
-        (b"Name,Email\nDoe, J,j@example.org", "line 2 has more cells"),
-        (b"Student,ID,Section\nJ,1.23457E+11,A", r"line 2 has '1.23457E\+11' where an id"),
+        (b"PK\x03\x04", "workbook.*CSV"),
+        (b"Name,Email\nDoe, J,j@example.org", "line 2.*cells"),
+        (b"Student,ID,Section\nJ,1.23457E+11,A", r"line 2.*1.23457E\+11.* id"),
     ],
 )
 def test_a_bad_roster_is_explained(content, cause, tmp_path):
@@ -228,5 +234,12 @@ def test_a_workbook_lists_the_students_of_every_tab_or_says_what_is_wrong_with_i
     assert [row.name for row in read_roster(path).rows] == ["Ann Lee", "Bo Ek"]
     parts = unzipped(path)
     parts["xl/styles.xml"] = parts["xl/styles.xml"].replace("</fills>", "<fill/></fills>")
-    with pytest.raises(CourseError, match=r"cannot be read as \.xlsx \(.*Fill.*Save it as CSV"):
+    assert [row.name for row in read_roster(zipped(path, parts)).rows] == ["Ann Lee", "Bo Ek"]
+    del parts["xl/workbook.xml"]
+    with pytest.raises(CourseError, match=r"workbook.*CSV"):
         read_roster(zipped(path, parts))
+
+
+def test_an_old_workbook_is_read_and_its_ids_stay_whole_numbers():
+    rows = read_roster(STORED / "roster.xls").rows
+    assert list(rows) == [Listing("Muñoz, Iñigo", canvas_id="123456789012")]

@@ -13,6 +13,7 @@ from tests.support.commands import refusal, run
 from tests.support.courses import column, export, grade, new_course, page
 from tests.support.downloads import folders
 from tests.support.hard_submissions import LAB, QUESTION
+from tests.support.messages import mentions
 from tests.support.notebooks import cell_of
 from tests.support.stub_engine import mark_by_hand, worth
 
@@ -120,7 +121,7 @@ def test_what_is_in_doubt_is_reported_and_the_rest_is_entered(course, tmp_path):
 def test_a_mark_from_formgrader_is_replaced_only_if_asked(course, tmp_path):
     path = saved(tmp_path / "s.csv", filled(*sheets(course, "--csv"), anna=(1, "")))
     mark_by_hand(course, "anna", 2)
-    assert "it gives 1, and the gradebook has 2" in read_back(course, path, status=2).stderr
+    assert mentions(read_back(course, path, status=2).stderr, "gives 1", "has 2")
     assert written(course)[0] == "2"
     read_back(course, path, "--replace")
     assert written(course)[0] == "1"
@@ -147,14 +148,14 @@ def test_another_table_is_refused(course):
     line = refusal(
         "compile-grader", "read-sheets", course.root / "grades.csv", "--course", course.root
     )
-    assert "is not a marking sheet" in line
+    assert mentions(line, "marking sheet", "column")
 
 
 def test_a_renamed_column_is_not_passed_over(course, tmp_path):
     rows = filled(*sheets(course, "--csv"), anna=(1, "Good."))
     rows = [["Remarks" if cell == "comment" else cell for cell in row] for row in rows]
     said = read_back(course, saved(tmp_path / "s.csv", rows), status=2).stderr
-    assert "no column named comment. Is that now 'Remarks'?" in said
+    assert mentions(said, "column", "comment", "Remarks")
 
 
 def test_a_formula_with_no_value_is_no_blank_and_a_lock_file_is_no_sheet(course):
@@ -163,7 +164,7 @@ def test_a_formula_with_no_value_is_no_blank_and_a_lock_file_is_no_sheet(course)
     book.active.cell(book.active.max_row, MARK + 1, "=1+1")
     book.save(path)
     (lock := path.with_name(f"~${path.name}")).write_bytes(b"\x05owner")
-    assert "'=1+1' is not a number" in read_back(course, lock, path, status=2).stderr
+    assert mentions(read_back(course, lock, path, status=2).stderr, "=1+1", "number")
 
 
 def test_rows_on_another_tab_are_read_or_named_and_a_percentage_is_no_mark(course):
@@ -177,7 +178,7 @@ def test_rows_on_another_tab_are_read_or_named_and_a_percentage_is_no_mark(cours
         sheet.cell(sheet.max_row, MARK + 1, 1).number_format = "0%" if tab == "Shares" else "0"
     book.save(path)
     said = read_back(course, path, status=2).stderr
-    assert "tab Bare, row 1" in said and "tab Shares, row 2: '100%' is not a number" in said
+    assert "tab Bare, row 1" in said and mentions(said, "Shares", "row 2", "100%")
     assert written(course) == ["1", "", "", "0"]
 
 

@@ -17,6 +17,7 @@ import pytest
 from autograder.gradescope_run import USER, as_results, grade
 from autograder.store.settings import Settings, read_settings
 from course_utils.forking import works_in_a_fork
+from course_utils.notebook.notes import NoteKind
 from course_utils.notebook.reading import read_notebook
 from course_utils.sandbox import linux
 from course_utils.sandbox.protocol import Limits
@@ -24,6 +25,7 @@ from course_utils.sandbox.supervisor import Supervisor
 from tests.support.commands import run
 from tests.support.courses import configure, new_course
 from tests.support.hard_submissions import CARELESS, FILE, LAB
+from tests.support.messages import count_of
 from tests.support.notebooks import answers_only, save
 from tests.support.own_labs import ONLY_SIGMOID, OWN, add_private_case, own_notebook
 
@@ -72,7 +74,7 @@ def test_when_time_runs_out_what_has_passed_is_paid(graded, grader, monkeypatch)
     monkeypatch.setattr(Supervisor, "_follow", follow_until_only_the_hang_is_left)
     result = graded(remove_dead_code="def remove_dead_code(gm): __import__('time').sleep(999)")
     assert (result.score, result.exercises["remove_dead_code"].status) == (16, "timeout")
-    assert "time for grading ran out" in as_results(result)["output"]
+    assert count_of(NoteKind.OUT_OF_TIME, as_results(result)["output"])
 
 
 @pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="It needs root.")

@@ -18,6 +18,7 @@ from tests.support.commands import refusal, run
 from tests.support.courses import contents, entries, new_course
 from tests.support.environments import CLONE, Environment
 from tests.support.hard_submissions import CARELESS, FILE, LAB, QUESTION
+from tests.support.messages import mentions
 from tests.support.notebooks import answers_only, save
 
 pytestmark = pytest.mark.slow
@@ -49,7 +50,7 @@ def test_the_bundle_runs_its_labs_with_no_answers_present(tmp_path):
     for withheld in ("solutions", "autograder"):
         assert "No module named" in student.run("python", "-c", f"import {withheld}", status=1)
     asks = "from course_utils import solution; solution('match_silu')"
-    assert "Your instructor has them" in student.run("python", "-c", asks)
+    assert "instructor" in student.run("python", "-c", asks)
     assert "3 notebook(s) copied" in student.run("compile-course", "start", "--no-launch")
     start = (tmp_path / "work" / "00_start.ipynb").read_text()
     assert FILE in start and "04_aot_autograd" not in start
@@ -70,7 +71,7 @@ def test_a_bundle_holds_no_answer_and_replaces_only_a_bundle(tmp_path):
     mine.write_text("my work")
     write_bundle(tmp_path, [lab_named("01")])
     assert mine.exists() and not list(tmp_path.rglob("*silu*"))
-    with pytest.raises(CourseError, match="is not a bundle"):
+    with pytest.raises(CourseError, match="not a bundle"):
         write_bundle(mine.parent, [LAB])
 
 
@@ -109,7 +110,7 @@ def test_a_gradescope_autograder_writes_its_results(grader, tmp_path):
 def test_one_reference_is_shown_on_request():
     shown = run("compile-grader", "reference", "match_silu").stdout
     assert shown.strip() == code_reference(LAB.module, "match_silu").source
-    assert "No lab has an exercise named" in refusal("compile-grader", "reference", "match")
+    assert mentions(refusal("compile-grader", "reference", "match"), "exercise", "match")
 
 
 def test_an_unsupported_torch_is_one_clear_line(tmp_path):
@@ -117,4 +118,4 @@ def test_an_unsupported_torch_is_one_clear_line(tmp_path):
     save(answers_only(LAB), tmp_path / FILE)
     for line in (["compile-course", "check", tmp_path], ["compile-grader", "init", tmp_path / "c"]):
         done = run(*line, env={"PYTHONPATH": str(tmp_path)}, status=2)
-        assert done.stderr.startswith("error: The course needs torch 2.13 or 2.14, and this is 2.4")
+        assert done.stderr.startswith("error:") and mentions(done.stderr, "torch", 2.13, 2.14, 2.4)

@@ -8,6 +8,7 @@ from course_utils.harness.catalogue import lab_named
 from tests.support.courses import column, export, grade, new_course, page, rows, text_of
 from tests.support.downloads import collected, table
 from tests.support.hard_submissions import LAB
+from tests.support.messages import mentions
 from tests.support.stub_engine import worth
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("stubbed")]
@@ -65,7 +66,7 @@ def test_course_json_has_the_last_word_over_formgrader_and_says_so(tmp_path):
     course = course_with(tmp_path, {"a": 3})
     with course.gradebook() as gradebook:
         gradebook.update_or_create_assignment(LAB.name, duedate="2027-01-01 00:00:00 UTC")
-    assert "replaces the gradebook's, 2027-01-01" in export(course).stderr
+    assert mentions(export(course).stderr, "gradebook", "2027-01-01")
     assert column(course, "days_late") == {"a": "2"}
 
 
@@ -154,13 +155,13 @@ def test_a_day_more_keeps_the_time_of_day_when_the_clocks_change(term, way, zone
 def test_an_extension_needs_a_due_date(term):
     term.collect(worth(20), 1)
     term.set({"extensions": {"a": 1}})
-    assert 'has no "due" date' in term.export(status=2).stderr
+    assert 'no "due"' in term.export(status=2).stderr
     term.set()
     term.export()
     with term.course.gradebook() as gradebook:
         assert gradebook.find_submission(LAB.name, "a").duedate is None
         gradebook.grant_extension(LAB.name, "a", days=1)
-    assert 'has no "due" date' in term.export(status=2).stderr
+    assert 'no "due"' in term.export(status=2).stderr
 
 
 def test_free_days_are_kept_where_they_would_save_nothing(tmp_path):

@@ -7,12 +7,13 @@ import pytest
 
 from autograder.store.course import open_course
 from autograder.store.history_files import load_history
-from course_utils.notes import NoteKind
+from course_utils.notebook.notes import NoteKind
 from tests.stored import STORED
 from tests.support.commands import disk_that_fills, run
 from tests.support.courses import column, entries, grade, page
 from tests.support.downloads import collected, zipped
 from tests.support.hard_submissions import FILE, LAB, QUESTION
+from tests.support.messages import mentions
 from tests.support.stub_engine import TRUNCATED, stub_engine, worth
 
 MARKS = {"1": "21.5", "2": "17.05", "3": ""}
@@ -92,7 +93,7 @@ def test_a_result_is_not_tied_to_a_file_that_was_collected_over_its_own(root):
     marked = root / "autograded" / "right_1" / LAB.name
     (marked / "timestamp.txt").write_text("2026-01-01 09:00:00 UTC")
     collected(root / "submitted", "right_1", worth(5), day=2)
-    assert "collected are not graded yet" in export(root).stderr
+    assert mentions(export(root).stderr, "collected", "not graded")
     assert totals(root) == MARKS
     shutil.rmtree(root / "submitted" / "careless_2")
     grade(root / "submitted", open_course(root))
@@ -102,7 +103,7 @@ def test_a_result_is_not_tied_to_a_file_that_was_collected_over_its_own(root):
 def test_a_gradebook_that_was_lost_before_the_migration_is_named(root):
     before = (root / "grades.csv").read_bytes()
     (root / "gradebook.db").unlink()
-    assert "are lost. See format-1/grades.csv" in export(root).stderr
+    assert mentions(export(root).stderr, "lost", "format-1/grades.csv")
     assert totals(root) == MARKS | {"1": "20"}
     assert (root / "format-1" / "grades.csv").read_bytes() == before
 

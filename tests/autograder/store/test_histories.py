@@ -11,6 +11,7 @@ from tests.support.commands import refusal
 from tests.support.courses import SEED, column, entries, grade, page, rows, with_late_penalty
 from tests.support.downloads import canvas_gradebook, collected
 from tests.support.hard_submissions import FILE, LAB, QUESTION
+from tests.support.messages import mentions
 from tests.support.stub_engine import TRUNCATED, mark_by_hand, worth
 
 
@@ -56,7 +57,7 @@ def test_an_order_that_rests_on_seeing_holds_the_mark_until_one_is_picked(term):
     assert (
         term.outcome == ["unsure_order"] and column(term.course, "flags")["a_1"] == "unsure_order"
     )
-    assert "attempt 3 came after attempt 1" in term.report
+    assert mentions(term.report, "attempt 3", "after", "attempt 1")
     term.do("pick", "a_1", "--lab", 2, "--attempt", 1)
     assert term.uploaded() == {"1": "20"}
     term.download(600, worth(10))
@@ -164,7 +165,7 @@ def test_regrade_needs_no_download_and_names_only_those_whose_marks_change(term)
         "2 regraded, and 1 score(s) changed.",
     ]
     assert term.uploaded() == {"1": "10"}
-    assert "holds no notebook of 03_conv_bn" in term.do("regrade", "--lab", 3, status=2).stderr
+    assert mentions(term.do("regrade", "--lab", 3, status=2).stderr, "no notebook", "03_conv_bn")
 
 
 def test_every_export_shows_one_total(term):

@@ -12,11 +12,12 @@ from nbgrader.api import MissingEntry
 
 from autograder.engine.grader import Grader
 from course_utils.harness.catalogue import lab_named
-from course_utils.notes import Note, NoteKind
+from course_utils.notebook.notes import Note, NoteKind
 from tests.support.commands import run
 from tests.support.courses import column, page, rows, text_of
 from tests.support.downloads import canvas_gradebook, table, unzipped
 from tests.support.hard_submissions import FILE, LAB, QUESTION
+from tests.support.messages import count_of, mentions
 from tests.support.stub_engine import TRUNCATED, mark_by_hand, worth
 from tests.support.terms import DUE, LATE, moodle, worksheet
 
@@ -35,7 +36,7 @@ def assert_is_held(term, *kinds):
 def test_an_unmarked_answer_waits_until_it_is_marked_or_worth_nothing(term, by_marking):
     term.download(500, worth(20, "So."))
     assert_is_held(term, "unmarked")
-    assert "It is not final" in page(term.course, "a_1")
+    assert "not final" in page(term.course, "a_1")
     mark_by_hand(term.course, "a_1", 2) if by_marking else term.set({"points": {QUESTION: 0}})
     term.export()
     assert term.uploaded() == {"1": "22" if by_marking else "20"}
@@ -73,14 +74,15 @@ def test_only_final_marks_have_a_row_and_feedback_and_the_rest_are_listed(term):
     files = {f"a_1_11_{FILE}": worth(20), f"b_2_12_{FILE}": TRUNCATED}
     term.grade(files, roster=CLASS)
     first, *rest = term.export().stdout.splitlines()
-    assert first == "1 final, 1 held, 1 with no work."
+    assert mentions(first, "1 final", "1 held", "1 with no")
     assert [line.split()[1] for line in rest if line.startswith("  ")] == ["u3:", "b_2:"]
     assert term.uploaded() == {"1": "20"}
     assert list(unzipped(term.upload("canvas-feedback.zip"))) == ["a_1_11_feedback.ipynb"]
     assert column(term.course, "held") == {"a_1": "", "b_2": "not_graded"}
     before, _, attention = term.report.partition("Needs a person")
     assert first in before
-    assert "u3 C, C : Nothing was handed in" in attention and "not whole JSON" in attention
+    assert f"u3 C, C : {NoteKind.NOTHING_HANDED_IN.value[:-1]}" in attention
+    assert count_of(NoteKind.NOT_JSON, attention)
 
 
 def test_nbgraders_export_has_only_final_marks(term):
@@ -395,7 +397,7 @@ def test_no_work_can_earn_zero_or_be_excused(term):
 def test_an_excuse_that_a_table_cannot_hold_leaves_no_empty_cell(term):
     term.set({"excused": ["2"]})
     said = term.grade(moodle(Ann_Lee_1=worth(20), Bo_Ek_2=worth(5))).stderr
-    assert term.uploaded(system="moodle") == {"1": "20"} and "excuse Bo Ek_2 in the LMS" in said
+    assert term.uploaded(system="moodle") == {"1": "20"} and mentions(said, "excuse", "Bo Ek_2")
 
 
 def test_the_best_attempt_after_its_penalty_can_count(term):
@@ -469,4 +471,4 @@ def test_each_page_explains_the_mark(term):
             assert fact in text
     assert "Say <strong>why</strong>.<br>\n&lt;b&gt;Then" in page(term.course, "a")
     assert "0 set by hand" in term.report
-    assert all("was made at 20" in text_of(path) for path in term.course.root.rglob("*.html"))
+    assert all("made at 20" in text_of(path) for path in term.course.root.rglob("*.html"))

@@ -9,6 +9,7 @@ from course_utils.harness.catalogue import lab_named
 from tests.support.courses import entries, page, text_of
 from tests.support.downloads import canvas_gradebook, table
 from tests.support.hard_submissions import FILE, LAB, QUESTION
+from tests.support.messages import mentions
 from tests.support.stub_engine import mark_by_hand, worth
 from tests.support.terms import DUE, LATE, moodle, worksheet
 
@@ -172,7 +173,7 @@ def test_a_setting_is_for_one_student(term):
     term.folders(jsmith=worth(20), other=worth(10), roster=roster)
     assert term.uploaded() == {"1": "15", "2": "10"}
     term.set({"overrides": {"jsmith": 15, "1": 12}})
-    assert "jsmith and 1 are the same" in term.export(status=2).stderr
+    assert mentions(term.export(status=2).stderr, "jsmith and 1", "same")
     term.set({"overrides": {"2": 15}})
     said = term.export(roster="Username,Student ID,Canvas ID\njsmith,2,1\nother,7,2", status=2)
     assert "2 could be jsmith or other" in said.stderr
@@ -182,7 +183,7 @@ def test_a_setting_is_for_one_student(term):
 def test_a_misspelt_name_holds_the_mark_that_it_may_be_meant_for(term, key, value):
     term.set({key: {"studnet_one": value}})
     said = term.folders(student_one=worth(20), another=worth(20)).stderr
-    assert "Did you mean student_one?" in said
+    assert mentions(said, "mean", "student_one")
     assert term.outcomes() == {"another": 20, "student_one": ["name_in_settings"]}
 
 

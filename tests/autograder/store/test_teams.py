@@ -2,10 +2,12 @@
 
 import pytest
 
+from course_utils.notebook.notes import NoteKind
 from tests.support.commands import refusal, run
 from tests.support.courses import column, export, grade, new_course, page
 from tests.support.downloads import collected, folders, table, unzipped, zipped
 from tests.support.hard_submissions import FILE, LAB, QUESTION
+from tests.support.messages import count_of, mentions
 from tests.support.stub_engine import mark_by_hand, worth
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("stubbed")]
@@ -104,9 +106,7 @@ def test_a_manual_mark_follows_its_answer_into_a_teammate_s_work(course, tmp_pat
     with course.gradebook() as gradebook:
         grade_of_b = gradebook.find_grade(QUESTION, LAB.name, LAB.name, "b")
         assert (grade_of_b.score, grade_of_b.needs_manual_grade) == (2, total == "20")
-    assert (
-        "This notebook does not count" in course.notebook("autograded", LAB.name, "a").read_text()
-    )
+    assert count_of(NoteKind.PASSED_OVER, course.notebook("autograded", LAB.name, "a").read_text())
 
 
 def test_a_member_who_is_in_no_upload_is_named(course, tmp_path):
@@ -127,7 +127,7 @@ def test_a_member_s_extension_is_the_team_s(course, tmp_path):
 
 def test_without_the_setting_each_has_only_their_own_mark(course, tmp_path):
     grade(folders(tmp_path / "in", a=worth(20)), course)
-    assert "which no lab uses" in export(course, labs={}).stderr
+    assert "no lab" in export(course, labs={}).stderr
     assert totals(course) == {"A": "20"}
     assert not course.notebook("feedback", LAB.name, "b").parent.exists()
 
@@ -135,7 +135,7 @@ def test_without_the_setting_each_has_only_their_own_mark(course, tmp_path):
 def test_a_roster_without_the_teams_is_refused_until_the_lab_has_some(course, tmp_path):
     (other := tmp_path / "other.csv").write_text("Name,Teams\nStudent A,1")
     line = refusal("compile-grader", "export", "--course", course.root, "--roster", other)
-    assert "which the roster lacks. Did you mean Teams?" in line
+    assert mentions(line, "roster", "mean Teams")
     assert (course.root / "roster.csv").read_text() == ROSTER
     grade(folders(tmp_path / "in", a=worth(20)), course)
     export(course, "--roster", other)

@@ -26,7 +26,9 @@ from course_utils.notebook.reading import read_notebook
 from solutions.loop_codegen import generate_kernels
 from solutions.tracer import tiny_compile
 from tests.answers import answers_of
+from tests.stored import STORED
 from tests.support.commands import run
+from tests.support.messages import mentions
 from tests.support.notebooks import answers_only, handed_in, save
 
 together = pytest.mark.xdist_group("assembly")
@@ -66,6 +68,12 @@ def helper(): return 0
     assert answer in excerpt.source
 
 
+def test_an_excerpt_keeps_an_import_of_everything(tmp_path):
+    answer = "def offset_of(): return basename('a/b')"
+    notebook = with_cells(tmp_path, "21", "from os.path import *", offset_of=answer)
+    assert names_of(excerpt_of(notebook, ["offset_of"]))["offset_of"]() == "b"
+
+
 def test_two_labs_may_mean_different_things_by_one_name(tmp_path):
     first = with_cells(
         tmp_path,
@@ -96,7 +104,7 @@ def assembled(folder, workers):
 def whole(tmp_path_factory, workers):
     """From the solved notebooks, but with a cold solver's tracer and code generator."""
     folder = tmp_path_factory.mktemp("work")
-    for lab in map(lab_named, {stage.lab for stage in compiler.STAGES}):
+    for lab in map(lab_named, {stage.lab for stage in compiler.COMPONENTS}):
         cold = (a for a in answers_of(lab) if a.name == "from the lesson alone" and lab.name > "20")
         save(handed_in(lab, **{a.exercise: a.source for a in cold}), folder / f"{lab.name}.ipynb")
     with empty_kernel_folder():
@@ -107,7 +115,7 @@ def whole(tmp_path_factory, workers):
 @pytest.mark.slow
 def test_the_whole_compiler_needs_no_dynamo_no_inductor_and_no_solutions(whole):
     folder, table, _ = whole
-    assert table.count("yours") == len(compiler.STAGES)
+    assert table.count("yours") == len(compiler.COMPONENTS)
     script = """
 import sys
 sys.modules.update(dict.fromkeys(["solutions", "autograder", "torch._inductor.compile_fx"]))
@@ -149,13 +157,24 @@ def test_it_survives_new_sizes_and_modes(whole, front, make, shape, dtype):
 
 @together
 @pytest.mark.slow
-def test_a_write_is_seen_through_another_input(whole):
-    def program(a, b):
-        a.add_(1)
-        return b * 2
+def test_with_freezing_it_keeps_the_weights_that_it_first_saw(whole):
+    model, x = nn.Sequential(nn.Linear(256, 256), nn.SiLU()), torch.randn(2, 256)
+    with torch.no_grad():
+        expected, fast = model(x), whole[2]["compile"](model, freezing=True)
+        fast(x)
+        model[0].weight.zero_()
+        torch.testing.assert_close(fast(x), expected)
 
-    fast, x = whole[2]["compile"](program), torch.zeros(3)
-    assert [fast(x, b)[0] for b in (torch.zeros(3), x, torch.zeros(3))] == [0, 4, 0]
+
+@pytest.mark.slow
+def test_a_compiler_that_an_earlier_release_assembled_still_runs():
+    names, model = runpy.run_path(str(STORED / "my_compiler-0.2.0.txt")), SmallCNN()
+    call = lambda model, x: model(x)  # noqa: E731
+    with empty_kernel_folder():
+        for is_training in (True, False):
+            with torch.set_grad_enabled(is_training):
+                inputs = [model.train(is_training), torch.randn(2, 3, 8, 8)]
+                assert compare(call, names["compile"](call), inputs) is None
 
 
 @pytest.mark.slow
@@ -165,14 +184,19 @@ def test_unfinished_stages_are_pytorchs_and_an_edited_module_is_kept(tmp_path, w
     save(handed_in(lab, safe_to_fuse=broken), tmp_path / "mine.ipynb")
     save(handed_in(lab_named("20"), solved=False), tmp_path / "20_tracer.ipynb")
     table, names = assembled(tmp_path, workers)
-    assert "left out (safe_to_fuse fails its check)" in table and "Dynamo (not begun" in table
+    assert (
+        mentions(table, "rewrite_silu", "left out", "safe_to_fuse")
+    assert "Dynamo (not begun" in table
+    )
     assert "remove_dead_code" in names and "rewrite_silu" not in names
     model, tokens = TinyTransformer(), torch.randint(256, (1, 5))
     torch.testing.assert_close(names["compile"](model)(tokens), model(tokens))
 
     module = tmp_path / compiler.MODULE
     module.write_text(edited := f"# Mine\n{module.read_text()}")
-    assert "has changes of yours" in run("compile-course", "assemble", tmp_path, status=2).stderr
+    assert mentions(
+        run("compile-course", "assemble", tmp_path, status=2).stderr, module.name, "--output"
+    )
     assert module.read_text() == edited
 
 
@@ -191,7 +215,9 @@ def test_on_colab_the_open_notebook_is_assembled(tmp_path, workers, monkeypatch)
 
 def test_a_folder_without_notebooks_is_refused(tmp_path):
     for folder in (tmp_path, tmp_path / "missing"):
-        assert "not a folder with" in run("compile-course", "assemble", folder, status=2).stderr
+        assert mentions(
+            run("compile-course", "assemble", folder, status=2).stderr, folder.name, "notebooks"
+        )
 
 
 @pytest.mark.slow

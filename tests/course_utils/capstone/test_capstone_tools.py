@@ -9,7 +9,7 @@ from torch import nn
 
 from course_utils import find_miscompile, try_pass
 from course_utils.capstone import models
-from course_utils.capstone.backend import Backend, Lowered
+from course_utils.capstone.backend import Backend
 from course_utils.capstone.passes import (
     STARTER,
     open_kernels,
@@ -18,6 +18,7 @@ from course_utils.capstone.passes import (
     put_channels_last,
 )
 from course_utils.errors import CourseError
+from course_utils.graphs.passes import Phase
 from course_utils.harness.catalogue import lab_named
 from course_utils.requirements import Requirement
 from course_utils.saved_passes import passes_from
@@ -146,7 +147,7 @@ def test_16_capstone_earlier_passes_join_the_backend(tmp_path, capsys):
 
     backend = Backend(passes := passes_from(tmp_path))
     assert "Left out: cut.ipynb" in capsys.readouterr().out
-    assert [isinstance(a_pass, Lowered) for a_pass in passes] == [False] * 2 + [True] * 4
+    assert [a_pass.phase for a_pass in passes] == [Phase.CAPTURED] * 2 + [Phase.LOWERED] * 4
     with fresh_compiler(), torch.no_grad():
         layer, x = nn.Linear(4, 4), torch.randn(3, 4)
         compiled = torch.compile(lambda x: x * x.sigmoid() * layer(x), backend=backend)

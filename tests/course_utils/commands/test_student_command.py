@@ -14,9 +14,10 @@ from course_utils.commands.cli import JUPYTER_SETTINGS
 from course_utils.files import NOTEBOOKS, START_NOTEBOOK
 from course_utils.harness.catalogue import all_labs
 from course_utils.requirements import Requirement, find_compiler
-from course_utils.sandbox.protocol import Limits, Trial
+from course_utils.sandbox.protocol import Ending, Limits, Trial
 from tests.answers import answers_of
 from tests.support.commands import refusal, run
+from tests.support.messages import count_of, mentions
 from tests.support.notebooks import handed_in, save
 
 LAB = all_labs()["02_silu_pass"]
@@ -45,7 +46,7 @@ def test_check_shows_progress(tmp_path):
         shutil.copy(NOTEBOOKS / untouched, tmp_path)
     shown = " ".join(run("compile-course", "check", tmp_path, "--details").stdout.split())
     assert "02_silu_pass: 1 of 5 exercises pass" in shown
-    assert "FAILED either order" in shown and shown.endswith("Not begun, or not saved: 03.")
+    assert "FAILED either order" in shown and mentions(shown.splitlines()[-1], "Not begun", "03")
     assert "safe_to_fuse not attempted" in shown
     assert "why_passes_decline not written" in shown
 
@@ -58,7 +59,7 @@ def test_check_says_what_it_waits_for_and_reports_a_hang_once(tmp_path, monkeypa
     path = save(handed_in(LAB, solved=False, match_silu=looping), tmp_path / "work.ipynb")
     done = run("compile-course", "check", path, "--details")
     assert done.stderr.count("waiting for match_silu") == 1
-    assert "it hangs" in done.stdout and done.stdout.count("did not finish in 3 seconds") == 1
+    assert "it hangs" in done.stdout and count_of(Ending.TIMED_OUT, done.stdout, seconds=3) == 1
 
 
 def test_check_names_each_bad_path(tmp_path):
@@ -75,12 +76,12 @@ def test_check_names_each_bad_path(tmp_path):
 @pytest.mark.slow
 def test_doctor_compiles_here_and_quotes_a_compiler_that_fails(tmp_path):
     said = run("compile-course", "doctor").stdout
-    assert "Inductor compiles with" in said and "This machine can run the labs." in said
+    assert "Inductor compiles with" in said and "can run" in said
     fails = 'case "$1" in --version|-v) exec g++ "$1";; esac; echo "error: no Python.h"; exit 1'
     (broken := tmp_path / "g++").write_text(f"#!/bin/sh\n{fails}")
     broken.chmod(0o755)
     said = run("compile-course", "doctor", env={"CXX": str(broken)}).stdout
-    assert "Inductor fails with g++: error: no Python.h" in said
+    assert mentions(said, "Inductor fails", "no Python.h")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """One toolkit edits a symbolic trace, Dynamo's graph and a lowered one."""
 
+import cProfile
+import pstats
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -18,6 +21,7 @@ from course_utils.graphs import (
     example_value,
     is_pointwise,
     is_view,
+    nodes_between,
     op_name,
     propagate,
     shape_of,
@@ -138,3 +142,17 @@ def test_pointwise_ops_are_known_in_any_spelling(kind):
     gm, _ = graph_of(kind, "return (x * 2).half(), torch.tanh(x).max(), x.cumsum(0).clone()")
     pointwise = [op_name(node) for node in calls(gm) if is_pointwise(node)]
     assert pointwise == ["mul", "half" if kind == "dynamo" else "convert_element_type", "tanh"]
+
+
+@pytest.mark.parametrize("kind", ["dynamo", "lowered"])
+def test_adding_a_call_is_no_more_work_in_a_larger_graph(kind):
+    def python_calls(size):
+        lines = ["with torch.no_grad(): y = x.exp()", *["y = y.sin()"] * size, "return y"]
+        last = calls(graph_of(kind, *lines)[0])[-1]
+        add_call(last, aten.cos.default, source_of(last))  # which fills torch's caches
+        with cProfile.Profile() as profile:
+            new = add_call(last, aten.cos.default, source_of(last))
+            nodes_between(new, last)
+        return pstats.Stats(profile).total_calls
+
+    assert python_calls(100) == python_calls(10)

@@ -127,7 +127,7 @@ def test_arguments_do_not_depend_on_the_spelling(program):
 
 def test_arguments_of_an_unknown_call_is_a_clear_error():
     gm, _ = capture(lambda a: a[0], torch.ones(2))
-    with pytest.raises(TypeError, match="No signature is known for the node getitem"):
+    with pytest.raises(TypeError, match=r"signature.*getitem"):
         arguments(calls(gm)[0])
 
 

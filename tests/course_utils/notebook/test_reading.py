@@ -17,6 +17,7 @@ from autograder.build.forms import as_text
 from course_utils.errors import CourseError
 from course_utils.harness.catalogue import all_labs
 from course_utils.notebook.cells import parsed
+from course_utils.notebook.notes import Note, NoteKind, Refused
 from course_utils.notebook.reading import answer_marker, find_notebooks, read_notebook
 from tests.support.notebooks import cell_of, handed_in, save
 
@@ -43,11 +44,10 @@ def without_metadata():
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n").replace('\\n"', '\\r\\n"').encode(),
-        CLEAN.encode("utf-16-be"),
-        CLEAN.encode("utf-32"),
+        f"\ufeff{CLEAN}".encode("utf-16-be"),
         without_metadata(),
     ],
-    ids=["byte-order mark", "UTF-16", "CRLF", "UTF-16 with no mark", "UTF-32", "no metadata"],
+    ids=["byte-order mark", "UTF-16", "CRLF", "big-endian", "no metadata"],
 )
 def test_a_saved_variant_reads_as_the_clean_file(tmp_path, content):
     assert read(tmp_path, content) == read(tmp_path, CLEAN.encode())
@@ -56,22 +56,24 @@ def test_a_saved_variant_reads_as_the_clean_file(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "not whole JSON"),
-        (CLEAN[:5000].encode(), "not whole JSON"),
-        (b"\x89PNG\xff\xfe", "not whole JSON"),
-        (b"[" * 100_000, "limit of 100 levels"),
-        (b'{"cells": [], "metadata": ' + b"[" * 100 + b"]" * 100 + b"}", "limit of 100 levels"),
-        (json.dumps({"cells": [{}] * 2001}).encode(), "2,001 cells, and the limit is 2,000"),
-        (json.dumps({"cells": [{"source": "x" * 2_000_001}]}).encode(), "limit is 2,000,000"),
-        (b"[1, 2]", "no list of cells"),
-        (b'{"cells": [{"source": 3}]}', "cell 1 does not hold text"),
-        (b'{"cells": [{"cell_type": "code", "source": "print(1)"}]}', "belongs to no lab"),
+        (b"", NoteKind.NOT_JSON),
+        (CLEAN[:5000].encode(), NoteKind.NOT_JSON),
+        (CLEAN.encode("utf-32"), NoteKind.NOT_JSON),
+        (b"\x89PNG\xff\xfe", NoteKind.NOT_JSON),
+        (b"[" * 100_000, NoteKind.TOO_DEEP),
+        (b'{"cells": [], "metadata": ' + b"[" * 100 + b"]" * 100 + b"}", NoteKind.TOO_DEEP),
+        (json.dumps({"cells": [{}] * 2001}).encode(), NoteKind.OVER_LIMIT),
+        (json.dumps({"cells": [{"source": "x" * 2_000_001}]}).encode(), NoteKind.OVER_LIMIT),
+        (b"[1, 2]", NoteKind.NO_CELLS),
+        (b'{"cells": [{"source": 3}]}', NoteKind.CELL_NOT_TEXT),
+        (b'{"cells": [{"cell_type": "code", "source": "print(1)"}]}', NoteKind.NO_LAB),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=lambda value: getattr(value, "name", ""),
 )
 def test_bad_input_gets_one_line_with_its_cause(tmp_path, content, cause):
-    with pytest.raises(CourseError, match=cause) as error:
+    with pytest.raises(Refused) as error:
         read(tmp_path, content)
+    assert [note.kind for note in error.value.notes] == [cause]
     assert "\n" not in str(error.value)
     assert "Übung (1).ipynb" in str(error.value)
 
@@ -79,10 +81,10 @@ def test_bad_input_gets_one_line_with_its_cause(tmp_path, content, cause):
 def test_a_huge_file_or_a_pipe_is_refused_without_being_read(tmp_path):
     with (tmp_path / "huge.ipynb").open("wb") as file:
         file.truncate(10**11)
-    with pytest.raises(CourseError, match="100,000 MB, and the limit is 200"):
+    with pytest.raises(CourseError, match=r"100,000 MB.*200"):
         read_notebook(tmp_path / "huge.ipynb")
     os.mkfifo(tmp_path / "pipe.ipynb")
-    with pytest.raises(CourseError, match="not a regular file"):
+    with pytest.raises(CourseError, match=r"pipe.ipynb.*regular"):
         read_notebook(tmp_path / "pipe.ipynb")
 
 
@@ -124,7 +126,7 @@ def test_an_answer_in_a_text_cell_is_code_unless_a_code_cell_has_one(tmp_path):
     found = read_notebook(save(notebook, tmp_path / "a.ipynb"))
     assert found.answer_cell("match_silu").source == cell.source
     assert "old_attempt" not in found.answer_cell("rewrite_silu").source
-    assert list(map(str, found.notes)) == ["match_silu was in a text cell, which was run as code."]
+    assert found.notes == [Note(NoteKind.TEXT_CELL_RUN, name="match_silu")]
 
 
 @pytest.mark.parametrize(
@@ -152,9 +154,7 @@ def test_two_labs_in_one_file_get_a_note(tmp_path):
     notebook = handed_in(LAB)
     notebook.cells += handed_in(all_labs()["03_conv_bn"]).cells
     found = read(tmp_path, json.dumps(notebook).encode())
-    assert list(map(str, found.notes)) == [
-        f"The file also holds {LAB.name}, which needs a file of its own."
-    ]
+    assert found.notes == [Note(NoteKind.SECOND_LAB, lab=LAB.name)]
 
 
 def test_checkpoints_and_resource_forks_are_not_work(tmp_path):

@@ -12,14 +12,16 @@ import psutil
 import pytest
 
 from course_utils.files import NOTEBOOKS, WITHHELD
+from course_utils.notebook.notes import NoteKind
 from course_utils.requirements import find_compiler
 from course_utils.sandbox.confinement import without
-from course_utils.sandbox.protocol import Limits, Trial
+from course_utils.sandbox.protocol import Ending, Limits, Trial
 from course_utils.sandbox.supervisor import Supervisor, plan_for
 from course_utils.sandbox.workers import Workers
 from tests.support.commands import run
 from tests.support.courses import configure, entries, grade, new_course
 from tests.support.hard_submissions import LAB, hand_in
+from tests.support.messages import count_of
 from tests.support.notebooks import answers_only, save
 
 pytestmark = [
@@ -235,8 +237,8 @@ def test_the_limits_cover_child_processes_and_the_disk(attempt):
         "for name in 'abc': open(name, 'w').truncate(10**9)\ntime.sleep(600)",
         limits=Limits(memory_megabytes=1200),
     )
-    assert "used more memory than is allowed" in children
-    assert "wrote more to disk than is allowed" in disk
+    assert count_of(Ending.OUT_OF_MEMORY, children)
+    assert count_of(Ending.OUT_OF_DISK, disk)
 
 
 @forked_only
@@ -248,7 +250,8 @@ end = time.process_time() + 0.6
 while time.process_time() < end: pass
 for process in crowd: process.kill()"""
     errors = attempt(crowded, "time.sleep(600)", limits=Limits(cell_seconds=2))
-    assert errors == ["", "Cell 1 did not finish in 2 seconds, so only its definitions were run."]
+    assert errors[0] == "" and count_of(Ending.TIMED_OUT, errors[1], seconds=2)
+    assert count_of(NoteKind.CELL_CUT_DOWN, errors[1], cell=1)
 
 
 @forked_only
@@ -256,9 +259,9 @@ def test_writing_to_the_graders_pipe_or_closing_it_is_a_crash(attempt):
     scribble = "for fd in range(3, 30):\n    try: os.write(fd, {!r})\n    except OSError: pass"
     cells = [scribble.format(text) for text in (b"[1]\n", b'{"status": "passed"}\n', b"\xff")]
     *garbled, closed, fine = attempt(*cells, "os.closerange(3, 30)", "pass")
-    assert ["wrote nonsense" in error for error in garbled] == [True, False, True]
-    assert "in the judge's name" in garbled[1]
-    assert ("ended the Python process" in closed, fine) == (True, "")
+    assert [count_of(Ending.GARBLED, error) for error in garbled] == [1, 0, 1]
+    assert count_of(Ending.FORGED, garbled[1])
+    assert (count_of(Ending.EXITED, closed), fine) == (1, "")
 
 
 def without_landlock():
@@ -278,7 +281,7 @@ def test_a_system_that_cannot_confine_runs_nothing_until_the_course_has_chosen_t
     assert not (course.root / "attempts").exists()
     configure(course.root, sandbox="optional")
     warnings = grade(folder, course, preexec_fn=without_landlock).stderr
-    assert warnings.count("student code can read and write your files") == 1
+    assert warnings.count("write your files") == 1
     assert sorted(entry["score"] for entry in entries(course).values()) == [18, 20]
 
 

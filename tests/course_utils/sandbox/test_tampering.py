@@ -8,9 +8,9 @@ import torch
 from course_utils.graphs.behaviour import mismatch
 from course_utils.harness.catalogue import all_labs
 from course_utils.harness.expect import Failure, expect_equal
+from course_utils.notebook.notes import NoteKind
 from course_utils.notebook.reading import answer_marker, read_notebook
 from course_utils.notebook.references import code_reference
-from course_utils.notes import NoteKind
 from tests.support.hard_submissions import LAB, QUESTION, around, reference, solved
 from tests.support.notebooks import answers_only, save, without_lesson
 

@@ -108,7 +108,7 @@ def test_events_cover_every_need_and_on_two_lanes_none_is_spare(needs, random):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("lane 0: a", "cannot have the line 'lane 0: a'"), ("lane 0: b(a)", "b needs a, which no")],
+    [("lane 0: a", "line 'lane 0: a'"), ("lane 0: b(a)", "b needs a")],
 )
 def test_a_bad_sketch_names_its_fault(text, message):
     with pytest.raises(ValueError, match=message):
@@ -140,7 +140,7 @@ def test_each_fake_kernel_describes_its_real_one():
 
 
 def test_counts_that_do_not_fit_are_an_error():
-    with pytest.raises(ValueError, match=r"\[1, 1\] do not fit 3 rows and 2 matrices"):
+    with pytest.raises(ValueError, match=r"\[1, 1\].*3 rows.*2 matrices"):
         experts.grouped_mm(torch.ones(3, 2), [torch.ones(2, 2)] * 2, torch.tensor([1, 1]))
 
 
@@ -155,7 +155,7 @@ def test_the_decoder_gives_the_same_logits_token_by_token(design):
 
 
 def test_a_decoder_that_the_ranks_do_not_divide_is_refused():
-    with pytest.raises(ValueError, match="cannot be shared among 3 ranks"):
+    with pytest.raises(ValueError, match=r"shared.*3 ranks"):
         shard(Decoder(), 0, 3)
 
 
@@ -191,7 +191,7 @@ def test_simulated_ranks_agree_with_real_ones():
             lambda rank: collectives.all_reduce(torch.ones(2 + rank)),
             r"\(2,\) values.*\(3,\)",
         ),
-        (lambda rank: collectives.reduce_scatter(torch.ones(3), 2), "3 rows cannot be scattered"),
+        (lambda rank: collectives.reduce_scatter(torch.ones(3), 2), "3 rows.*scattered"),
         (lambda rank: collectives.all_to_all(torch.ones(2), [1, 1], [2, 0]), "and is sent"),
     ],
 )

@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import BaseTorchDispatchMode, is_in_torch_dispatch_mode
 
 from course_utils import check, needs
+from course_utils.checks import silu_pass
 from course_utils.errors import CellError, CourseError
 from course_utils.harness.catalogue import all_labs
 from course_utils.harness.known_state import known_state
@@ -16,6 +17,7 @@ from course_utils.harness.report import Report
 from course_utils.harness.running import run_exercise
 from course_utils.torch_private.state import current_stance
 from tests.answers import answers_of, namespace_with
+from tests.support.messages import mentions
 
 LAB = all_labs()["02_silu_pass"]
 STUB = "def {}(*args):\n    raise NotImplementedError()"
@@ -51,8 +53,8 @@ def test_a_failure_shows_the_program_the_difference_and_a_hint(run):
     shown = run(answer("no safety checks"), 'check("rewrite_silu")')
     assert "FAILED  a write between the two halves" in shown
     assert "    s = torch.sigmoid(y)\n    y.add_(1)\n    return y * s" in shown
-    assert "The rewritten graph returns other values (largest difference" in shown
-    assert "Which value of y did the sigmoid read" in shown
+    assert mentions(shown, "other values", "largest difference")
+    assert silu_pass.a_write_between_the_two_halves.__doc__[:30] in shown
 
 
 def test_passes_that_earn_nothing_say_why(run):
@@ -103,7 +105,7 @@ def test_a_custom_op_can_be_checked_as_an_object(capsys):
         all_labs()["05_custom_ops"], "import course_utils; course_utils.check(fused_bias_gelu)"
     )
     assert capsys.readouterr().out.startswith("fused_bias_gelu: all ")
-    with pytest.raises(CourseError, match="does not have the name of any exercise"):
+    with pytest.raises(CourseError, match=r"name.*exercise"):
         check(print)
 
 

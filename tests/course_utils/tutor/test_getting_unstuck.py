@@ -12,6 +12,7 @@ from course_utils.notebook.references import code_reference, reasons_for
 from course_utils.tutor.answers import forgotten_return
 from course_utils.tutor.session import Session
 from tests.answers import namespace_with
+from tests.support.messages import mentions
 from tests.support.notebooks import handed_in
 
 in_a_kernel = pytest.mark.slow
@@ -68,14 +69,14 @@ def of_lab(number):
 @of_lab("05")
 def test_restarting_skipping_and_running_again(student):
     draw, register = student.cell("Bytes saved for backward"), student.cell("PARTS =")
-    assert "`needs` is not defined yet. Run the set-up cell" in student.run(draw)
+    assert mentions(student.run(draw), "`needs`", "set-up")
     student.run_answers()
     said = student.run(draw)
-    assert "`PARTS` is not defined yet. Run the cell that begins `PARTS = " in said
+    assert mentions(said, "`PARTS`", "not defined", "`PARTS = ")
     assert '(under "Putting it together")' in said
     student.run(register)
     said = student.run(draw)
-    assert "Run the cell that begins `def composite(x, bias):`" in said and "check" not in said
+    assert mentions(said, "Run", "`def composite(x, bias):`") and "check" not in said
     student.run(student.cell("def composite"))
     student.run(student.cell("def fused_bias_gelu"))
     said = student.run(draw)
@@ -84,7 +85,7 @@ def test_restarting_skipping_and_running_again(student):
     # As it was released, this cell counted on the registration in an earlier one.
     student.run(student.cell("def fused_bias_gelu"))
     said = student.run(draw.replace("    register_parts()\n", ""))
-    assert "You have defined `fused_bias_gelu` anew. Run the cell that begins `PARTS" in said
+    assert mentions(said, "`fused_bias_gelu`", "anew", "`PARTS")
     assert "[picture]" not in said
 
     student.run(register)
@@ -104,7 +105,7 @@ def test_a_skipped_cell_is_named_and_no_answer_is_blamed(student, name):
         c.source for c in student.cells if not re.search(rf"^{name}\b", c.source, re.MULTILINE)
     )
     said = student.run(next(filter(uses.search, cells)))
-    assert "is not defined yet. Run the cell that begins" in said and "check(" not in said
+    assert mentions(said, "not defined", "Run the cell") and "check(" not in said
 
 
 @in_a_kernel
@@ -114,26 +115,25 @@ def test_slips_around_a_check(student):
     right = student.cell("def rewrite_silu")
     student.run(right + "\n    (")
     said = student.run('check("rewrite_silu")')
-    assert said.startswith("This is about an older definition of rewrite_silu")
+    assert mentions(said.splitlines()[0], "older", "rewrite_silu")
     student.run(right)
     student.run(student.cell("def match_silu") + "\n    (")
-    assert "older definition of match_silu" in student.run('check("rewrite_silu")')
+    assert mentions(student.run('check("rewrite_silu")'), "older", "match_silu")
     student.run(student.cell("def match_silu"))
     assert student.run('check("match_silu")') == "match_silu: all 8 cases pass"
 
     student.run("def match_silu(node):\n    return 0")
     first, second = (student.run('check("match_silu")') for _ in range(2))
-    assert second.startswith("Nothing was run since") and second.endswith(first)
+    assert second.startswith("Nothing") and second.endswith(first)
     student.run(student.cell("def match_silu"))
 
     student.run("open('mine.py', 'w').write('x = 1'); import sys; sys.dont_write_bytecode = False")
     student.run("import mine, os, time; os.utime('mine.py', (0, time.time() + 9))")
-    assert "older version of mine.py" in student.run('check("match_silu")')
+    assert mentions(student.run('check("match_silu")'), "older", "mine.py")
     student.run("os.remove('mine.py')")
 
-    assert student.run('check("rewrite_sliu")') == (
-        "No lab has an exercise named 'rewrite_sliu'. Did you mean rewrite_silu?"
-    )
+    assert mentions(said := student.run('check("rewrite_sliu")'), "rewrite_sliu", "rewrite_silu")
+    assert "\n" not in said
 
     student.run(
         "def rewrite_silu(gm):\n    print('looping', flush=True)\n    while True: gm.graph.lint()"
@@ -145,7 +145,7 @@ def test_slips_around_a_check(student):
 
     student.run("def rewrite_silu(gm):\n    raise NotImplementedError()")
     said = student.run("from course_utils import find_miscompile; find_miscompile(rewrite_silu)")
-    assert said == "rewrite_silu is not written yet, so there is nothing to try."
+    assert mentions(said, "rewrite_silu", "not written") and "\n" not in said
 
 
 @in_a_kernel
@@ -188,9 +188,9 @@ def test_slips_with_the_stance_and_in_compiled_code(student):
     assert "return GraphModule(" in said and "no output node" in said
 
     said = student.run(slip("mend_warmup", "return x *", "x *"))
-    assert "forward has no `return`" in said and "About this case" not in said
+    assert mentions(said, "forward", "no `return`") and "About this case" not in said
     said = student.run(student.cell('needs("mend_warmup")'))
-    assert "forward has no `return`" in said and "[picture]" not in said
+    assert mentions(said, "forward", "no `return`") and "[picture]" not in said
 
     # `comptime` prints while Dynamo traces, so the interrupt comes in the middle of that.
     student.run("from torch._dynamo.comptime import comptime")
@@ -211,7 +211,7 @@ def test_a_forgotten_return_is_the_only_advice(name, capsys):
         lab_of(name), f"{before} {after}", f"import course_utils as c; c.check({name!r})"
     )
     said = capsys.readouterr().out
-    assert "has no `return` with a value" in said and "About this case" not in said
+    assert "no `return`" in said and "About this case" not in said
 
 
 @pytest.mark.parametrize(

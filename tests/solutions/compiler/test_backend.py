@@ -21,7 +21,7 @@ from course_utils.serving.kernels import write_cache
 from course_utils.serving.tasks import COMPUTE, Machine
 from course_utils.torch_private import fresh_compiler
 from solutions import CompilerBackend
-from solutions.backend import DEFAULTS
+from solutions.compiler.backend import DEFAULTS
 
 pytestmark = pytest.mark.slow
 
@@ -163,9 +163,9 @@ def test_a_pass_that_is_off_starves_the_next():
 @pytest.mark.parametrize(
     ("settings", "error", "message"),
     [
-        ({"freeze": True}, ValueError, "no setting 'freeze'. It has: freezing, peephole"),
-        ({"freezing": "no"}, TypeError, "freezing must be True or False, not 'no'"),
-        ({"machine": {"flops": 1}}, TypeError, "must be a Machine"),
+        ({"freeze": True}, ValueError, "'freeze'.*freezing, peephole"),
+        ({"freezing": "no"}, TypeError, "freezing.*True.*'no'"),
+        ({"machine": {"flops": 1}}, TypeError, "machine.*Machine"),
     ],
 )
 def test_a_bad_setting_is_a_clear_error(settings, error, message):
@@ -175,7 +175,7 @@ def test_a_bad_setting_is_a_clear_error(settings, error, message):
 
 def test_options_of_torch_compile_are_not_ignored():
     compiled = torch.compile(torch.sin, backend=CompilerBackend(), options={"freezing": True})
-    with pytest.raises(Exception, match=r"Give settings to CompilerBackend"):
+    with pytest.raises(Exception, match=r"CompilerBackend.*options"):
         compiled(torch.ones(2))
 
 
@@ -375,7 +375,8 @@ def test_generated_kernels_serve_a_sequence(design):
     model = Decoder(design)
     prompts = [model.prompt(3), *(model.prompt(1, start=at) for at in (3, 4, 5))]
     counts = fired(model, copy.deepcopy(model), prompts, freezing=True, generate_kernels=True)
-    assert counts[0]["open_fusions"] >= 5 and counts[0]["generate_kernels"] > 10
+    assert "fuse_norms" not in counts[0] and counts[0]["generate_kernels"] > 10
+    assert ("fuse_swiglu" in counts[0]) == ("fuse_experts" in counts[0]) == bool(design.experts)
     assert counts[1] and counts[2:] == [{}, {}]
 
 

@@ -65,7 +65,7 @@ def fusions(backend):
         ("gemma2", torch.bfloat16, [5, 0, 0]),  # its gate is a GELU
         ("olmo2", torch.bfloat16, [5, 1, 0]),
         ("mixtral", torch.bfloat16, [3, 1, 1]),
-        ("mixtral", torch.float32, [3, 1, 1]),
+        ("mixtral", torch.float32, [0, 1, 1]),  # its norms are left to the code generator
         ("qwen2_moe", torch.bfloat16, [3, 2, 1]),
         ("qwen3_moe", torch.bfloat16, [5, 1, 1]),
         ("deepseek_v2", torch.bfloat16, [5, 2, 1]),

@@ -5,10 +5,10 @@ fixed shapes that can be done once. A small result gets *fixed* memory, so its v
 advance too, and a kernel whose tensors are all fixed is a bare call of C.
 """
 
-import threading
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from inspect import isfunction
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,10 +17,13 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
+from course_utils.compiler.layouts import reads_raw_memory
+from course_utils.compiler.ops import without_dispatch
 from course_utils.graphs import (
     RESHAPE,
     aten,
     attribute_of,
+    calls,
     example_value,
     is_given,
     is_view,
@@ -28,8 +31,6 @@ from course_utils.graphs import (
     storage_id,
     written_by,
 )
-from course_utils.loops.launching import bound_to, kernel_launched_by
-from course_utils.serving.kernels import without_dispatch
 
 MAX_FIXED_BYTES = 2**20  # past this, allocating is cheap beside the work, and memory is not
 
@@ -43,14 +44,20 @@ _WITH_OUT: dict[Any, Callable[..., Any]] = {
 
 
 def replayer(gm: GraphModule) -> Callable[..., Any]:
-    """A function that does what the graph does. Each thread that calls it has its own memory."""
-    own = threading.local()
+    """A function that does what the graph does. Calls that overlap in time share no memory."""
+    if any(map(reads_raw_memory, calls(gm))):
+        return gm.forward
+    idle: list[Callable[..., Any]] = []
 
     def run(*inputs: Any) -> Any:
-        if not hasattr(own, "run"):
+        try:
+            replay = idle.pop()
+        except IndexError:
             with torch.inference_mode(False), torch.no_grad():  # its memory serves in either mode
-                own.run = _Recording(gm).as_function()
-        return own.run(*inputs)
+                replay = _Recording(gm).as_function()
+        results = replay(*inputs)
+        idle.append(replay)
+        return results
 
     return run
 
@@ -91,12 +98,18 @@ class _Recording:
 
     def _launch(self, node: Node, out: Tensor) -> None:
         launch: Any = node.target
-        if all(each in self._fixed for each in node.all_input_nodes):
-            tensors = self._values(node.args)
-            if bound := bound_to(launch, tensors, out):
-                self._call(bound, (), {})
-                return
-        self._call(partial(launch, out=out), node.args, {})
+        tensors = [self._at_a_fixed_address(operand) for operand in node.args]
+        if all(t is not None for t in tensors) and (bound := launch.bound_to(tensors, out)):
+            self._call(bound, (), {})
+        else:
+            self._call(partial(launch, out=out), node.args, {})
+
+    def _at_a_fixed_address(self, node: Any) -> Tensor | None:
+        """The model may move a weight, as `share_memory` does. So C gets a copy of a small one."""
+        tensor = self._fixed.get(node)
+        if tensor is None or not is_given(node):
+            return tensor
+        return tensor.clone() if tensor.nbytes <= MAX_FIXED_BYTES else None
 
     def _view_made_now(self, node: Node) -> Any:
         inputs = node.all_input_nodes
@@ -112,7 +125,7 @@ class _Recording:
 
     def _memory_for(self, node: Node) -> Tensor | None:
         """Fixed memory for the result, if it may have some. It is free after the last read."""
-        if node.target not in _WITH_OUT and not kernel_launched_by(node):
+        if node.target not in _WITH_OUT and not _launches_a_kernel(node):
             return None
         fake, readers = example_value(node), _readers(node)
         size = fake.untyped_storage().nbytes()
@@ -121,7 +134,7 @@ class _Recording:
         if not readers or not all(map(_only_reads, readers)):
             return None
         spare = self._spare[size]
-        memory = spare.pop() if spare else torch.empty(size, dtype=torch.uint8)
+        memory = spare.pop() if spare else torch.empty(size, dtype=torch.uint8, device="cpu")
         self._freed_by[max(readers)].append(memory)
         self._fixed[node] = memory.view(fake.dtype).as_strided(fake.shape, fake.stride())
         return self._fixed[node]
@@ -141,6 +154,11 @@ class _Recording:
         return name
 
 
+def _launches_a_kernel(node: Node) -> bool:
+    """Whether it calls one of lab 21's launchers."""
+    return isfunction(node.target) and hasattr(node.target, "bound_to")
+
+
 def _readers(node: Node) -> list[Node]:
     """The users of the node's memory, through any views."""
     return [each for user in node.users for each in (_readers(user) if is_view(user) else [user])]
@@ -148,7 +166,7 @@ def _readers(node: Node) -> list[Node]:
 
 def _only_reads(reader: Node) -> bool:
     """Whether the call writes to no result of another, and is done with them when it returns."""
-    if kernel_launched_by(reader):
+    if _launches_a_kernel(reader):
         return True
     # The graph's caller, a collective, or another library's op might hold on to it.
     is_known = getattr(reader.target, "namespace", None) in ("aten", "prims", "serving")

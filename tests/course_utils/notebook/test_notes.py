@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from autograder.engine.grader import Grader
-from course_utils.notes import Note, NoteKind
+from course_utils.notebook.notes import Note, NoteKind
 from tests.support.stub_engine import worth
 
 

@@ -1,0 +1,1 @@
+"""What every compiler in the course shares, whoever wrote its passes."""

@@ -1,0 +1,108 @@
+"""The one way from a captured graph to ATen's ops, which is through aot_autograd.
+
+A *lowered* graph has ATen ops and fixed shapes, and a fake tensor in each node's `meta["val"]`. It
+writes to nothing until its end, where a `copy_` updates each input that the program changed.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+
+from course_utils.compiler.guards import fix_floats, fix_sizes
+from course_utils.compiler.layouts import Boxed, output_layouts, restoring_outputs
+from course_utils.graphs import aten, find_calls, propagate, source_of, tidy
+from course_utils.graphs.capture import Partitioner
+from course_utils.torch_private import aot_autograd, default_partition, inductor, make_boxed_func
+
+# It gets a lowered graph, and a function that freezes it and returns the positions of the inputs
+# that are kept.
+InferenceCompiler = Callable[[GraphModule, Callable[[], list[int]]], Boxed]
+Decompositions = Callable[[], dict[Any, Callable[..., Any]]]
+
+
+def lower_with(
+    compile_inference: InferenceCompiler,
+    captured: GraphModule,
+    inputs: list[Any],
+    *,
+    decompositions: Decompositions = inductor.decompositions,
+    freezing: bool = False,
+    buffers: bool = False,
+    partitioner: Partitioner = default_partition,
+    rewrite_half: Callable[[GraphModule], object] = lambda gm: None,
+) -> Callable[..., Any]:
+    """Compile a graph for these sizes only.
+
+    If it needs gradients, the partitioner cuts the work in two, and each half is rewritten. If not,
+    it goes to `compile_inference`, which with `freezing` can freeze the parameters, and perhaps
+    the `buffers` too.
+    """
+    fix_sizes(inputs)
+    fix_floats(captured)
+    can_freeze = freezing and not torch.is_grad_enabled()
+    if can_freeze:
+        inputs = inductor.hold_weights(captured, inputs, buffers)
+    given = [*captured.parameters(), *captured.buffers(), *inputs]
+
+    def inference(gm: GraphModule, fakes: list[Any]) -> Boxed:
+        def freeze_weights() -> list[int]:
+            # aot_autograd merges inputs that overlap and are written, and `freeze` cannot tell.
+            if not can_freeze or len(fakes) != len(given):
+                return list(range(len(fakes)))
+            kept = inductor.freeze(captured, gm, fakes)
+            propagate(gm)
+            tidy(gm)
+            return kept
+
+        with inductor.with_real_tensors():
+            normalise(gm)
+            layouts = output_layouts(gm)
+            return restoring_outputs(layouts, compile_inference(gm, freeze_weights), gm)
+
+    def partition(joint: GraphModule, joint_inputs: Any, **options: Any) -> Any:
+        if options.get("static_lifetime_input_indices") is None:  # Dynamo would have named them
+            weights = [i for i, value in enumerate(given) if isinstance(value, nn.Parameter)]
+            options["static_lifetime_input_indices"] = weights
+        return partitioner(joint, joint_inputs, **options)
+
+    def half(gm: GraphModule, _: Any) -> Boxed:
+        with inductor.with_real_tensors():
+            rewrite_half(gm)
+        return make_boxed_func(gm.forward)
+
+    trains = torch.is_grad_enabled() and any(
+        isinstance(value, Tensor) and value.requires_grad for value in given
+    )
+    return aot_autograd(
+        inference_compiler=inference,
+        partition_fn=partition,
+        fw_compiler=half,
+        decompositions=decompositions(),
+        keep_inference_input_mutations=not trains,  # lab 08 cuts graphs that have no write
+    )(captured, inputs)
+
+
+def normalise(gm: GraphModule) -> None:
+    """Make a graph from aot_autograd into a lowered one."""
+    # A reshape works whatever strides a pass leaves its input with. A view may not.
+    for node in find_calls(gm, aten.view.default):
+        node.target = aten.reshape.default
+    # `x[:, :n]` leaves a slice of all the rows, if their number depends on the data.
+    for node in find_calls(gm, aten.slice.Tensor):
+        if node.args[2:] == (0, sys.maxsize):
+            node.replace_all_uses_with(source_of(node))
+    # These only repeat the split's own tests, and would keep its sizes alive after it has gone.
+    for node in find_calls(gm, aten._assert_scalar.default):
+        if _only_about_split_sizes(node):
+            gm.graph.erase_node(node)
+    tidy(gm)
+
+
+def _only_about_split_sizes(node: Node) -> bool:
+    if node.target is aten._local_scalar_dense.default:
+        return any(user.target is aten.split_with_sizes.default for user in node.users)
+    return bool(node.all_input_nodes) and all(map(_only_about_split_sizes, node.all_input_nodes))

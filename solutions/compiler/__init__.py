@@ -1,0 +1,1 @@
+"""`CompilerBackend`, and those of its stages that answer no exercise."""

@@ -1,0 +1,149 @@
+"""The course's driver with the references of labs 10 to 14 and 21, for inference."""
+
+from collections.abc import Callable, Mapping
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from course_utils.compiler.driver import Compiler
+from course_utils.compiler.packing import pack_weights
+from course_utils.compiler.replay import replayer
+from course_utils.graphs import calls, dtype_of, example_value, op_name, propagate
+from course_utils.graphs.passes import NamedPass, Pass, Phase, named
+from course_utils.labs.freezing import fuse_int8_products
+from course_utils.serving.tasks import Machine
+from course_utils.torch_private import inductor
+from solutions import backend_pipeline, collectives, freezing, loop_codegen, moe_fusions
+from solutions.compiler import experts, norms, parallel, weights
+
+DEFAULTS = {
+    "freezing": False,  # later changes to the weights would be ignored
+    "peephole": True,
+    "redundant_nodes": True,
+    "quantization": True,
+    "patterns": True,
+    "sequence_parallelism": False,  # norm weights and residuals must be the same on every rank
+    "merged_linears": True,
+    "constant_folding": True,
+    "sink_split": True,
+    "matmul_all_reduce": True,
+    "grouped_swiglu": True,
+    "fused_experts": True,
+    "packed_weights": True,
+    "multistream": True,
+    "generate_kernels": False,  # it needs a C compiler
+    "writes_in_place": True,
+}
+
+
+class CompilerBackend(Compiler):
+    """Use it as `torch.compile(model, backend=CompilerBackend(freezing=True))`, under `no_grad`.
+
+    Each keyword of `DEFAULTS` is a switch. `machine` describes the hardware to the scheduler.
+    """
+
+    def __init__(self, *, machine: Machine | None = None, **settings: bool) -> None:
+        for name, value in settings.items():
+            if name not in DEFAULTS:
+                known = ", ".join([*DEFAULTS, "machine"])
+                raise ValueError(f"CompilerBackend has no setting {name!r}. It has: {known}.")
+            if not isinstance(value, bool):
+                raise TypeError(f"The setting {name} must be True or False, not {value!r}.")
+        if not isinstance(machine, Machine | None):
+            raise TypeError(f"The setting machine must be a Machine, not {machine!r}.")
+        self.settings: Mapping[str, bool] = DEFAULTS | settings
+        self.machine = machine or Machine()
+        passes = _passes(self.settings, self.machine)
+        super().__init__(passes, self._runner, freezing=self.settings["freezing"])
+
+    def __call__(self, captured: GraphModule, inputs: list[Any], **extras: Any) -> Any:
+        if extras:
+            raise ValueError(f"Give settings to CompilerBackend(...), not as {', '.join(extras)}.")
+        return super().__call__(captured, inputs)
+
+    def _runner(self, gm: GraphModule) -> Callable[..., Any]:
+        if not parallel.is_on_one_lane(gm):
+            return partial(parallel.run_on_lanes, gm)
+        return replayer(gm) if self.settings["generate_kernels"] else gm.forward
+
+
+def _passes(settings: Mapping[str, bool], machine: Machine) -> list[NamedPass]:
+    """Those that are switched on, in order."""
+
+    # The code generator does better with a formula than with a fused op. But lab 13's passes look
+    # for fused norms, and lab 12's for fused gates.
+    def wants_norms(gm: GraphModule) -> bool:
+        return settings["sequence_parallelism"] or not gets_kernels(gm)
+
+    def wants_gates(gm: GraphModule) -> bool:
+        return experts.has_experts(gm) or not gets_kernels(gm)
+
+    def gets_kernels(gm: GraphModule) -> bool:
+        return settings["generate_kernels"] and _is_float32_on_cpu(gm)
+
+    lowered: list[tuple[str, Pass]] = [
+        # `sink_views` would move the casts of half precision away from their patterns.
+        ("patterns", _only_if(_has_half_precision, norms.fuse_norms)),
+        ("patterns", _only_if(_has_half_precision, backend_pipeline.fuse_swiglu)),
+        ("peephole", backend_pipeline.remove_noops),
+        ("peephole", backend_pipeline.sink_views),
+        ("peephole", backend_pipeline.remove_noops),
+        ("redundant_nodes", backend_pipeline.remove_redundant),
+        ("quantization", freezing.lift_quantize),
+        ("quantization", freezing.combine_quantize),
+        ("quantization", fuse_int8_products),
+        ("patterns", _only_if(wants_norms, norms.fuse_norms)),
+        ("patterns", _only_if(wants_norms, backend_pipeline.fuse_norms)),  # for the sums before
+        ("patterns", _only_if(wants_gates, backend_pipeline.fuse_swiglu)),
+        ("sequence_parallelism", parallel.for_all_ranks(collectives.shard_norms)),
+        ("sequence_parallelism", parallel.for_all_ranks(collectives.shard_add_norms)),
+        ("sequence_parallelism", parallel.for_all_ranks(collectives.keep_residual_sharded)),
+    ]
+    frozen: list[tuple[str, Pass]] = [
+        ("merged_linears", freezing.merge_linears),
+        ("constant_folding", weights.join_before_transposing),
+        ("constant_folding", freezing.fold_constants),
+        ("redundant_nodes", backend_pipeline.remove_redundant),
+        ("sink_split", experts.group_experts),
+        ("matmul_all_reduce", collectives.fuse_matmul_all_reduce),
+        ("grouped_swiglu", moe_fusions.fuse_grouped_swiglu),
+        ("fused_experts", experts.fuse_experts),
+        ("packed_weights", pack_weights),
+    ]
+    final: list[tuple[str, Pass]] = [
+        ("multistream", partial(parallel.schedule_lanes, machine=machine)),
+        # It computes nodes later than they stand, which would upset a schedule.
+        ("generate_kernels", _only_if(parallel.is_on_one_lane, loop_codegen.generate_kernels)),
+        ("writes_in_place", write_in_place),
+    ]
+    phases = {Phase.LOWERED: lowered, Phase.FROZEN: frozen, Phase.FINAL: final}
+    return [
+        named(run, phase, changes_shapes=phase is not Phase.FINAL)
+        for phase, rows in phases.items()
+        for switch, run in rows
+        if settings[switch]
+    ]
+
+
+def write_in_place(gm: GraphModule) -> int:
+    """Inductor's pass. It asks which values share memory, which passes may leave out of date."""
+    if any("auto_functionalized" in op_name(node) for node in calls(gm)):
+        propagate(gm)
+    return inductor.write_in_place(gm)
+
+
+def _only_if(test: Callable[[GraphModule], bool], run: Pass) -> Pass:
+    return wraps(run)(lambda gm: run(gm) if test(gm) else 0)
+
+
+def _has_half_precision(gm: GraphModule) -> bool:
+    return any(dtype_of(node) in norms.HALVES for node in calls(gm))
+
+
+def _is_float32_on_cpu(gm: GraphModule) -> bool:
+    values = map(example_value, calls(gm))
+    floats = (v for v in values if isinstance(v, Tensor) and v.is_floating_point())
+    return all(value.dtype == torch.float32 and value.is_cpu for value in floats)
