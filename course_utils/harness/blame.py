@@ -51,12 +51,12 @@ def described(lines: list[FrameSummary]) -> list[str]:
 
 def unwritten(error: BaseException, namespace: Namespace) -> str | None:
     """The name of the student's function or class whose stub raised this error, if one did."""
-    error = errors.unwrapped(error)
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    for frame in frames[-1:] if isinstance(error, NotImplementedError) else ():
-        if frame.f_globals is namespace or _is_a_helper(frame.f_code.co_filename):
-            return frame.f_code.co_qualname.partition(".")[0]
-    return unwritten(error.__cause__, namespace) if error.__cause__ else None
+    for cause in _causes(error, with_context=False):
+        frames = [frame for frame, _ in traceback.walk_tb(cause.__traceback__)]
+        for frame in frames[-1:] if isinstance(cause, NotImplementedError) else ():
+            if frame.f_globals is namespace or _is_a_helper(frame.f_code.co_filename):
+                return frame.f_code.co_qualname.partition(".")[0]
+    return None
 
 
 def last_return(answer: Any) -> list[FrameSummary]:
@@ -101,12 +101,18 @@ def edited_helpers() -> list[str]:
 
 def _first_cause(error: BaseException, namespace: Namespace) -> BaseException:
     """The compiler calls backends and kernels of the student's, and wraps what they raise."""
-    cause: BaseException | None = errors.unwrapped(error)
-    while cause is not None:
-        if _was_in_own_code(cause, namespace):
-            return cause
-        cause = cause.__cause__ or cause.__context__
-    return errors.unwrapped(error)
+    own = (cause for cause in _causes(error) if _was_in_own_code(cause, namespace))
+    return next(own, errors.unwrapped(error))
+
+
+def _causes(error: BaseException, with_context: bool = True) -> list[BaseException]:
+    """The error, the one that it was raised from, and so on. Such a chain may lead in a circle."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and (link := errors.unwrapped(link)) not in chain:
+        chain.append(link)
+        link = link.__cause__ or (link.__context__ if with_context else None)
+    return chain
 
 
 def _was_in_own_code(error: BaseException, namespace: Namespace) -> bool:

@@ -4,6 +4,7 @@ import ast
 
 import pytest
 
+from course_utils.harness.blame import explain, unwritten
 from course_utils.harness.catalogue import all_labs
 from course_utils.harness.running import run_case
 from course_utils.notebook.references import code_reference
@@ -68,3 +69,9 @@ def test_an_error_in_any_function_compiled_or_not(lab, slip, words, capsys):
         if not (line and all(word in message for word in words)) or capsys.readouterr().err:
             unexplained[f"{name}.{function.name}"] = failed.detail
     assert found and not unexplained, "\n\n".join(f"{k}: {v}" for k, v in unexplained.items())
+
+
+def test_errors_that_caused_each_other_are_explained():
+    first, second = TypeError("the first"), ValueError("the second")
+    first.__cause__, second.__cause__ = second, first
+    assert explain(first, {}) == "TypeError: the first" and unwritten(first, {}) is None

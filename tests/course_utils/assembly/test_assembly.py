@@ -184,10 +184,8 @@ def test_unfinished_stages_are_pytorchs_and_an_edited_module_is_kept(tmp_path, w
     save(handed_in(lab, safe_to_fuse=broken), tmp_path / "mine.ipynb")
     save(handed_in(lab_named("20"), solved=False), tmp_path / "20_tracer.ipynb")
     table, names = assembled(tmp_path, workers)
-    assert (
-        mentions(table, "rewrite_silu", "left out", "safe_to_fuse")
-    assert "Dynamo (not begun" in table
-    )
+    assert mentions(table, "rewrite_silu", "left out", "safe_to_fuse")
+    assert mentions(table, "Dynamo", "not begun")
     assert "remove_dead_code" in names and "rewrite_silu" not in names
     model, tokens = TinyTransformer(), torch.randint(256, (1, 5))
     torch.testing.assert_close(names["compile"](model)(tokens), model(tokens))
