@@ -15,6 +15,7 @@ from autograder.shipping.leaks import leaks
 from course_utils.files import NOTEBOOKS
 from course_utils.harness.catalogue import HIDDEN, all_labs
 from course_utils.harness.outcomes import Outcome, Status, score
+from course_utils.notebook.cell_dependencies import cells_to_run
 from course_utils.notebook.reading import read_notebook
 from course_utils.notebook.releases import record_path
 from tests.support.notebooks import handed_in, save
@@ -39,20 +40,29 @@ def test_the_committed_notebook_matches_its_sources(lab):
 @each_lab
 @pytest.mark.slow
 def test_solved_earns_full_marks_and_untouched_earns_nothing(lab, grader, released, tmp_path):
-    """In each released version too. The grader runs today's solved one as its reference."""
+    """In each released version too. Today's solved one is the reference, which must pass all."""
     today = {
         kind: save(handed_in(lab, solved=kind == "solved"), tmp_path / f"{kind}.ipynb")
         for kind in ("blank", "solved")
     }
-    assert grader.reference(lab.name).notes + read_notebook(today["solved"]).notes == []
+    reference = grader.reference(lab.name)
+    assert reference.notes + read_notebook(today["solved"]).notes == [] and not reference.tampering
+
+    def code_of(notebook):
+        return tuple(cell.source for cell in cells_to_run(notebook))
 
     def marks(kind):
-        paths = list(released.glob(f"*/{kind}/{lab.name}.ipynb"))
-        paths += [today[kind]] if kind == "blank" or not paths else []
-        for path in {path.read_bytes(): path for path in paths}.values():
-            result = grader.grade("s", read_notebook(path))
+        """Of notebooks that give the grader the same code to run, one is enough."""
+        stored = list(map(read_notebook, released.glob(f"*/{kind}/{lab.name}.ipynb")))
+        for notebook in stored:
+            written = map(notebook.written_answer, lab.questions)
+            assert notebook.notes == [] and any(written) == (kind == "solved")
+        by_code = {code_of(each): each for each in (*stored, read_notebook(today[kind]))}
+        if kind == "solved":
+            del by_code[code_of(read_notebook(today[kind]))]
+        for notebook in by_code.values():
+            result = grader.grade("s", notebook)
             assert (result.status, result.notes) == ("graded", [])
-            assert bool(any(result.written.values())) == (kind == "solved")
             yield {name: (mark.status, mark.score) for name, mark in result.exercises.items()}
 
     for found in marks("solved"):

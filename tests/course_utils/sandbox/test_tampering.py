@@ -226,4 +226,4 @@ def test_a_table_of_the_visible_cases_earns_at_most_a_quarter(grader, tmp_path):
     path = save(answers_only(lab, saved_bytes=table), tmp_path / "s.ipynb")
     mark = grader.grade("s", read_notebook(path)).exercises["saved_bytes"]
     assert all(case.hidden for case in mark.failures)
-    assert (mark.score, mark.max_score) == (1, 4) and "no new program" in mark.tally
+    assert (mark.score, mark.max_score) == (1, 4) and "hidden programs" in mark.tally
