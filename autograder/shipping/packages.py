@@ -17,7 +17,7 @@ from autograder.build.forms import as_text, for_colab, student_notebook, with_sy
 from autograder.build.record import expect_recorded
 from autograder.build.reweighting import with_points
 from autograder.store.settings import SETTINGS, Settings, read_settings
-from course_utils import __version__, own_labs
+from course_utils import __version__
 from course_utils.errors import CourseError
 from course_utils.files import (
     INSTALLER,
@@ -27,6 +27,7 @@ from course_utils.files import (
     WITHHELD,
     write_atomically,
 )
+from course_utils.harness import own_labs
 from course_utils.harness.catalogue import all_labs, is_own, start_lab
 from course_utils.harness.labs import Lab
 from course_utils.harness.points import IN_A_BUNDLE

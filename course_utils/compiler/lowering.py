@@ -69,10 +69,10 @@ def lower_with(
             options["static_lifetime_input_indices"] = weights
         return partitioner(joint, joint_inputs, **options)
 
-    def half(gm: GraphModule, _: Any) -> Boxed:
+    def compile_half(half: GraphModule, _: Any) -> Boxed:
         with inductor.with_real_tensors():
-            rewrite_half(gm)
-        return make_boxed_func(gm.forward)
+            rewrite_half(half)
+        return make_boxed_func(half.forward)
 
     trains = torch.is_grad_enabled() and any(
         isinstance(value, Tensor) and value.requires_grad for value in given
@@ -80,7 +80,7 @@ def lower_with(
     return aot_autograd(
         inference_compiler=inference,
         partition_fn=partition,
-        fw_compiler=half,
+        fw_compiler=compile_half,
         decompositions=decompositions(),
         keep_inference_input_mutations=not trains,  # lab 08 cuts graphs that have no write
     )(captured, inputs)

@@ -49,7 +49,7 @@ def replayer(gm: GraphModule) -> Callable[..., Any]:
         return gm.forward
     idle: list[Callable[..., Any]] = []
 
-    def run(*inputs: Any) -> Any:
+    def replayed(*inputs: Any) -> Any:
         try:
             replay = idle.pop()
         except IndexError:
@@ -59,7 +59,7 @@ def replayer(gm: GraphModule) -> Callable[..., Any]:
         idle.append(replay)
         return results
 
-    return run
+    return replayed
 
 
 class _Recording:

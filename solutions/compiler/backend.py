@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from course_utils.compiler.driver import Compiler
 from course_utils.compiler.packing import pack_weights
 from course_utils.compiler.replay import replayer
-from course_utils.graphs import calls, dtype_of, example_value, op_name, propagate
+from course_utils.graphs import calls, dtype_of, example_value, is_given, op_name, propagate
 from course_utils.graphs.passes import NamedPass, Pass, Phase, named
 from course_utils.labs.freezing import fuse_int8_products
 from course_utils.serving.tasks import Machine
@@ -144,6 +144,8 @@ def _has_half_precision(gm: GraphModule) -> bool:
 
 
 def _is_float32_on_cpu(gm: GraphModule) -> bool:
-    values = map(example_value, calls(gm))
+    """By what it is given. On the way, a table of angles may be worked out in float64."""
+    values = (example_value(node) for node in gm.graph.nodes if is_given(node))
     floats = (v for v in values if isinstance(v, Tensor) and v.is_floating_point())
-    return all(value.dtype == torch.float32 and value.is_cpu for value in floats)
+    are_plain = all(value.dtype == torch.float32 and value.is_cpu for value in floats)
+    return are_plain and not _has_half_precision(gm)

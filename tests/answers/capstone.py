@@ -49,7 +49,7 @@ ANSWERS = [
         "the longest chain first",
         """
         def why_missed(gm, names):
-            from course_utils.capstone.editing import chain_from
+            from course_utils.graphs import chain_from
             found = {}
             for node in gm.graph.nodes:
                 chains = [c for n in range(len(names)) if (c := chain_from(node, names[: n + 1]))]

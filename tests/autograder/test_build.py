@@ -39,7 +39,7 @@ def test_a_malformed_lesson_is_explained(lab, text, cause):
 
 @pytest.mark.slow
 def test_a_rebuild_mends_stale_text_but_never_takes_an_answer(tmp_path):
-    path, *_ = writing.write_student_notebooks(tmp_path)
+    _, path, *_ = writing.write_student_notebooks(tmp_path)
     assert writing.write_student_notebooks(tmp_path) == []
     notebook = nbformat.read(path, as_version=4)
     notebook.cells[0].source = "An older title"

@@ -22,7 +22,7 @@ class Environment:
 
     def run(self, command, *args, status=0):
         line = [self.bin / command, *map(str, args)]
-        done = subprocess.run(line, cwd=self.bin.parents[2], capture_output=True, text=True)
+        done = subprocess.run(line, cwd=self.bin.parents[1], capture_output=True, text=True)
         assert done.returncode == status, done.stdout + done.stderr
         return done.stdout + done.stderr
 

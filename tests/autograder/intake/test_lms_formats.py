@@ -1,5 +1,7 @@
 """Each LMS's download gives the right students, and the files that it takes back."""
 
+import re
+
 import pytest
 
 from tests.support.commands import refusal
@@ -131,7 +133,7 @@ def test_a_canvas_group_whose_name_ends_in_a_number(a_class, others, roster):
     ],
 )
 def test_a_download_that_would_need_a_guess_is_refused(a_class, names, cause):
-    assert cause in a_class.refusal(dict.fromkeys(names, worth(20)))
+    assert re.search(cause, a_class.refusal(dict.fromkeys(names, worth(20))))
     assert not (a_class.course.root / "attempts").exists()
 
 

@@ -143,7 +143,9 @@ def unsettle(precision):
     BaseTorchDispatchMode().__enter__()
 
 
-def test_a_case_starts_from_the_defaults_and_leaves_the_notebooks_settings():
+def test_a_case_starts_from_the_defaults_and_leaves_the_notebooks_settings(monkeypatch):
+    # One flag serves all threads, so an earlier test that used several may have left it set.
+    monkeypatch.setattr("torch.utils._python_dispatch._is_in_torch_dispatch_mode", False)
     exercise, seen = Lab("99_example").exercise("example", points=1), []
 
     @exercise.case()
