@@ -63,6 +63,7 @@ benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks.small_cnn
 	$(BIN)/python -m benchmarks.attention
 	$(BIN)/python -m benchmarks.backend
+	$(BIN)/python -m benchmarks.editing
 	$(BIN)/python -m benchmarks.loop_codegen
 	$(BIN)/python -m benchmarks.assembled
 	$(BIN)/python -m benchmarks.gpu_kernels
