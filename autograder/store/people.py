@@ -91,6 +91,7 @@ class People:
         """`teams` has their names, by lab. A team's id in an LMS is no student's."""
         self._by_id: dict[Id, Person] = {}
         self._teams = teams
+        self._suggested: dict[Person, list[Person]] = {}  # every lab asks for the same
         self._accounts = _accounts(histories := sorted(histories, key=lambda h: h.received[0].seen))
         self._disputes: list[tuple[str | None, Id, Id]] = []  # a lab, an account and its number
         self._hidden = {n for own in _moodle_origins(histories).values() for n in hidden_names(own)}
@@ -145,16 +146,9 @@ class People:
 
     def suggested_for(self, person: Person) -> list[Person]:
         """Those whom only a name says that they are."""
-
-        def may_be(other: Person) -> bool:
-            has_no_spaces = System.CANVAS in (*person.unique, *other.unique)
-            is_alike = has_no_spaces or bool(self._names[person] & self._names[other])
-            return is_alike and other is not person and self.may_be_one(person, other)
-
-        alike = (
-            p for name in self._names.get(person, ()) for p in self._by_letters[letters(*name)]
-        )
-        return sorted(filter(may_be, set(alike)), key=lambda other: other.label)
+        if person not in self._suggested:
+            self._suggested[person] = self._namesakes_of(person)
+        return self._suggested[person]
 
     def may_be_one(self, person: Person, other: Person) -> bool:
         differ = any(person.values(kind) and other.values(kind) for kind in ("login", "email"))
@@ -275,6 +269,17 @@ class People:
         own = [each for each in row.logins if login(each) in person.ids]
         numbered = f"{row.name}_{row.canvas_id or row.moodle_id}".strip("_")
         return re.sub(r"^\.|/", "_", student_id(next(iter(own), numbered or "student")))
+
+    def _namesakes_of(self, person: Person) -> list[Person]:
+        def may_be(other: Person) -> bool:
+            has_no_spaces = System.CANVAS in (*person.unique, *other.unique)
+            is_alike = has_no_spaces or bool(self._names[person] & self._names[other])
+            return is_alike and other is not person and self.may_be_one(person, other)
+
+        alike = (
+            p for name in self._names.get(person, ()) for p in self._by_letters[letters(*name)]
+        )
+        return sorted(filter(may_be, set(alike)), key=lambda other: other.label)
 
     def _with_text(self, text: str, kinds: Sequence[str]) -> dict[Person, Id]:
         """Those who have this as a login, or as an id of one of these kinds."""

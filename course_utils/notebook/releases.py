@@ -8,6 +8,7 @@ that a student began last month reads the same after its lesson has been edited.
 import hashlib
 import re
 from enum import StrEnum, auto
+from functools import lru_cache
 from pathlib import Path
 
 from course_utils.files import NOTEBOOKS
@@ -47,11 +48,18 @@ def record_line(role: Role, text: str) -> str:
 
 def was_released(lab: str, text: str, role: Role = Role.CELL) -> bool:
     """A task's statement may show an instructor's points in place of ours."""
-    texts = {text, _COURSE_URL.sub('""', text)}
+    worths: tuple[Worth, ...] = ()
     if text.startswith("### "):
         points = points_of(next(each for each in with_the_start() if each.name == lab))
-        texts |= {stating(text, worth) for worth in points.all.values()}
-    return any(record_line(role, each) in _record(lab) for each in texts)
+        worths = tuple(points.all.values())
+    return any(line in _record(lab) for line in _possible_lines(role, text, worths))
+
+
+@lru_cache(maxsize=4096)  # room for every lesson's cells, which all students hand in
+def _possible_lines(role: Role, text: str, worths: tuple[Worth, ...]) -> frozenset[str]:
+    """For the text as it is, without a course's address, and stating each of these points."""
+    texts = {text, _COURSE_URL.sub('""', text), *(stating(text, worth) for worth in worths)}
+    return frozenset(record_line(role, each) for each in texts)
 
 
 def newest_of(lab: str, texts: list[str]) -> str:
