@@ -8,7 +8,9 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
+from string import ascii_lowercase
 
 from autograder.engine.grader import Grader
 from autograder.export.similarity import similar_pairs
@@ -26,6 +28,8 @@ from tests.support.notebooks import save
 from tests.support.sample_class import distinct_answers, sample_notebooks
 
 KINDS = ("right", "partly-right")
+# By user id. No two have the same letters, or the grader would take them for namesakes.
+NAMES = dict(enumerate(map("".join, combinations(ascii_lowercase, 4)), start=1))
 
 
 def hand_in(course: Course, grader: Grader, lab: Lab, size: int, scratch: Path) -> None:
@@ -35,7 +39,8 @@ def hand_in(course: Course, grader: Grader, lab: Lab, size: int, scratch: Path) 
         submission = submission_for(HandIn("", [path.parent]), lab.name)
         verdicts = grader.grade_best(submission)
         for user in range(start, size + 1, len(KINDS)):
-            origin = Origin(System.CANVAS, "student", str(user), upload=str(user), file=path.name)
+            name = f"student{NAMES[user]}"
+            origin = Origin(System.CANVAS, name, str(user), upload=str(user), file=path.name)
             files = [replace(file, origin=origin) for file in submission.files]
             history = History(origin.label, lab.name)
             history = add_attempt(course.root, history, replace(submission, files=files))
@@ -54,8 +59,8 @@ def comparing_seconds(lab: Lab, size: int, folder: Path) -> float:
 def main(size: int) -> None:
     with tempfile.TemporaryDirectory() as folder, Workers() as workers:
         course = init_course(Path(folder) / "course", seed=1)
-        roster = canvas_gradebook([(f"Student, No. {user}", user) for user in range(1, size + 1)])
-        (course.root / "roster.csv").write_text(roster)
+        students = [(f"Student, {NAMES[user].title()}", user) for user in range(1, size + 1)]
+        (course.root / "roster.csv").write_text(canvas_gradebook(students))
         grader = Grader(course.trial, workers, print)
         for lab in all_labs().values():
             hand_in(course, grader, lab, size, Path(folder))
