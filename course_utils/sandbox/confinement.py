@@ -19,7 +19,7 @@ from course_utils.errors import CourseError
 from course_utils.files import CLONE, PACKAGE, WITHHELD
 from course_utils.requirements import Requirement, find_compiler
 from course_utils.sandbox import linux
-from course_utils.sandbox.protocol import DISK_BYTES
+from course_utils.sandbox.protocol import DISK_BYTES, Trial
 
 _MOVES_ABI = 2  # the first Landlock that lets a file move to another folder
 _SIGNALS_ABI = 6  # the first Landlock that keeps signals inside
@@ -72,16 +72,14 @@ class Confinement:
         _landlock()
         _seccomp()
 
-    def apply(
-        self, scratch: Path, private: Collection[str], memory_bytes: int, user: str | None = None
-    ) -> list[str]:
+    def apply(self, scratch: Path, trial: Trial) -> list[str]:
         """Confine this process. Return what it can still do, because the system lacks the means."""
         if sys.platform != "linux":
             return [_NOT_LINUX]
         gaps = []
-        _limit_resources(memory_bytes)
+        _limit_resources(trial.limits.memory_bytes)
         needed = [Path(os.__file__), *package_folders(), PACKAGE, scratch]
-        if user and os.geteuid() == 0 and not linux.become(user, scratch, needed):
+        if (user := trial.user) and os.geteuid() == 0 and not linux.become(user, scratch, needed):
             gaps.append(f"run as root ({user} cannot read this Python, or cannot be switched to)")
         if self._loopback and not linux.enter_own_network():
             gaps.append(_NO_NAMESPACES)
@@ -89,7 +87,7 @@ class Confinement:
         if not _landlock():
             gaps.append(_NO_LANDLOCK)
         else:
-            self._restrict_files(scratch, private)
+            self._restrict_files(scratch, trial.private)
             if _landlock().get_abi_version() < _MOVES_ABI:
                 _move_by_copying()
             if _landlock().get_abi_version() < _SIGNALS_ABI:

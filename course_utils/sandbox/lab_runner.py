@@ -31,7 +31,7 @@ from course_utils.harness.running import PreparedCase, is_out_of_memory
 from course_utils.headless import headless
 from course_utils.sandbox import guard
 from course_utils.sandbox.confinement import Confinement, expect_confinement
-from course_utils.sandbox.protocol import Job, Plan, signer
+from course_utils.sandbox.protocol import Job, Plan, Trial, signer
 from course_utils.sandbox.shell import make_shell
 from course_utils.sandbox.side_effects import Shadowing, Snapshot
 from course_utils.torch_private import fresh_compiler, keep_compiler_files_in, never_compile
@@ -80,6 +80,7 @@ class LabRunner:
         """Do one job, and end the process."""
         replies, pid = os.dup(1), os.getpid()
         write, dumps, sign = os.write, json.dumps, signer(job.key)
+        memory_bytes = job.trial.limits.memory_bytes
 
         def send(reply: dict[str, Any]) -> None:
             if os.getpid() != pid:  # the student's code forked, and this is the copy
@@ -88,18 +89,18 @@ class LabRunner:
             write(replies, sign(text) + text + b"\n")
 
         try:
-            send({"pid": pid, "gaps": (gaps := self._enter_sandbox(job, scratch))})
-            if job.must_confine:
+            send({"pid": pid, "gaps": (gaps := self._enter_sandbox(job.trial, scratch))})
+            if job.trial.must_confine:
                 expect_confinement(gaps)
             for outcome, tampering in self._steps(job, scratch):
-                outcome = OUT_OF_MEMORY if _peak_bytes() > job.memory_bytes else outcome
+                outcome = OUT_OF_MEMORY if _peak_bytes() > memory_bytes else outcome
                 send(asdict(outcome) | {"tampering": tampering[:MAX_REASONS]})
         except Exception as error:
             send({"failure": _one_line(error)})
         finally:
             os._exit(0)  # without waiting for threads or exit handlers that the notebook left
 
-    def _enter_sandbox(self, job: Job, scratch: str) -> list[str]:
+    def _enter_sandbox(self, trial: Trial, scratch: str) -> list[str]:
         nowhere = os.open(os.devnull, os.O_RDWR)
         for standard in range(3):
             os.dup2(nowhere, standard)
@@ -111,7 +112,7 @@ class LabRunner:
         keep_compiler_files_in(scratch)
         random.seed(0)
         numpy.random.seed(0)
-        return self._confinement.apply(Path(scratch), job.private, job.memory_bytes, job.user)
+        return self._confinement.apply(Path(scratch), trial)
 
     def _steps(self, job: Job, scratch: str) -> Iterator[tuple[Outcome, list[str]]]:
         """Each step's outcome, and how the student's code has tampered with the judge in it."""

@@ -36,7 +36,7 @@ def watch_a_worker(start_worker: Callable[[Job, str], psutil.Process]) -> None:
         worker = start_worker(job, name)
         family = {worker}
         try:
-            ending = _watch(worker, family, name, job.memory_bytes)
+            ending = _watch(worker, family, name, job.trial.limits.memory_bytes)
         finally:
             _end_all(worker, family)
     with contextlib.suppress(OSError):

@@ -24,6 +24,10 @@ class Limits:
     notebook_seconds: float = 1800
     memory_megabytes: float = 4000
 
+    @property
+    def memory_bytes(self) -> int:
+        return int(self.memory_megabytes * 1e6)
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -55,14 +59,11 @@ class Job:
     """What one worker is to run: cells, and then cases."""
 
     plan: Plan
+    trial: Trial
     cells: list[tuple[str, bool]]  # each one's source, and whether only its definitions are run
     cases: list[tuple[str, str]]  # each one's exercise and id
-    memory_bytes: int
-    private: tuple[str, ...]
-    checked_after: dict[str, int] = field(default_factory=dict)  # by exercise, an index in `cells`
-    user: str | None = None
-    must_confine: bool = False
-    helpers: dict[str, str] = field(default_factory=dict)  # the student's own modules, by path
+    checked_after: dict[str, int]  # by exercise, an index in `cells`
+    helpers: dict[str, str]  # the student's own modules, by path
     key: bytes = field(default_factory=secrets.token_bytes)
 
 

@@ -97,28 +97,17 @@ class Supervisor:
     ) -> Run:
         """Cells are by number. `checked_after` has the number of each exercise's check."""
         self._cells = dict(cells)
-        memory = int(self._trial.limits.memory_megabytes * 1e6)
+        helpers = {name: with_todays_imports(text) for name, text in (helpers or {}).items()}
         while cases := self._next_cases():
             sources = [(text, number in self._cut_down) for number, text in self._cells.items()]
             indices = {
                 name: sum(number <= last for number in self._cells) - 1
                 for name, last in (checked_after or {}).items()
             }
-            trial = self._trial
-            job = Job(
-                self._plan,
-                sources,
-                cases,
-                memory,
-                trial.private,
-                indices,
-                trial.user,
-                trial.must_confine,
-                {name: with_todays_imports(text) for name, text in (helpers or {}).items()},
-            )
+            job = Job(self._plan, self._trial, sources, cases, indices, helpers)
             with self._workers.start(job) as replies:
                 self._wait_until_ready(replies)
-                replies.deadline = trial.deadline or replies.deadline
+                replies.deadline = self._trial.deadline or replies.deadline
                 self._follow([*self._cells, *cases], replies)
         return self._run
 
