@@ -12,6 +12,7 @@ from course_utils.errors import CourseError
 from course_utils.notebook.notes import printable
 
 if TYPE_CHECKING:
+    from autograder.store.course import Course
     from course_utils.harness.labs import Lab
 
 app = App("Build and grade Inside torch.compile.")
@@ -104,11 +105,10 @@ def release(
 ) -> None:
     """Write the bundle that students install, which has no answers and no hidden cases."""
     from autograder.shipping.packages import write_bundle
-    from autograder.store.course import open_course
 
     if colab_url and not colab_url.startswith(("https://", "http://")):
         raise CourseError(f"--colab-url must start with https://, unlike {colab_url}.")
-    settings = open_course(course).settings if course else None
+    settings = _open(course).settings if course else None
     write_bundle(folder, labs := _labs(lab), settings, colab_url)
     points = f"the points of {course}" if course else "our points (--course gives them yours)"
     typer.echo(f"{folder} holds {len(labs)} lab(s), with {points}.")
@@ -170,11 +170,10 @@ def regrade(
 def explain(student: StudentArgument, course: CourseOption, lab: LabOption) -> None:
     """Show a student's attempts, and each case that they failed in full, hidden ones included."""
     from autograder.export.explanation import explanation
-    from autograder.store.course import open_course
     from autograder.store.deciding import mark_of
     from autograder.store.sync import synchronise
 
-    _, marks = synchronise(open_course(course))
+    _, marks = synchronise(_open(course))
     typer.echo(explanation(mark_of(student, _labs([lab])[0].name, marks)))
 
 
@@ -189,12 +188,11 @@ def pick(
 ) -> None:
     """Choose which of a student's attempts counts. With `latest`, the course's rule does again."""
     from autograder.grade.command import pick_attempt
-    from autograder.store.course import open_course
     from course_utils.sandbox.workers import Workers
 
     if attempt != "latest" and not attempt.isdecimal():
         raise CourseError(f"--attempt takes a number or the word latest, not {attempt!r}.")
-    opened, number = open_course(course), None if attempt == "latest" else int(attempt)
+    opened, number = _open(course), None if attempt == "latest" else int(attempt)
     with Workers(fork=False) as workers:
         pick_attempt(opened, student, _labs([lab])[0].name, number, workers)
     export(course)
@@ -211,9 +209,8 @@ def accept(
 ) -> None:
     """Let marks that are held for your judgement stand as they are."""
     from autograder.store import deciding
-    from autograder.store.course import open_course
 
-    waived = deciding.accept(open_course(course), _labs([lab])[0].name, students or [], kind or [])
+    waived = deciding.accept(_open(course), _labs([lab])[0].name, students or [], kind or [])
     typer.echo(f"{len(waived)} accepted.\n")
     export(course)
 
@@ -229,12 +226,11 @@ def link(
 ) -> None:
     """Say that two ids are one person. With none, list those that names suggest."""
     from autograder.store import deciding
-    from autograder.store.course import open_course
     from autograder.store.sync import synchronise
 
     if len(ids or []) != (2 if apart or (ids and not suggested) else 0) or (apart and suggested):
         raise CourseError("Give two ids, or --suggested, or nothing.")
-    opened = open_course(course)
+    opened = _open(course)
     if ids:
         deciding.link(opened, ids, is_one_person=not apart)
     elif suggested:
@@ -256,10 +252,9 @@ def log(
 ) -> None:
     """List every decision and every change of a mark, in order."""
     from autograder.export.log import log_lines
-    from autograder.store.course import open_course
     from autograder.store.sync import synchronise
 
-    typer.echo("\n".join(log_lines(*synchronise(open_course(course)), student)))
+    typer.echo("\n".join(log_lines(*synchronise(_open(course)), student)))
 
 
 @app.command()
@@ -272,12 +267,11 @@ def export(
 ) -> None:
     """Write the final marks for upload, with the tables and pages. Say which marks are held."""
     from autograder.export.course_export import export_course
-    from autograder.store.course import open_course
     from autograder.store.entering_rosters import enter_roster, enter_worksheet
 
     if lab and not roster:
         raise CourseError("--lab says which lab a --roster is for. Every lab is exported.")
-    opened = open_course(course)
+    opened = _open(course)
     labs = [each.name for each in _labs(lab)] if lab else []
     with opened.writing:
         if roster and (entered := enter_roster(opened, opened.record(), roster, labs)):
@@ -296,11 +290,10 @@ def forget(
     ] = None,
 ) -> None:
     """Take a student's marks and pages out of the exports. Their files and manual marks stay."""
-    from autograder.store.course import open_course
     from autograder.store.deciding import withdraw, withdraw_attempt
     from autograder.store.history import NO_LAB
 
-    with (opened := open_course(course)).lock():
+    with (opened := _open(course)).lock():
         labs = [name if name == NO_LAB else _labs([name])[0].name for name in lab or []]
         if attempt is None:
             typer.echo(f"{withdraw(opened, student, labs)} result(s) withdrawn.\n")
@@ -358,10 +351,9 @@ def sheets(
 ) -> None:
     """Write marking sheets of the written answers that are still to be marked."""
     from autograder.marking.sheets import question_of, to_mark, write_sheets
-    from autograder.store.course import open_course
     from autograder.store.sync import synchronise
 
-    opened = open_course(course)
+    opened = _open(course)
     name = question_of(chosen := _labs([lab])[0], question)
     marks = [mark for mark in synchronise(opened)[1] if mark.lab == chosen.name]
     if not (waiting := to_mark(marks, name, with_marked=every)):
@@ -381,9 +373,8 @@ def read_sheets(
 ) -> None:
     """Enter the marks and comments of filled marking sheets, and export."""
     from autograder.marking.returns import take_in_sheets
-    from autograder.store.course import open_course
 
-    outcome = take_in_sheets(open_course(course), files, replace)
+    outcome = take_in_sheets(_open(course), files, replace)
     typer.echo(f"{outcome.entered} entered, {outcome.known} already there.\n")
     export(course)
     for problem in outcome.problems:
@@ -400,10 +391,9 @@ def new_cases(
 ) -> None:
     """Start a file of private hidden cases for a lab, in the course's labs/."""
     from autograder.build.skeletons import write_private_cases
-    from autograder.store.course import open_course
     from course_utils.harness.own_labs import FOLDER
 
-    open_course(course)
+    _open(course)
     _say_what_is_next(write_private_cases(course / FOLDER, _labs([lab])[0], exercise), course)
 
 
@@ -414,10 +404,9 @@ def new_lab(
 ) -> None:
     """Start a lab of your own, in the course's labs/."""
     from autograder.build.skeletons import write_own_lab
-    from autograder.store.course import open_course
     from course_utils.harness.own_labs import FOLDER
 
-    open_course(course)
+    _open(course)
     _say_what_is_next(write_own_lab(course / FOLDER, name), course)
 
 
@@ -428,10 +417,15 @@ def verify(course: CourseOption, lab: LabsOption = None) -> None:
 
     with Workers() as workers:
         from autograder.grade.verification import verify_labs
-        from autograder.store.course import open_course
 
-        if not verify_labs(open_course(course), lab or [], workers):
+        if not verify_labs(_open(course), lab or [], workers):
             raise typer.Exit(1)
+
+
+def _open(course: Path) -> "Course":
+    from autograder.store.course import open_course
+
+    return open_course(course)
 
 
 def _labs(names: list[str] | None) -> list["Lab"]:

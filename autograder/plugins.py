@@ -66,7 +66,7 @@ class _InTheConvertersPlace(Exporter):
 class GradingExporter(_InTheConvertersPlace):
     def convert(self, course: Course) -> None:
         chosen = self._chosen(self._places.submitted_directory)
-        with course.lock(), Workers(fork=None) as workers:
+        with course.lock(), Workers() as workers:
             known = {
                 (history.student, history.lab): history for history in course.record().histories
             }
@@ -137,12 +137,8 @@ def _is_dealt_with(submission: Submission, history: History | None, force: bool)
     """What was withdrawn stays so."""
     if force or history is None:
         return False
-    holding = [
-        [a for a in history.received if any(kept.is_same_as(file) for kept in a.files)]
-        for file in submission.files
-    ]
-    standing = [
-        attempt for attempts in holding for attempt in attempts if attempt in history.standing
-    ]
+    kept = [file for attempt in history.received for file in attempt.files]
+    is_all_kept = all(any(each.is_same_as(file) for each in kept) for file in submission.files)
+    standing = [attempt for file in submission.files for attempt in history.attempts_with(file)]
     has_a_mark = any(attempt.is_graded for attempt in history.attempts) or not history.attempts
-    return all(holding) and has_a_mark and not any(attempt.awaits_grading for attempt in standing)
+    return is_all_kept and has_a_mark and not any(attempt.awaits_grading for attempt in standing)

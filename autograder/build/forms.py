@@ -1,6 +1,5 @@
 """The three forms of a lab: nbgrader source, student and solved."""
 
-import copy
 import hashlib
 import json
 import tempfile
@@ -83,8 +82,7 @@ def with_syllabus(notebook: NotebookNode, labs: Collection[Lab]) -> NotebookNode
 
 
 def for_colab(notebook: NotebookNode, course_url: str) -> NotebookNode:
-    """A copy that fetches the course's zip file from this address, and need not ask for it."""
-    notebook = copy.deepcopy(notebook)
+    """Make it fetch the course's zip file from this address, so that it need not ask for it."""
     cell = next(cell for cell in notebook.cells if cell.id == "colab")
     cell.source = cell.source.replace('course_url=""', f"course_url={json.dumps(course_url)}")
     return notebook

@@ -26,15 +26,12 @@ def own_files(lab: str | None) -> str:
     return own_labs.digest_of({n: t for n, t in files.items() if not n.startswith(for_reading)})
 
 
+@cache
 def course_digest() -> str:
     """The same for a clone and for its wheel, and for CPU and CUDA builds of one torch."""
-    return f"{_course()} {RELEASE}"
-
-
-@cache
-def _course() -> str:
-    """Cases rest on helpers all over the course, so any change to its code counts."""
+    # Cases rest on helpers all over the course, so any change to its code counts.
     code = [path for package in PACKAGES for path in sorted(package.rglob("*.py"))]
     files = [path for path in code if not path.is_relative_to(NOTEBOOKS)]
     texts = (path.read_text("utf-8") for path in files + sorted(NOTEBOOKS.glob("*.ipynb")))
-    return hashlib.sha256("\0".join(texts).encode()).hexdigest()
+    digest = hashlib.sha256("\0".join(texts).encode()).hexdigest()
+    return f"{digest} {RELEASE}"

@@ -26,14 +26,12 @@ def export_course(course: Course) -> None:
         pages = {entry: write_feedback(course, entry) for entry in entries if has_feedback(entry)}
         # The uploads go first. If a later write fails, they are not the ones that are out of date.
         for lab in all_labs():
-            write_uploads(
-                course, lab, {e: page for e, page in pages.items() if e.lab == lab}, record
-            )
+            write_uploads(course, lab, {e: page for e, page in pages.items() if e.lab == lab})
         exported, changed = changes(marks, record.journal)
         print(printable("\n".join([*summary(entries), *changed])), flush=True)
         record.journal.add(exported)
         _remove_other_feedback(course, {(entry.student, entry.lab) for entry in pages})
-        write_report(course, record, entries)
+        write_report(course, entries)
         term = term_of(entries, record.people.all)
         write_atomically(course.root / PAGE, term_page(term, course))
         write_atomically(course.root / "grades.json", as_json(entries))

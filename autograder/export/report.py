@@ -17,7 +17,6 @@ from autograder.export.summary import counts, held_groups
 from autograder.store.course import Course
 from autograder.store.history import NO_LAB, Attempt
 from autograder.store.history_files import graded_copy, kept_path
-from autograder.store.record import Record
 from autograder.store.tallies import sum_of
 from course_utils.files import write_atomically
 from course_utils.harness.catalogue import HIDDEN, all_labs
@@ -87,17 +86,13 @@ class LabSummary:
         return [entry for entry in self.entries if entry.result.graded]
 
     @cached_property
-    def scores(self) -> list[float]:
-        return [entry.score or 0 for entry in self.graded]
-
-    @cached_property
     def totals(self) -> list[float]:
         return [entry.total for entry in self.graded if entry.total is not None]
 
     @cached_property
     def bands(self) -> list[int]:
         """How many scores lie in each tenth of the points. Full marks have a band of their own."""
-        shares = (score / (self.points.max_score or 1) for score in self.scores)
+        shares = ((entry.score or 0) / (self.points.max_score or 1) for entry in self.graded)
         counts = Counter(min(int(10 * share), 10) for share in shares)
         return [counts[band] for band in range(11)]
 
@@ -125,10 +120,12 @@ class LabSummary:
 
     @property
     def similar(self) -> list[Pair]:
-        return _pairs_of(self.entries)
+        """The pairs of students first, and the likest of those first."""
+        pairs = dict.fromkeys(pair for entry in self.entries for pair in entry.similar)
+        return sorted(pairs, key=lambda pair: (pair.other is None, -pair.share))
 
 
-def write_report(course: Course, record: Record, entries: list[Entry]) -> None:
+def write_report(course: Course, entries: list[Entry]) -> None:
     """A student who has no mark any more loses their pages."""
     by_student = defaultdict(list)
     for entry in entries:
@@ -138,17 +135,16 @@ def write_report(course: Course, record: Record, entries: list[Entry]) -> None:
     for folder in list((course.root / FOLDER).glob("*/")):
         if folder.name not in by_student:
             shutil.rmtree(folder)
-    for lab in all_labs().values():
-        _write_similar_page(course, lab, [entry for entry in entries if entry.lab == lab.name])
-    labs = [
-        LabSummary(lab, own)
-        for lab in all_labs(HIDDEN).values()
-        if (own := [entry for entry in entries if entry.lab == lab.name])
+    summaries = [
+        LabSummary(lab, [entry for entry in entries if entry.lab == name])
+        for name, lab in all_labs(HIDDEN).items()
     ]
+    for summary in summaries:
+        _write_similar_page(course, summary)
     page = render(
         "report.html",
-        record.zone,
-        labs=labs,
+        course.zone,
+        labs=[summary for summary in summaries if summary.entries],
         entries=entries,
         groups=held_groups(entries),
         flagged=[(entry, reasons) for entry in entries if (reasons := _reasons_to_look(entry))],
@@ -180,8 +176,9 @@ def _write_student_pages(course: Course, entries: list[Entry]) -> None:
         (folder / name).unlink()
 
 
-def _write_similar_page(course: Course, lab: Lab, entries: list[Entry]) -> None:
-    results = {entry.result.student: entry.result for entry in entries if entry.tally}
+def _write_similar_page(course: Course, summary: LabSummary) -> None:
+    lab = summary.lab
+    results = {entry.result.student: entry.result for entry in summary.entries if entry.tally}
 
     def code(student: str | None, exercise: str) -> str:
         if student is None:
@@ -189,16 +186,10 @@ def _write_similar_page(course: Course, lab: Lab, entries: list[Entry]) -> None:
         return results[student].exercises[exercise].code
 
     path = course.root / FOLDER / f"{lab.name}-similar.html"
-    if pairs := _pairs_of(entries):
+    if pairs := summary.similar:
         write_atomically(path, render("similar.html", course.zone, lab=lab, pairs=pairs, code=code))
     else:
         path.unlink(missing_ok=True)
-
-
-def _pairs_of(entries: list[Entry]) -> list[Pair]:
-    """Those between students first, and the likest of those first."""
-    pairs = dict.fromkeys(pair for entry in entries for pair in entry.similar)
-    return sorted(pairs, key=lambda pair: (pair.other is None, -pair.share))
 
 
 def _notebook_page(attempt: Attempt) -> str:

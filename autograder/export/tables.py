@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from autograder.export.entries import Entry
+from autograder.intake.tables import plain_number
 from autograder.store.tallies import sum_of
 from course_utils.notebook.notes import as_sentences
 
@@ -53,17 +54,12 @@ def as_table(rows: Iterable[Iterable[Any]]) -> str:
     return table.getvalue()
 
 
-def plain(value: Any) -> Any:
-    """A whole number without its ".0"."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
 def _as_json(entry: Entry) -> dict[str, Any]:
     result = entry.result
     exercises = {
         name: {
-            "score": plain(mark.score),
-            "max_score": plain(mark.max_score),
+            "score": plain_number(mark.score),
+            "max_score": plain_number(mark.max_score),
             "status": result.exercises[name].status,
         }
         for name, mark in entry.exercises.items()
@@ -72,10 +68,10 @@ def _as_json(entry: Entry) -> dict[str, Any]:
         "student": entry.student,
         "lab": entry.lab,
         "status": result.status,
-        "score": plain(entry.score),
-        "max_score": plain(entry.max_score),
-        "total": plain(entry.total),
-        "max_total": plain(entry.max_total),
+        "score": plain_number(entry.score),
+        "max_score": plain_number(entry.max_score),
+        "total": plain_number(entry.total),
+        "max_total": plain_number(entry.max_total),
         "flags": entry.flags,
         "notes": list(map(str, result.notes)),
         "exercises": exercises,
@@ -87,4 +83,4 @@ def _as_json(entry: Entry) -> dict[str, Any]:
 def _for_spreadsheet(value: Any) -> Any:
     """A leading apostrophe keeps a spreadsheet from taking text for a formula."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_formula else plain(value)
+    return f"'{value}" if is_formula else plain_number(value)

@@ -19,7 +19,6 @@ from autograder.export.tables import as_table
 from autograder.results import Origin, System
 from autograder.store.course import Course
 from autograder.store.marks import Final
-from autograder.store.record import Record
 from course_utils.files import write_atomically
 
 FOLDER = "upload"
@@ -50,7 +49,7 @@ class Returned:
         return sorted(self.entry.work.latest_origins(system), key=lambda each: each not in own)
 
 
-def write_uploads(course: Course, lab: str, pages: Mapping[Entry, str], record: Record) -> None:
+def write_uploads(course: Course, lab: str, pages: Mapping[Entry, str]) -> None:
     """A held mark has no row, so the LMS keeps whatever it has."""
     final = [
         (e, e.outcome.total, page) for e, page in pages.items() if isinstance(e.outcome, Final)
@@ -60,7 +59,7 @@ def write_uploads(course: Course, lab: str, pages: Mapping[Entry, str], record: 
         # Only Canvas's table can say that a student is excused.
         rows = [r for r in everyone if r.id and (r.total is not None or system is System.CANVAS)]
         files = {
-            f"{system}.csv": as_table(table(lab, rows, record)) if rows else None,
+            f"{system}.csv": as_table(table(lab, rows)) if rows else None,
             f"{system}-feedback.zip": _zipped(dict(filter(None, map(feedback, everyone)))),
         }
         for name, content in files.items():
@@ -70,7 +69,7 @@ def write_uploads(course: Course, lab: str, pages: Mapping[Entry, str], record: 
                 write_atomically(course.root / FOLDER / lab / name, content)
 
 
-def _canvas_table(lab: str, returned: list[Returned], record: Record) -> Rows:
+def _canvas_table(lab: str, returned: list[Returned]) -> Rows:
     header = "Student", "ID", "SIS User ID", "SIS Login ID", "Section", lab
     possible = "    Points Possible", "", "", "", "", returned[0].entry.max_total
     rows = [
@@ -96,7 +95,7 @@ def _canvas_feedback(returned: Returned) -> Named | None:
     return None
 
 
-def _moodle_table(lab: str, returned: list[Returned], record: Record) -> Rows:
+def _moodle_table(lab: str, returned: list[Returned]) -> Rows:
     """Moodle passes over a row that is older than the mark that it has."""
     now = datetime.now(UTC).isoformat(timespec="seconds")
     rows = [
@@ -112,9 +111,10 @@ def _moodle_feedback(returned: Returned) -> Named | None:
     return f"{name}_{returned.id}_assignsubmission_file_/{returned.entry.lab}.html", returned.page
 
 
-def _blackboard_table(lab: str, returned: list[Returned], record: Record) -> Rows:
+def _blackboard_table(lab: str, returned: list[Returned]) -> Rows:
     """Blackboard finds a column by the number in its title, and takes feedback only as a cell."""
-    titles = record.roster.columns if record.roster else []
+    roster = returned[0].entry.work.record.roster
+    titles = roster.columns if roster else []
     own = (title for title in titles if title.startswith(f"{lab} [Total Pts"))
     column = next(own, f"{lab} [Total Pts: {returned[0].entry.max_total:g} Score]")
     notes = "Grading Notes", "Notes Format", "Feedback to Learner", "Feedback Format"
@@ -124,7 +124,7 @@ def _blackboard_table(lab: str, returned: list[Returned], record: Record) -> Row
     return [("Username", column, *notes), *rows]
 
 
-def _brightspace_table(lab: str, returned: list[Returned], record: Record) -> Rows:
+def _brightspace_table(lab: str, returned: list[Returned]) -> Rows:
     """Either id will do. Brightspace's own export puts a # before each, as this does."""
     rows: Rows = [("OrgDefinedId", "Username", f"{lab} Points Grade", "End-of-Line Indicator")]
     for each in returned:
@@ -180,7 +180,7 @@ _KINDS_OF_FILE: dict[str, Callable[[str], str | bytes]] = {
     ".zip": lambda page: _zipped({"feedback.html": page}) or b"",
 }
 
-Table = Callable[[str, list[Returned], Record], Rows]
+Table = Callable[[str, list[Returned]], Rows]
 Feedback = Callable[[Returned], Named | None]
 
 _FORMATS: dict[System, tuple[Table, Feedback]] = {

@@ -79,13 +79,8 @@ def grade_submissions(given: Path, root: Path, workers: Workers, options: Option
                 enter_worksheet(course, course.record(), roster, graded_with=attempts)
             if time:
                 _enter_time(course, attempts, time)
-        _run(
-            tasks,
-            course,
-            grader,
-            options.jobs,
-            progress := BatchProgress(course.settings, len(tasks)),
-        )
+        progress = BatchProgress(course.settings, len(tasks))
+        _run(tasks, course, grader, options.jobs, progress)
         typer.echo(", ".join(f"{n} {fate}" for fate, n in sorted(progress.fates.items())) + ".\n")
         _finish(course, tasks)
 

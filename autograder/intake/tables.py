@@ -33,7 +33,7 @@ class Table:
 
 
 def _values_by_tab(data: bytes) -> dict[str, Rows]:
-    """Of an .xlsx, .xls or .ods file."""
+    """Of an .xlsx, .xls or .ods file, which keeps every number as a float, ids too."""
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(data))
         tabs = list(map(book.get_sheet_by_name, book.sheet_names))
@@ -43,7 +43,7 @@ def _values_by_tab(data: bytes) -> dict[str, Rows]:
         raise CourseError("it is a workbook with no tab. Save it as CSV.")
     values = {tab.name: enumerate(tab.to_python(skip_empty_area=False), 1) for tab in tabs}
     return {
-        name: [(number, list(map(_as_text, row))) for number, row in rows]
+        name: [(number, [str(plain_number(cell)) for cell in row]) for number, row in rows]
         for name, rows in values.items()
     }
 
@@ -72,6 +72,11 @@ def plain_title(title: str) -> str:
     return re.sub(r"[\W_]", "", title.casefold())
 
 
+def plain_number(value: object) -> object:
+    """A whole number without its ".0". Anything else stays as it is."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _with_each_separator(text: str) -> list[Rows]:
     readers = (
         csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
@@ -81,8 +86,3 @@ def _with_each_separator(text: str) -> list[Rows]:
         return [list(enumerate(reader, 1)) for reader in readers]
     except csv.Error as error:
         raise CourseError(str(error)) from None
-
-
-def _as_text(value: object) -> str:
-    """A workbook keeps every number as a float, ids too."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)

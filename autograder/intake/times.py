@@ -1,6 +1,7 @@
 """Read the times that come with work. One that could be read in two ways is not read at all."""
 
 import re
+from contextlib import suppress
 from datetime import UTC, datetime, timezone
 from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
@@ -21,10 +22,8 @@ _AS_AN_LMS_WRITES_IT = re.compile(
 def local_time(text: str) -> datetime | None:
     """As Brightspace and Moodle write one in English, with no zone."""
     if match := _AS_AN_LMS_WRITES_IT.fullmatch(text):
-        try:
+        with suppress(ValueError):
             return parse("{day} {hour}:{minute} {half}".format(**match.groupdict(default="")))
-        except ValueError:
-            pass
     return None
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import nbformat
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 from nbformat import NotebookNode
 from nbgrader.api import Gradebook, InvalidEntry, MissingEntry
 from nbgrader.converters import GenerateAssignment
@@ -135,18 +135,12 @@ class Course:
         """Held briefly, by whoever changes decisions or the exports. Others wait for it."""
         return FileLock(self.root / ".writing.lock")
 
-    @contextlib.contextmanager
-    def lock(self) -> Iterator[None]:
-        """Be the only one grading. The system lets go of the lock if the process is killed."""
-        lock = FileLock(self.root / ".grading.lock")
+    def lock(self) -> AcquireReturnProxy:
+        """Be the only one grading, for a `with` block. The system lets go if the process dies."""
         try:
-            lock.acquire(blocking=False)
+            return FileLock(self.root / ".grading.lock").acquire(blocking=False)
         except Timeout:
             raise CourseError(f"Another compile-grader is grading into {self.root}.") from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     def notebook(self, step: str, lab: str, student: str = ".") -> Path:
         """Where nbgrader keeps a notebook: source, release, submitted, autograded or feedback."""

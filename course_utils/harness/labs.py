@@ -115,7 +115,8 @@ class Exercise:
 
         def declare(function: Function) -> Function:
             inputs = {**self.makers, **makers}
-            case = Case(function, judge, inputs, _hint(function), weight, margin)
+            hint = " ".join((function.__doc__ or "").split())
+            case = Case(function, judge, inputs, hint, weight, margin)
             self._add(replace(case, requires=self.requires, forbids=self.forbids))
             return function
 
@@ -223,7 +224,3 @@ class Lab:
             exercise.cases += [replace(c, is_private=True) for c in theirs.cases if c.hidden]
             exercise.rules = theirs.rules | exercise.rules
         return merged
-
-
-def _hint(function: Callable[..., Any]) -> str:
-    return " ".join((function.__doc__ or "").split())

@@ -23,10 +23,8 @@ MAX_DETAIL_CHARS = 2000
 MAX_LINE_CHARS = 500
 
 
-def run_exercise(
-    exercise: Exercise, namespace: Mapping[str, Any], seed: int = 0
-) -> dict[str, Outcome]:
-    return {case.id: run_case(exercise.name, case, namespace, seed) for case in exercise.cases}
+def run_exercise(exercise: Exercise, namespace: Mapping[str, Any]) -> dict[str, Outcome]:
+    return {case.id: run_case(exercise.name, case, namespace) for case in exercise.cases}
 
 
 def run_case(name: str, case: Case, namespace: Mapping[str, Any], seed: int = 0) -> Outcome:

@@ -120,12 +120,12 @@ def _stubs_in(source: str) -> frozenset[str]:
 def read_cells(path: Path) -> list[Cell]:
     """The cells of a notebook, however it was saved. A file that cannot be used is `Refused`."""
     raw = _raw_cells(path)
-    _expect_at_most(MAX_CELLS, len(raw), "cells", path)
+    expect_at_most(MAX_CELLS, len(raw), "cells", path)
     cells = [
         Cell(number, _text(cell.get("source"), number, path), cell.get("cell_type") == "code")
         for number, cell in enumerate(raw, start=1)
     ]
-    _expect_at_most(MAX_CHARS, sum(len(c.source) for c in cells), "characters in cells", path)
+    expect_at_most(MAX_CHARS, sum(len(c.source) for c in cells), "characters in cells", path)
     return cells
 
 
@@ -145,7 +145,7 @@ def _raw_cells(path: Path) -> list[dict[str, Any]]:
 def _json(path: Path) -> Any:
     too_deep = _refusal(NoteKind.TOO_DEEP, path, limit=MAX_NESTING)
     try:
-        _expect_at_most(MAX_MEGABYTES, math.ceil(path.stat().st_size / 1e6), "MB", path)
+        expect_at_most(MAX_MEGABYTES, math.ceil(path.stat().st_size / 1e6), "MB", path)
         if not path.is_file():
             raise _refusal(NoteKind.NOT_A_FILE, path)
         text = decode(path.read_bytes())
@@ -196,7 +196,7 @@ def _text(source: Any, number: int, path: Path) -> str:
     return re.sub(r"[\ud800-\udfff]", "?", re.sub(r"\r\n?", "\n", "".join(lines)))
 
 
-def _expect_at_most(limit: int, amount: int, unit: str, path: Path) -> None:
+def expect_at_most(limit: int, amount: int, unit: str, path: Path) -> None:
     if amount > limit:
         raise _refusal(NoteKind.OVER_LIMIT, path, amount=amount, unit=unit, limit=limit)
 

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from course_utils.files import decode
-from course_utils.notebook.cells import MAX_CHARS
-from course_utils.notebook.notes import Note, NoteKind, Refused
+from course_utils.notebook.cells import MAX_CHARS, expect_at_most
 
 _IMPORTS = re.compile(
     r"(?:^|[;:])[ \t]*(?:from +(\w+)|import +([\w., ]+)|%run +(?:-i +)?[\"'./]*(\w+))", re.M
@@ -21,9 +20,8 @@ def find_helpers(folder: Path, sources: Iterable[str]) -> dict[str, str]:
         for module in sorted(set(_imported_by(unread.pop())) - seen):
             seen.add(module)
             for name, path in _files_of(module, folder):
-                if (size := size + path.stat().st_size) > MAX_CHARS:
-                    fields = {"amount": size, "unit": "bytes of helpers", "limit": MAX_CHARS}
-                    raise Refused(Note(NoteKind.OVER_LIMIT, file=path.name, **fields))
+                size += path.stat().st_size
+                expect_at_most(MAX_CHARS, size, "bytes of helpers", path)
                 helpers[name] = re.sub(r"\r\n?", "\n", decode(path.read_bytes()))
                 unread.append(helpers[name])
     return helpers

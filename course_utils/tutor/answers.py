@@ -4,6 +4,7 @@ import ast
 import inspect
 import textwrap
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from types import CodeType
 from typing import Any
 
@@ -28,10 +29,8 @@ def source_of(answer: Any) -> str:
     """Of its functions, as far as it is known. A notebook keeps no source for a whole class."""
     sources = []
     for function in functions_of(answer):
-        try:
+        with suppress(OSError):
             sources.append(textwrap.dedent(inspect.getsource(function)))
-        except OSError:
-            continue
     return "\n".join(sources)
 
 

@@ -142,7 +142,7 @@ def test_a_process_killed_from_outside_costs_no_marks(grader, read, monkeypatch,
 def test_a_change_to_the_cases_changes_the_fingerprint(grader, read, tmp_path, monkeypatch):
     notebook, seen = read(solved()), set()
     monkeypatch.setattr(fingerprint, "PACKAGES", [tmp_path])
-    monkeypatch.setattr(fingerprint, "_course", fingerprint._course.__wrapped__)
+    monkeypatch.setattr(fingerprint, "course_digest", fingerprint.course_digest.__wrapped__)
     for weight in (1, 2, 1):
         (tmp_path / "cases.py").write_text(f"weight = {weight}")
         seen.add(fingerprint.fingerprint(Submission("s", LAB.name, [notebook], []), grader.trial))
