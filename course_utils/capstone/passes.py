@@ -41,42 +41,30 @@ def add_relu(a: Tensor, b: Tensor) -> Tensor:
     return torch.add(a, b).relu_()
 
 
-def constants_stay(gm: GraphModule) -> bool:
-    """Whether the graph writes to none of its constants, nor to an input that might be one."""
-    return not writes_to_inputs(gm)
+def match_unit(square: Node) -> tuple[Node, float, Node] | None:
+    """Read `unit = h * rsqrt(h.pow(2).mean(-1, keepdim=True) + eps)` from its `pow`.
 
-
-def match_scale(square: Node) -> tuple[Node, float, Node] | None:
-    """Read `scale = rsqrt(h.pow(2).mean(-1, keepdim=True) + eps)` from its `pow`, in any graph.
-
-    Return the node of h, eps, and the node of scale. Writes in between are not looked for.
+    Return the node of h, eps, and the node of unit. Writes in between are not looked for.
     """
     steps = ["pow", "mean", "add"]
-    chain = chain_from(square, [*steps, "rsqrt"]) or chain_from(square, [*steps, "pow"])
+    chain = chain_from(square, [*steps, "rsqrt", "mul"])
+    chain = chain or chain_from(square, [*steps, "pow", "mul"])
     if chain is None or any("out" in node.kwargs for node in chain):
         return None
-    power, mean, shifted, root = map(arguments, chain)
+    power, mean, shifted, root, _ = map(arguments, chain)
     h, last = power["input"], len(shape_of(power["input"])) - 1
     over_rows = mean.get("dim") in (-1, last, [-1], [last], (-1,), (last,)) and mean["keepdim"]
     adds_eps = type(shifted["other"]) is float and shifted["alpha"] == 1
     has_the_powers = power["exponent"] == 2 and root.get("exponent", -0.5) == -0.5
     is_a_scale = has_the_powers and over_rows and adds_eps and mean["dtype"] is None
-    return (h, shifted["other"], chain[-1]) if is_a_scale else None
-
-
-def match_unit(square: Node) -> tuple[Node, float, Node] | None:
-    """Likewise for `unit = h * scale`. Return the node of h, eps, and the node of unit."""
-    if (match := match_scale(square)) is None or len(match[2].users) != 1:
-        return None
-    h, eps, scale = match
-    (unit,) = scale.users
-    return (h, eps, unit) if other_factor(unit, scale) is h else None
+    is_a_unit = is_a_scale and other_factor(chain[-1], chain[-2]) is h
+    return (h, shifted["other"], chain[-1]) if is_a_unit else None
 
 
 def bake_batch_norms(gm: GraphModule) -> int:
     """Fold each batch norm into the weights of the 2-d convolution before it, once and for all."""
     count = 0
-    for chain in _chains(gm, "conv2d", "batch_norm") if constants_stay(gm) else []:
+    for chain in [] if writes_to_inputs(gm) else _chains(gm, "conv2d", "batch_norm"):
         conv, norm = map(arguments, chain)
         names = "running_mean", "running_var", "weight", "bias"
         operands = [conv["weight"], conv["bias"], *(norm[name] for name in names)]
@@ -171,7 +159,7 @@ def put_channels_last(gm: GraphModule) -> int:
 
 def pack_linears(gm: GraphModule) -> int:
     """Turn each float32 linear layer into `packed_linear`."""
-    return pack_weights(gm, min_elements=0) if constants_stay(gm) else 0
+    return 0 if writes_to_inputs(gm) else pack_weights(gm, min_elements=0)
 
 
 def pack_convolutions(gm: GraphModule) -> int:

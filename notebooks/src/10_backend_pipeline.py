@@ -141,7 +141,10 @@ show_source(NamedPass)
 show_source(Stage)
 
 # %% [markdown]
-# One more duty falls to it. Passes decide by example values, and a pass that changes the shape or
+# You can ignore `phase`, since every pass here takes a lowered graph. It is for the course's own
+# compilers, which also have passes for the graph before lowering, and after freezing.
+#
+# One more duty falls to the manager. Passes decide by example values, and a pass that changes the shape or
 # the strides of one node leaves those of the nodes below it out of date. `propagate(gm)` runs the
 # graph on fake tensors, as FX's `FakeTensorProp` does, and stores fresh ones.
 

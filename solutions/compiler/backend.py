@@ -17,7 +17,7 @@ from course_utils.labs.freezing import fuse_int8_products
 from course_utils.serving.tasks import Machine
 from course_utils.torch_private import inductor
 from solutions import backend_pipeline, collectives, freezing, loop_codegen, moe_fusions
-from solutions.compiler import experts, norms, parallel, weights
+from solutions.compiler import experts, parallel
 
 DEFAULTS = {
     "freezing": False,  # later changes to the weights would be ignored
@@ -55,8 +55,7 @@ class CompilerBackend(Compiler):
         if not isinstance(machine, Machine | None):
             raise TypeError(f"The setting machine must be a Machine, not {machine!r}.")
         self.settings: Mapping[str, bool] = DEFAULTS | settings
-        self.machine = machine or Machine()
-        passes = _passes(self.settings, self.machine)
+        passes = _passes(self.settings, machine or Machine())
         super().__init__(passes, self._runner, freezing=self.settings["freezing"])
 
     def __call__(self, captured: GraphModule, inputs: list[Any], **extras: Any) -> Any:
@@ -85,8 +84,7 @@ def _passes(settings: Mapping[str, bool], machine: Machine) -> list[NamedPass]:
         return settings["generate_kernels"] and _is_float32_on_cpu(gm)
 
     lowered: list[tuple[str, Pass]] = [
-        # `sink_views` would move the casts of half precision away from their patterns.
-        ("patterns", _only_if(_has_half_precision, norms.fuse_norms)),
+        # `sink_views` would move the casts of half precision away from the pattern.
         ("patterns", _only_if(_has_half_precision, backend_pipeline.fuse_swiglu)),
         ("peephole", backend_pipeline.remove_noops),
         ("peephole", backend_pipeline.sink_views),
@@ -95,8 +93,7 @@ def _passes(settings: Mapping[str, bool], machine: Machine) -> list[NamedPass]:
         ("quantization", freezing.lift_quantize),
         ("quantization", freezing.combine_quantize),
         ("quantization", fuse_int8_products),
-        ("patterns", _only_if(wants_norms, norms.fuse_norms)),
-        ("patterns", _only_if(wants_norms, backend_pipeline.fuse_norms)),  # for the sums before
+        ("patterns", _only_if(wants_norms, backend_pipeline.fuse_norms)),
         ("patterns", _only_if(wants_gates, backend_pipeline.fuse_swiglu)),
         ("sequence_parallelism", parallel.for_all_ranks(collectives.shard_norms)),
         ("sequence_parallelism", parallel.for_all_ranks(collectives.shard_add_norms)),
@@ -104,7 +101,6 @@ def _passes(settings: Mapping[str, bool], machine: Machine) -> list[NamedPass]:
     ]
     frozen: list[tuple[str, Pass]] = [
         ("merged_linears", freezing.merge_linears),
-        ("constant_folding", weights.join_before_transposing),
         ("constant_folding", freezing.fold_constants),
         ("redundant_nodes", backend_pipeline.remove_redundant),
         ("sink_split", experts.group_experts),
@@ -140,7 +136,7 @@ def _only_if(test: Callable[[GraphModule], bool], run: Pass) -> Pass:
 
 
 def _has_half_precision(gm: GraphModule) -> bool:
-    return any(dtype_of(node) in norms.HALVES for node in calls(gm))
+    return any(dtype_of(node) in (torch.bfloat16, torch.float16) for node in calls(gm))
 
 
 def _is_float32_on_cpu(gm: GraphModule) -> bool:

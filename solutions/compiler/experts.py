@@ -12,6 +12,7 @@ from course_utils.graphs import (
     arguments,
     aten,
     calls,
+    dtype_of,
     find_calls,
     is_call,
     is_given,
@@ -24,9 +25,12 @@ from course_utils.graphs import (
 from course_utils.serving.experts import dispatch, fused_experts
 from course_utils.serving.kernels import swiglu
 from solutions import moe_fusions
-from solutions.compiler.matching import Mismatch, expect, operands, replace_cast
 
 GROUPED_PRODUCTS = "_grouped_mm", "grouped_mm_fallback"  # in float32, transformers has its own
+
+
+class _Mismatch(Exception):
+    """The graph departs from the pattern here."""
 
 
 def has_experts(gm: GraphModule) -> bool:
@@ -45,7 +49,7 @@ def fuse_experts(gm: GraphModule) -> int:
     for total in find_calls(gm, aten.sum.dim_IntList):
         try:
             x, chosen, shares, *stacks = _read_mixture(total)
-        except Mismatch:
+        except _Mismatch:
             continue
         experts = range(shape_of(stacks[0])[0])
         weights = [
@@ -55,7 +59,7 @@ def fuse_experts(gm: GraphModule) -> int:
             add_call(total, RESHAPE, n, [shape_of(x)[0], -1]) for n in (chosen, shares)
         )
         fused = add_call(total, fused_experts, x, chosen, shares, *weights)
-        replace_cast(total, fused)
+        total.replace_all_uses_with(add_call(total, CAST, fused, dtype_of(total)))
         count += 1
     tidy(gm)
     return count
@@ -64,51 +68,61 @@ def fuse_experts(gm: GraphModule) -> int:
 def _read_mixture(total: Node) -> tuple[Node, ...]:
     """Read upwards from the weighted sum. Return x, chosen, shares, and two stacks of weights."""
     weighted, dims, keepdim, dtype = arguments(total).values()
-    expect(dims == [1] and not keepdim and dtype is None and len(shape_of(weighted)) == 3)
+    _expect(dims == [1] and not keepdim and dtype is None and len(shape_of(weighted)) == 3)
     tokens, slots, _ = shape_of(weighted)
-    rows, shares = operands(weighted, aten.mul.Tensor)
-    expect(shape_of(rows) == shape_of(weighted) and shape_of(shares) == (tokens, slots, 1))
+    rows, shares = _operands(weighted, aten.mul.Tensor)
+    _expect(shape_of(rows) == shape_of(weighted) and shape_of(shares) == (tokens, slots, 1))
     # Each row goes back to the place that the sort took it from.
-    _, places, results = operands(_before_reshapes(rows), aten.index_put.default, 3)
+    _, places, results = _operands(_before_reshapes(rows), aten.index_put.default, 3)
     gated, down, ends = _operands_of_a_grouped_product(results)
-    both = _source_of_halves(*operands(gated, swiglu))
+    both = _source_of_halves(*_operands(gated, swiglu))
     sorted_rows, gate_up, same_ends = _operands_of_a_grouped_product(both)
-    x, token_numbers = operands(sorted_rows, aten.index.Tensor)
-    expect(len(places) == len(token_numbers) == 1 and same_ends is ends)
+    x, token_numbers = _operands(sorted_rows, aten.index.Tensor)
+    _expect(len(places) == len(token_numbers) == 1 and same_ends is ends)
     order, quotient = places[0], token_numbers[0]
-    expect(is_call(quotient, aten.div.Tensor_mode) and quotient.args == (order, slots))
-    expect(shape_of(order) == (tokens * slots,) and shape_of(x)[0] == tokens)
-    sort, which = operands(order, operator.getitem)
-    (chosen,) = operands(sort, aten.sort.default, 1)
-    expect(which == 1)
+    _expect(is_call(quotient, aten.div.Tensor_mode) and quotient.args == (order, slots))
+    _expect(shape_of(order) == (tokens * slots,) and shape_of(x)[0] == tokens)
+    sort, which = _operands(order, operator.getitem)
+    (chosen,) = _operands(sort, aten.sort.default, 1)
+    _expect(which == 1)
     _expect_ends_of_runs(ends, sort, experts=shape_of(gate_up)[0])
-    expect(is_given(gate_up) and is_given(down))
+    _expect(is_given(gate_up) and is_given(down))
     return x, chosen, shares, gate_up, down
 
 
 def _operands_of_a_grouped_product(node: Any) -> tuple[Any, ...]:
-    expect(isinstance(node, Node) and op_name(node) in GROUPED_PRODUCTS)
-    expect(len(node.args) == 3 and not node.kwargs)
-    expect([len(shape_of(operand)) for operand in node.args] == [2, 3, 1])
+    _expect(isinstance(node, Node) and op_name(node) in GROUPED_PRODUCTS)
+    _expect(len(node.args) == 3 and not node.kwargs)
+    _expect([len(shape_of(operand)) for operand in node.args] == [2, 3, 1])
     return node.args
 
 
 def _source_of_halves(gate: Node, up: Node) -> Node:
-    split, first = operands(gate, operator.getitem)
-    expect(first == 0 and operands(up, operator.getitem) == (split, 1))
-    expect(is_call(split, aten.split.Tensor))
+    split, first = _operands(gate, operator.getitem)
+    _expect(first == 0 and _operands(up, operator.getitem) == (split, 1))
+    _expect(is_call(split, aten.split.Tensor))
     whole, size, dim = arguments(split).values()
-    expect(dim in (1, -1) and shape_of(whole)[1] == 2 * size)
+    _expect(dim in (1, -1) and shape_of(whole)[1] == 2 * size)
     return whole
 
 
 def _expect_ends_of_runs(ends: Node, sort: Node, experts: int) -> None:
     """They must be the running totals of a histogram of the sorted choices."""
-    expect(is_call(ends, aten.cumsum.default))
-    choices, *bins = operands(source_of(ends), aten.histc.default, 4)
-    values, _ = operands(choices, CAST)
-    expect(bins == [experts, 0, experts - 1] and operands(values, operator.getitem) == (sort, 0))
+    _expect(is_call(ends, aten.cumsum.default))
+    choices, *bins = _operands(source_of(ends), aten.histc.default, 4)
+    values, _ = _operands(choices, CAST)
+    _expect(bins == [experts, 0, experts - 1] and _operands(values, operator.getitem) == (sort, 0))
 
 
 def _before_reshapes(node: Node) -> Node:
     return _before_reshapes(source_of(node)) if is_call(node, RESHAPE) else node
+
+
+def _operands(node: Any, op: Any, count: int = 2) -> tuple[Any, ...]:
+    _expect(is_call(node, op) and len(node.args) == count and not node.kwargs)
+    return tuple(node.args)
+
+
+def _expect(condition: object) -> None:
+    if not condition:
+        raise _Mismatch

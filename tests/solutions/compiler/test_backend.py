@@ -36,7 +36,6 @@ MIXTURE = COMMON | {"remove_noops": 20, "sink_views": 2, "fuse_swiglu": 6, "grou
 MIXTURE |= {"fuse_grouped_swiglu": 2, "fuse_experts": 2}
 INT8 = DENSE | {"remove_noops": 24, "remove_redundant": 23}
 INT8 |= {"lift_quantize": 2, "combine_quantize": 2, "fuse_int8_products": 6}
-JOINING = "merge_linears", "join_before_transposing"
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +47,7 @@ def inference():
 
 def merged(groups, freezing):
     """Each group of linear layers also leaves a cat to fold."""
-    return {"fold_constants": 5 + groups} | dict.fromkeys(JOINING, groups) if freezing else {}
+    return {"fold_constants": 5 + groups, "merge_linears": groups} if freezing else {}
 
 
 def fired(model, eager, prompts, **settings):
