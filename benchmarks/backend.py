@@ -1,71 +1,125 @@
-"""`CompilerBackend` beside its peer, Inductor with `freezing`: `python -m benchmarks.backend`."""
+"""`CompilerBackend` beside its peers: `python -m benchmarks.backend [MODEL...]`.
+
+ONNX Runtime takes part if the extra `peers` is installed.
+"""
 
 import copy
 import gc
+import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
-from course_utils.capstone.models import disagreement, load_llama
-from course_utils.loops.launching import empty_kernel_folder
-from course_utils.serving.decoder import Decoder, Design
+from benchmarks.models import MODELS, OTHERS
+from course_utils.loops.libraries import empty_kernel_folder
 from course_utils.timing import best_times
 from course_utils.torch_private.inductor import config as inductor_config
 from course_utils.torch_private.inductor import empty_cache
 from solutions import CompilerBackend
 
-DESIGNS = {"dense": Design(), "8 experts": Design(experts=8), "int8": Design(quantized=True)}
+Run = Callable[[], Any]
+
+COLUMNS = (
+    *("Model", "Ours, ms", "Over eager", "Over Inductor", "Over ONNX Runtime"),
+    *("First call", "Share of the peak", "Error"),
+)
 
 
-def first_call(model: nn.Module, args: Any, backend: Any) -> tuple[Callable[[], Any], float]:
+def first_call(model: nn.Module, x: Tensor, backend: Any) -> tuple[Run, float]:
     """On a copy, from empty caches. Dynamo reads Inductor's setting too."""
     compiled = torch.compile(copy.deepcopy(model), backend=backend, fullgraph=True, dynamic=False)
     gc.collect()  # or this call would pay for the garbage of the last
-    with (
-        empty_cache(),
-        empty_kernel_folder(),
-        inductor_config.patch(freezing=backend == "inductor"),
-    ):
+    freezing = inductor_config.patch(freezing=backend == "inductor")
+    with empty_cache(), empty_kernel_folder(), freezing:
         start = time.perf_counter()
-        result = compiled(*args)
-        seconds = time.perf_counter() - start
-    if found := disagreement(model(*args), result):
-        raise ValueError(f"{backend} returns {found}.")
-    return partial(compiled, *args), seconds
+        compiled(x)
+        return partial(compiled, x), time.perf_counter() - start
 
 
-def compare(name: str, model: nn.Module, args: Any, rounds: int) -> None:
+def onnx_runtime(model: nn.Module, x: Tensor) -> Run | None:
+    """It has no products of bfloat16 on a CPU."""
+    if not find_spec("onnxruntime") or next(model.parameters()).dtype != torch.float32:
+        return None
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    with tempfile.TemporaryDirectory() as folder:
+        torch.onnx.export(model, (x,), path := Path(folder, "model.onnx"), dynamo=True, verbose=False)
+        session = onnxruntime.InferenceSession(path, options)
+    return partial(session.run, None, {session.get_inputs()[0].name: x.numpy()})
+
+
+def typical_times(runs: list[Run], blocks: int = 5, seconds: float = 0.3) -> list[float]:
+    """Idle threads spin, so each peer runs in blocks of its own. This is the best block's median."""
+    medians: list[list[float]] = [[] for _ in runs]
+    for _ in range(blocks):
+        for run, own in zip(runs, medians, strict=True):
+            time.sleep(0.1)
+            times: list[float] = []
+            while len(times) < 3 or sum(times) < seconds:
+                times += best_times(run, rounds=1)
+            own.append(statistics.median(times))
+    return list(map(min, medians))
+
+
+def peak_flops() -> float:
+    """The best that any of the peers gets out of a square product, ours included."""
+    layer, x = nn.Linear(1024, 1024, bias=False), torch.randn(1152, 1024)
+    backends = CompilerBackend(freezing=True), "inductor"
+    runs = [partial(layer, x), *(first_call(layer, x, backend)[0] for backend in backends)]
+    return 2 * x.numel() * 1024 / min(best_times(*runs, rounds=30))
+
+
+def flops_of(model: nn.Module, x: Tensor) -> int:
+    """Of its products and convolutions, with attention spelled out so that it counts."""
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        with FlopCounterMode(display=False) as counter:
+            model(x)
+    return counter.get_total_flops()
+
+
+def measure(model: nn.Module, x: Tensor, peak: float) -> list[float | None]:
+    """The figures of one row."""
     torch.compiler.reset()
-    ours = (CompilerBackend(freezing=True, generate_kernels=each) for each in (False, True))
-    runs, firsts = zip(*(first_call(model, args, b) for b in (*ours, "inductor")), strict=True)
-    *times, peer = best_times(partial(model, *args), *runs, rounds=rounds)
-    cells = [f"{1e3 * peer:.2f}", *(f"{each / peer:.2f}" for each in times)]
-    cells += [f"{firsts[2]:.0f}", *(f"{each / firsts[2]:.2f}" for each in firsts[:2])]
-    print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    ours, our_start = first_call(model, x, CompilerBackend(freezing=True))
+    inductor, their_start = first_call(model, x, "inductor")
+    onnx = onnx_runtime(model, x)
+    own, *peers = typical_times([ours, partial(model, x), inductor, *filter(None, [onnx])])
+    exact = copy.deepcopy(model).double()(x.double() if x.is_floating_point() else x)
+    error = float((ours() - exact).norm() / (model(x) - exact).norm())
+    ratios = [*(own / peer for peer in peers), None][:3]
+    return [1e3 * own, *ratios, our_start / their_start, flops_of(model, x) / own / peak, error]
+
+
+def show(name: str, figures: list[float | None]) -> None:
+    print("|", " | ".join([name, *("" if n is None else f"{n:.2f}" for n in figures)]), "|", flush=True)
 
 
 @torch.no_grad()
-def main(chosen: list[str]) -> None:
-    print("| Work | Peer, ms | Eager | Ours | Kernels | Peer's first call, s | Ours | Kernels |")
-    small = Decoder(Design(layers=1))
-    # What is done once in a process, such as imports, is nobody's cost.
-    for backend in (CompilerBackend(freezing=True, generate_kernels=True), "inductor"):
-        first_call(small, small.prompt(1), backend)
-    for name, design in DESIGNS.items() if "decoders" in chosen else ():
-        torch.manual_seed(0)
-        model = Decoder(design)
-        compare(f"`Decoder`, {name}", model, model.prompt(length=1), rounds=1000)
-    if "real" in chosen:
-        example = load_llama()
-        for count in (1, 32):
-            tokens = example.input[:, :count].clone()
-            compare(f"{example.name}, {count} token(s)", example.model, [tokens], rounds=30)
+def main(names: list[str]) -> None:
+    peak = peak_flops()  # this also does what each compiler does once in a process
+    print(f"The peak is {peak / 1e9:.0f} GFLOPS, on {torch.get_num_threads()} threads.")
+    print("|", " | ".join(COLUMNS), "|")
+    for group in (MODELS, OTHERS):
+        rows = []
+        for name in (name for name in group if name in names or not names):
+            torch.manual_seed(0)
+            rows.append(measure(*group[name](), peak))
+            show(name, rows[-1])
+        columns = ([n for n in column if n] for column in list(zip(*rows, strict=True))[1:])
+        if len(rows) > 1:
+            show("Geometric mean", [None, *(statistics.geometric_mean(c) if c else None for c in columns)])
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["decoders", "real"])
+    main(sys.argv[1:])

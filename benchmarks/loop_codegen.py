@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from course_utils.labs.loop_codegen import WORKLOADS, inputs_for
-from course_utils.loops.launching import empty_kernel_folder
+from course_utils.loops.libraries import empty_kernel_folder
 from course_utils.loops.operators import decompositions
 from course_utils.timing import best_times
 from course_utils.torch_private import aot_autograd, make_boxed_func

@@ -28,7 +28,11 @@ MODULE = "my_compiler.py"
 
 _TEMPLATE = Path(__file__).with_name("my_compiler.py.jinja")
 _SEAL = "# `compile-course assemble` replaces this file only while it matches: "
-_GLUE = Import("course_utils.loops.backend", "through_autograd")
+_GLUE = (
+    *(Import("", "functools"), Import("", "torch")),
+    Import("course_utils.loops.backend", "through_autograd"),
+    Import("course_utils.tracing.fallback", "with_dynamo_behind"),
+)
 
 
 @dataclass(frozen=True)
@@ -125,14 +129,13 @@ def _what_each_lacks(
 
 
 def _module_text(finished: Sequence[Component], excerpts: dict[str, Excerpt], table: str) -> str:
-    glue = [_GLUE, Import("", "functools"), Import("", "torch")]
-    reserved = {one.binds: one.meaning for one in glue} | {s.answer: s.lab for s in finished}
+    reserved = {one.binds: one.meaning for one in _GLUE} | {s.answer: s.lab for s in finished}
     excerpts = kept_apart(excerpts, reserved | {"compile": "ours", "backend": "ours"})
     own = {
         role: [s.answer for s in finished if s.role == role]
         for role in {s.role for s in COMPONENTS}
     }
-    imports = {*glue, *(one for excerpt in excerpts.values() for one in excerpt.imports)}
+    imports = {*_GLUE, *(one for excerpt in excerpts.values() for one in excerpt.imports)}
     ours = {one for one in imports if one.module.startswith("course_utils")}
     template = Template(_TEMPLATE.read_text("utf-8"), trim_blocks=True, keep_trailing_newline=True)
     blocks = import_lines(imports - ours), import_lines(ours)

@@ -39,7 +39,8 @@ from course_utils.loops.bodies import (
     traffic,
 )
 from course_utils.loops.c_code import HEADER, REQUIRES, Loop, c_function, compiler_command
-from course_utils.loops.launching import c_function_in, empty_kernel_folder, kernel_launched_by
+from course_utils.loops.launching import c_function_in, kernel_launched_by
+from course_utils.loops.libraries import empty_kernel_folder
 from course_utils.loops.operators import can_generate, decomposed
 
 ODD = [0.0, -0.0, 1.0, -2.0, math.inf, -math.inf, math.nan]

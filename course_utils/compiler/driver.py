@@ -7,17 +7,22 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
-from course_utils.compiler.guards import unless_aliased
+from course_utils.compiler.freezing import freezing
+from course_utils.compiler.guards import guarded
 from course_utils.compiler.layouts import (
     Boxed,
     copy_complex_views,
     note_layouts,
+    output_layouts,
     reads_raw_memory,
     restore_layouts,
+    restoring_outputs,
 )
 from course_utils.compiler.lowering import Decompositions, lower_with
+from course_utils.compiler.notices import say_once
 from course_utils.graphs import calls
 from course_utils.graphs.capture import Partitioner
 from course_utils.graphs.editing import updating_layouts
@@ -48,7 +53,20 @@ class Compiler:
         self.stages: list[list[Stage]] = []
 
     def __call__(self, captured: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        return unless_aliased(self._compile, captured, inputs)
+        record = _run(self.passes_in(Phase.CAPTURED), captured)
+
+        def compile_graph(gm: GraphModule, examples: list[Any]) -> Callable[..., Any]:
+            own = record.copy()
+            compiled = self.lower(gm, examples, own)
+            self.stages += [own] if own else []
+            record.clear()  # those passes ran once, for however many sizes
+            return compiled
+
+        return guarded(compile_graph, captured, inputs, self.takes_symbolic_sizes(captured))
+
+    def takes_symbolic_sizes(self, captured: GraphModule) -> bool:
+        """If not, the graph is compiled again for each size that it is called with."""
+        return False
 
     @property
     def rewrites(self) -> Counter[str]:
@@ -63,36 +81,38 @@ class Compiler:
 
     def lower(self, gm: GraphModule, inputs: list[Any], record: list[Stage]) -> Callable[..., Any]:
         """All that comes after the passes on the captured graph."""
-        for_halves = self.passes_in(Phase.FINAL) if self.partitioner else []
+
+        def rewrite_half(half: GraphModule) -> None:
+            if self.partitioner:
+                record.extend(_run(self.passes_in(Phase.FINAL), half))
+            else:
+                say_once("A graph that needs gradients runs uncompiled. Use torch.no_grad().")
+
         return lower_with(
             partial(self._compile_inference, record),
             gm,
             inputs,
             decompositions=self.decompositions,
-            freezing=self.freezing,  # never a buffer: it may be a cache that another graph writes
             partitioner=self.partitioner or default_partition,
-            rewrite_half=lambda half: record.extend(_run(for_halves, half)),
+            rewrite_half=rewrite_half,
         )
 
-    def _compile(self, captured: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        record = _run(self.passes_in(Phase.CAPTURED), captured)
-        compiled = self.lower(captured, inputs, record)
-        if record:
-            self.stages.append(record)
-        return compiled
-
-    def _compile_inference(
-        self, record: list[Stage], gm: GraphModule, freeze_weights: Callable[[], list[int]]
-    ) -> Boxed:
+    def _compile_inference(self, record: list[Stage], gm: GraphModule, inputs: list[Any]) -> Boxed:
+        layouts = output_layouts(gm)
         note_layouts(gm)
         record += _run([named(copy_complex_views, Phase.LOWERED, changes_shapes=True)], gm)
         may_change_strides = not any(map(reads_raw_memory, calls(gm)))
         record += _run(self.passes_in(Phase.LOWERED), gm) if may_change_strides else []
-        kept = freeze_weights()
-        record += _run(self.passes_in(Phase.FROZEN), gm) if may_change_strides else []
-        record += _run([named(restore_layouts, Phase.FINAL), *self.passes_in(Phase.FINAL)], gm)
-        run = self.runner(gm)
-        return make_boxed_func(lambda *inputs: run(*[inputs[index] for index in kept]))
+        last = [*self.passes_in(Phase.FROZEN)] if may_change_strides else []
+        last += [named(restore_layouts, Phase.FINAL), *self.passes_in(Phase.FINAL)]
+        before = len(record)
+
+        def finish(gm: GraphModule) -> Callable[..., Any]:
+            record[before:] = _run(last, gm)  # other weights make the same stages again
+            return restoring_outputs(layouts, self.runner(gm), gm)
+
+        can_freeze = self.freezing and not torch.is_grad_enabled()
+        return make_boxed_func(freezing(gm, inputs, finish) if can_freeze else finish(gm))
 
 
 def _run(passes: list[NamedPass], gm: GraphModule) -> list[Stage]:

@@ -1,17 +1,23 @@
 """What the stages assume of a graph's inputs, and what sees to it that each call is like that."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
-from torch.fx.experimental.symbolic_shapes import has_guarding_hint
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols, has_guarding_hint
 
+from course_utils.compiler.notices import say_once
 from course_utils.graphs import calls, example_value, storage_id, written_by
+from course_utils.torch_private import compile_lock, is_in_a_transform
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
+
+MAX_SIZES = 32  # for which one graph is compiled, by a compiler that needs fixed sizes
+
+_UNCOMPILED = "A graph runs uncompiled"
 
 
 def fix_sizes(inputs: list[Any]) -> None:
@@ -29,41 +35,97 @@ def fix_floats(captured: GraphModule) -> None:
             float(value)
 
 
-def unless_aliased(
-    backend: Backend, captured: GraphModule, inputs: list[Any]
+def guarded(
+    backend: Backend, captured: GraphModule, inputs: list[Any], takes_symbolic_sizes: bool = False
 ) -> Callable[..., Any]:
-    """Compile the graph, but run it as it is whenever it writes to memory that two inputs share.
+    """Compile the graph, now or at a call that suits the backend. Other calls run it as it is.
 
-    Lowering takes the writes out, so the other input would not see them. No tracer guards on that.
+    No tracer guards on which inputs share memory. Lowering takes writes out, so a second input
+    would not see them. And it finds the base of a returned view by the memory of the examples.
     """
-    written = _written_inputs(captured)
+    fix_floats(captured)
+    targets = (target for node in calls(captured) for target in written_by(node))
+    written = _inputs_under(captured, targets)
+    returned = _inputs_under(captured, captured.graph.output_node().all_input_nodes)
+    sizes = [n for n, each in enumerate(inputs) if isinstance(each, torch.SymInt) and free_symbols(each)]
+    has_hints = all(has_guarding_hint(inputs[n]) for n in sizes)
 
-    def positions() -> list[int]:
-        placeholders = captured.graph.find_nodes(op="placeholder")
-        return [index for index, node in enumerate(placeholders) if node.target in written]
+    def obstacle(given: Sequence[Any]) -> str:
+        if is_in_a_transform():
+            return "under vmap, grad or forward-mode differentiation"
+        return "where it writes to memory that two inputs share" if _are_shared(written, given) else ""
 
-    if _are_shared(positions(), inputs):
-        return captured.forward
-    compiled = backend(captured, inputs)
-    if not (places := positions()):  # asked again, since frozen weights are inputs no more
-        return compiled
-    return lambda *given: (captured.forward if _are_shared(places, given) else compiled)(*given)
+    versions: dict[tuple[int, ...], Callable[..., Any]] = {}
+    suits = not sizes or (takes_symbolic_sizes and has_hints)
+    if suits and not obstacle(inputs) and not _are_shared(returned, inputs, anywhere=True):
+        sizes, versions[()] = [], backend(captured, inputs)
+
+    def run(*given: Any) -> Any:
+        key, why_not = tuple([given[n] for n in sizes]), obstacle(given)
+        if key not in versions and not why_not:
+            with compile_lock:
+                if len(versions) == MAX_SIZES:
+                    why_not = f"at new sizes, since it has been compiled for {MAX_SIZES}"
+                elif key not in versions:
+                    versions[key] = _for_this_call(backend, captured, given, sizes)
+        if why_not:
+            say_once(f"{_UNCOMPILED} {why_not}.")
+            return captured.forward(*given)
+        return versions[key](*given)
+
+    return run
 
 
-def _written_inputs(captured: GraphModule) -> set[Any]:
-    """The targets of the placeholders that the graph writes to, directly or through a view."""
-    values = (example_value(target) for node in calls(captured) for target in written_by(node))
-    memory = set(map(_memory, values)) - {None}
-    placeholders = captured.graph.find_nodes(op="placeholder")
-    return {node.target for node in placeholders if _memory(example_value(node)) in memory}
+def _for_this_call(
+    backend: Backend, captured: GraphModule, given: Sequence[Any], sizes: list[int]
+) -> Callable[..., Any]:
+    """Compile a copy in which the sizes are numbers, for inputs that share no memory."""
+    gm, kept = GraphModule(captured, copy.deepcopy(captured.graph)), []
+    for index, node in enumerate(gm.graph.find_nodes(op="placeholder")):
+        if isinstance(given[index], int):
+            _put_in_its_place(given[index], node)
+        else:
+            kept.append(index)
+    for node in gm.graph.nodes:
+        node.meta = {key: node.meta[key] for key in node.meta.keys() & {"stack_trace", "custom"}}
+    gm.recompile()
+    examples = [_apart(given[n]) if _are_shared([n], given, anywhere=True) else given[n] for n in kept]
+    compiled = backend(gm, examples)
+    return lambda *inputs: compiled(*[inputs[index] for index in kept])
 
 
-def _are_shared(positions: list[int], inputs: Sequence[Any]) -> bool:
-    by_memory = defaultdict(list)
-    for index, value in enumerate(inputs):
-        by_memory[_memory(value)].append(index)
-    pairs = ((i, j) for i in positions for j in by_memory[_memory(inputs[i])] if i != j)
-    return any(_may_overlap(inputs[i], inputs[j]) for i, j in pairs)
+def _put_in_its_place(number: int, node: Node) -> None:
+    for user in list(node.users):
+        swap = lambda each: number if each is node else each  # noqa: E731
+        user.args, user.kwargs = torch.fx.map_arg((user.args, user.kwargs), swap)
+    node.graph.erase_node(node)
+
+
+def _apart(tensor: Tensor) -> Tensor:
+    """A tensor like it in all but its memory."""
+    with torch.no_grad():
+        memory = tensor.untyped_storage().clone()
+        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+        other = tensor.new_empty(0).set_(memory, *layout).requires_grad_(tensor.requires_grad)
+    return other if tensor.is_leaf else other.as_strided(tensor.shape, tensor.stride())
+
+
+def _inputs_under(captured: GraphModule, nodes: Iterable[Node]) -> list[int]:
+    """The positions of the inputs whose memory these nodes have."""
+    memory = {_memory(example_value(node)) for node in nodes} - {None}
+    placeholders = enumerate(captured.graph.find_nodes(op="placeholder"))
+    return [index for index, node in placeholders if _memory(example_value(node)) in memory]
+
+
+def _are_shared(positions: list[int], inputs: Sequence[Any], anywhere: bool = False) -> bool:
+    """Whether one of these inputs overlaps another, or with `anywhere`, has the same storage."""
+    if not positions:
+        return False
+    memory = list(map(_memory, inputs))
+    if len(set(memory) - {None}) == len(memory) - memory.count(None):
+        return False
+    pairs = ((i, j) for i in positions for j, other in enumerate(memory) if other == memory[i])
+    return any(i != j and (anywhere or _may_overlap(inputs[i], inputs[j])) for i, j in pairs)
 
 
 def _may_overlap(a: Tensor, b: Tensor) -> bool:

@@ -102,12 +102,14 @@ def output_layouts(gm: GraphModule) -> list[OutputLayout]:
     return found
 
 
-def restoring_outputs(layouts: list[OutputLayout], compiled: Boxed, gm: GraphModule) -> Boxed:
+def restoring_outputs(
+    layouts: list[OutputLayout], compiled: Callable[..., Any], gm: GraphModule
+) -> Callable[..., Any]:
     """Copy results that have other strides by now, have come apart, or have become constants."""
     constants = {storage_id(tensor) for tensor in (*gm.buffers(), *gm.parameters())}
 
-    def run(inputs: list[Any]) -> list[Any]:
-        results = list(compiled(inputs))
+    def run(*inputs: Any) -> list[Any]:
+        results = list(compiled(*inputs))
         for layout in layouts:
             memory = {storage_id(results[index]) for index in layout.places}
             is_laid_out = all(results[i].stride() == s for i, (s, _) in layout.places.items())
@@ -177,11 +179,12 @@ def _order(strides: tuple[int, ...]) -> list[int]:
 
 
 def _lay_out(results: list[Any], layout: OutputLayout) -> None:
-    device = results[next(iter(layout.places))].device
-    memory = torch.UntypedStorage(layout.size, device=device)
+    first = results[next(iter(layout.places))]
+    memory = first.new_empty(layout.size // first.element_size())
     for index, (strides, offset) in layout.places.items():
         value = results[index]
-        results[index] = value.new_empty(0).set_(memory, offset, value.shape, strides)
+        base = memory if value.dtype == memory.dtype else memory.view(value.dtype)
+        results[index] = base.as_strided(value.shape, strides, offset)
         copy_into(results[index], value)
 
 

@@ -1,6 +1,6 @@
 """The one way from a captured graph to ATen's ops, which is through aot_autograd.
 
-A *lowered* graph has ATen ops and fixed shapes, and a fake tensor in each node's `meta["val"]`. It
+A *lowered* graph has ATen ops, and a fake tensor in each node's `meta["val"]`. It
 writes to nothing until its end, where a `copy_` updates each input that the program changed.
 """
 
@@ -12,60 +12,47 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from course_utils.compiler.guards import fix_floats, fix_sizes
-from course_utils.compiler.layouts import Boxed, output_layouts, restoring_outputs
-from course_utils.graphs import aten, find_calls, propagate, source_of, tidy
+from course_utils.compiler.layouts import Boxed
+from course_utils.graphs import aten, find_calls, source_of, tidy
 from course_utils.graphs.capture import Partitioner
-from course_utils.torch_private import aot_autograd, default_partition, inductor, make_boxed_func
+from course_utils.torch_private import (
+    aot_autograd,
+    as_if_in_dynamo,
+    default_partition,
+    inductor,
+    make_boxed_func,
+    viewed_again,
+)
 
-# It gets a lowered graph, and a function that freezes it and returns the positions of the inputs
-# that are kept.
-InferenceCompiler = Callable[[GraphModule, Callable[[], list[int]]], Boxed]
 Decompositions = Callable[[], dict[Any, Callable[..., Any]]]
 
 
 def lower_with(
-    compile_inference: InferenceCompiler,
+    compile_inference: Callable[[GraphModule, list[Any]], Boxed],
     captured: GraphModule,
     inputs: list[Any],
     *,
     decompositions: Decompositions = inductor.decompositions,
-    freezing: bool = False,
-    buffers: bool = False,
     partitioner: Partitioner = default_partition,
     rewrite_half: Callable[[GraphModule], object] = lambda gm: None,
 ) -> Callable[..., Any]:
-    """Compile a graph for these sizes only.
+    """If the graph needs gradients, the partitioner cuts it in two, and each half is rewritten.
 
-    If it needs gradients, the partitioner cuts the work in two, and each half is rewritten. If not,
-    it goes to `compile_inference`, which with `freezing` can freeze the parameters, and perhaps
-    the `buffers` too.
+    If not, it goes to `compile_inference`, with a real example of each of its inputs.
     """
-    fix_sizes(inputs)
-    fix_floats(captured)
-    can_freeze = freezing and not torch.is_grad_enabled()
-    if can_freeze:
-        inputs = inductor.hold_weights(captured, inputs, buffers)
     given = [*captured.parameters(), *captured.buffers(), *inputs]
+    weights = [index for index, value in enumerate(given) if isinstance(value, nn.Parameter)]
+    trains = torch.is_grad_enabled() and any(
+        isinstance(value, Tensor) and value.requires_grad for value in given
+    )
 
-    def inference(gm: GraphModule, fakes: list[Any]) -> Boxed:
-        def freeze_weights() -> list[int]:
-            # aot_autograd merges inputs that overlap and are written, and `freeze` cannot tell.
-            if not can_freeze or len(fakes) != len(given):
-                return list(range(len(fakes)))
-            kept = inductor.freeze(captured, gm, fakes)
-            propagate(gm)
-            tidy(gm)
-            return kept
-
+    def inference(gm: GraphModule, _: list[Any]) -> Boxed:
         with inductor.with_real_tensors():
             normalise(gm)
-            layouts = output_layouts(gm)
-            return restoring_outputs(layouts, compile_inference(gm, freeze_weights), gm)
+            return compile_inference(gm, given)
 
     def partition(joint: GraphModule, joint_inputs: Any, **options: Any) -> Any:
         if options.get("static_lifetime_input_indices") is None:  # Dynamo would have named them
-            weights = [i for i, value in enumerate(given) if isinstance(value, nn.Parameter)]
             options["static_lifetime_input_indices"] = weights
         return partitioner(joint, joint_inputs, **options)
 
@@ -74,16 +61,19 @@ def lower_with(
             rewrite_half(half)
         return make_boxed_func(half.forward)
 
-    trains = torch.is_grad_enabled() and any(
-        isinstance(value, Tensor) and value.requires_grad for value in given
-    )
-    return aot_autograd(
+    backend = aot_autograd(
         inference_compiler=inference,
         partition_fn=partition,
         fw_compiler=compile_half,
         decompositions=decompositions(),
         keep_inference_input_mutations=not trains,  # lab 08 cuts graphs that have no write
-    )(captured, inputs)
+    )
+    with as_if_in_dynamo(inputs) as examples:
+        compiled = backend(captured, examples)
+    given.clear()  # or the compiled graph would keep the first call's inputs alive
+    if not torch.is_grad_enabled():
+        return compiled
+    return lambda *inputs: list(map(viewed_again, compiled(*inputs)))
 
 
 def normalise(gm: GraphModule) -> None:

@@ -15,6 +15,8 @@ from hypothesis.configuration import set_hypothesis_home_dir
 from torch.fx import symbolic_trace
 
 from course_utils.errors import CellError, CourseError
+from course_utils.compiler.guards import Backend
+from course_utils.fuzzer import whole_programs
 from course_utils.fuzzer.eager_comparison import BadProgram, Graph, expect_a_graph, try_pass
 from course_utils.fuzzer.program_writer import IMPORTS, Family, Source, programs
 from course_utils.fuzzer.programs import SUBJECTS
@@ -52,7 +54,7 @@ class Unwritten(CellError, NotImplementedError):
 
 
 def find_miscompile(
-    a_pass: Pass,
+    a_pass: Pass | Backend,
     seconds: float = 20,
     *,
     seed: int = 0,
@@ -72,7 +74,9 @@ def find_miscompile(
     own_graph, families = SUBJECTS.get(name, (None, []))
     graph = graph or own_graph or "dynamo"
     expect_a_graph(graph)
-    if graph != own_graph:
+    if graph == "whole":
+        families = [*whole_programs.FAMILIES, *SUBJECTS["generate_kernels"][1]]
+    elif graph != own_graph:
         families = [f for kind, some in SUBJECTS.values() if kind == graph for f in some]
     _refuse_the_exercises(a_pass)
     search = _Search(a_pass, graph, time.monotonic() + seconds, most_programs, shrinking_seconds)
@@ -104,7 +108,7 @@ class _Enough(BaseException):
 
 @dataclass
 class _Search:
-    a_pass: Pass
+    a_pass: Pass | Backend
     graph: Graph
     deadline: float
     most_programs: int
@@ -165,7 +169,7 @@ def _leaving_no_trace() -> Iterator[None]:
             set_hypothesis_home_dir(None)
 
 
-def _refuse_the_exercises(a_pass: Pass) -> None:
+def _refuse_the_exercises(a_pass: Any) -> None:
     """The faulty passes live beside the cases. Run the pass once, to see through any wrapper."""
     modules = set()
 

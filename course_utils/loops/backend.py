@@ -10,6 +10,7 @@ from course_utils.compiler.packing import pack_weights
 from course_utils.compiler.replay import replayer
 from course_utils.graphs.capture import Partitioner
 from course_utils.graphs.passes import Pass, Phase, named
+from course_utils.loops.libraries import again_if_damaged
 from course_utils.loops.operators import decompositions
 from course_utils.torch_private import default_partition
 
@@ -23,14 +24,14 @@ def through_autograd(
     graph_passes: Sequence[Pass] = (),
     freezing: bool = False,
 ) -> Callable[..., Any]:
-    """Compile a graph from Dynamo or from lab 20's tracer, for these sizes only.
+    """Compile a graph from Dynamo or from lab 20's tracer, once for each size that it meets.
 
-    With `freezing`, which needs Dynamo, the parameters become constants and large ones are packed.
+    With `freezing`, the parameters become constants, and large ones are packed.
     """
     passes = [
         *(named(run, Phase.CAPTURED) for run in graph_passes),
         *(named(run, Phase.LOWERED, changes_shapes=True) for run in inference_passes),
         named(pack_weights, Phase.FROZEN),
-        *([named(code_generator, Phase.FINAL)] if code_generator else []),
+        *([named(again_if_damaged(code_generator), Phase.FINAL)] if code_generator else []),
     ]
     return Compiler(passes, replayer, decompositions, partitioner, freezing)(gm, example_inputs)

@@ -3,10 +3,11 @@
 import hashlib
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -19,14 +20,21 @@ MIN_WORK_FOR_THREADS = 100_000  # operations. Waking a thread costs about as muc
 MAX_DEPTH = 100  # of one expression, so that recursing over it stays within Python's limit
 
 
+class Value:
+    """A part of a loop body. Values compare by identity."""
+
+    variables: frozenset[str]  # those of the loops around it that it depends on
+    dtype: torch.dtype = torch.float32  # lab 21 has no other
+
+
 @dataclass(frozen=True, eq=False)
-class Constant:
+class Constant(Value):
     number: float
     variables: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, eq=False)
-class Load:
+class Load(Value):
     """One element of a tensor in memory. `tensor` has the shape and strides, and may be fake."""
 
     buffer: str
@@ -39,11 +47,12 @@ class Load:
 
 
 @dataclass(frozen=True, eq=False)
-class Apply:
+class Apply(Value):
     """A pointwise operation, by its name in `FORMULAS`."""
 
     op: str
-    operands: tuple["Value", ...]
+    operands: tuple[Value, ...]
+    dtype: torch.dtype = field(default=torch.float32, repr=False)
 
     @cached_property
     def variables(self) -> frozenset[str]:
@@ -51,21 +60,18 @@ class Apply:
 
 
 @dataclass(frozen=True, eq=False)
-class Reduce:
+class Reduce(Value):
     """`body` for each value of `variable` below `size`, combined by "add" or "maximum"."""
 
     op: str
     variable: str
     size: int
-    body: "Value"
+    body: Value
+    dtype: torch.dtype = field(default=torch.float32, repr=False)  # of the total
 
     @cached_property
     def variables(self) -> frozenset[str]:
         return self.body.variables - {self.variable}
-
-
-# Values compare by identity. Each has the `variables` of the loops around it that it depends on.
-Value = Constant | Load | Apply | Reduce
 
 
 @dataclass(frozen=True)
@@ -157,7 +163,10 @@ class Lowering:
                 self._known[node, index] = self._lower_node(node, index, self)
             else:
                 self.inputs += [] if node in self.inputs else [node]
-                self._known[node, index] = Load(f"in{self.inputs.index(node)}", tensor, index)
+                value: Value = Load(f"in{self.inputs.index(node)}", tensor, index)
+                if tensor.dtype == torch.bool:  # a view may hold any byte
+                    value = Apply("ne", (value, Constant(0)))
+                self._known[node, index] = value
         return self._known[node, index]
 
     def new_variable(self) -> str:
@@ -230,6 +239,7 @@ def _spelt(value: Value, names: dict[Value, str]) -> str:
             return f"{op}({', '.join(names[operand] for operand in operands)})"
         case Reduce(op, variable, size, body):
             return f"reduce({op}, {names[body]} for {variable} in range({size}))"
+    raise TypeError(f"{value!r} is not one of lab 21's values.")
 
 
 def _subscript(index: Index) -> str:

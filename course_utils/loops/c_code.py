@@ -76,12 +76,14 @@ def compiler_command() -> list[str]:
     # No -ffast-math: it assumes that there is no NaN, no infinity and no negative zero.
     exact = ["-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
     vectors = ["-march=native", *["-mprefer-vector-width=512"] * (platform.machine() == "x86_64")]
-    # torch's threads are those of GCC's OpenMP. Clang has the vectors, but could only add others.
-    compiler = str(find_compiler())
-    has_threads = sys.platform == "linux" and not _is_clang(compiler)
-    openmp = ["-fopenmp", "-nostdlib", "-lgomp"] if has_threads else ["-fopenmp-simd"]
+    openmp = ["-fopenmp", "-nostdlib", "-lgomp"] if has_threads() else ["-fopenmp-simd"]
     source = ["-x", "c", "-", "-pipe", "-shared", "-fPIC", "-O2"]
-    return [compiler, *source, *exact, *vectors, *openmp, "-lm"]
+    return [str(find_compiler()), *source, *exact, *vectors, *openmp, "-lm"]
+
+
+def has_threads() -> bool:
+    """torch's threads are those of GCC's OpenMP. Clang has the vectors, but could only add others."""
+    return sys.platform == "linux" and not _is_clang(str(find_compiler()))
 
 
 @cache

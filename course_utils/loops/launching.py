@@ -1,48 +1,25 @@
-"""Where compiled kernels are kept, and how one is called on tensors."""
+"""How a compiled kernel is called on tensors."""
 
 import ctypes
-import platform
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import torch
 from torch import Tensor
 
 from course_utils.compiler.layouts import copy_into
 from course_utils.loops.bodies import Kernel
+from course_utils.loops.libraries import kernel_folder, open_library
 from course_utils.torch_private import FakeTensor, empty_strided_cpu, guard_on
 
-_temporary_folders: list[Path] = []
-
-
-def kernel_folder() -> Path:
-    """The code is for this very processor, so machines that share a home folder stay apart."""
-    if _temporary_folders:
-        return _temporary_folders[-1]
-    folder = platformdirs.user_cache_path("compile-course") / platform.node()
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
-@contextmanager
-def empty_kernel_folder() -> Iterator[Path]:
-    """In this block, `kernel_folder` is a new one, which is then removed."""
-    with tempfile.TemporaryDirectory() as folder:
-        _temporary_folders.append(Path(folder))
-        try:
-            yield Path(folder)
-        finally:
-            _temporary_folders.pop()
+__all__ = ["c_function_in", "kernel_folder", "kernel_launched_by", "laid_out", "launcher"]
 
 
 def c_function_in(library: Path, kernel: Kernel) -> Callable[..., None]:
     """It takes the address of each input, and then that of the result."""
-    function = ctypes.CDLL(str(library))[kernel.name]
+    function = open_library(library)[kernel.name]
     function.argtypes, function.restype = [ctypes.c_void_p] * (len(kernel.buffers) + 1), None
     return function
 
@@ -62,7 +39,7 @@ def launcher(library: Path, kernel: Kernel) -> Callable[..., Tensor]:
         if fits is None or not fits(*tensors):
             if any(isinstance(tensor, FakeTensor) for tensor in tensors):
                 return torch.empty_strided(shape, strides, dtype=dtype)
-            tensors = tuple(_laid_out(t, *each) for t, each in zip(tensors, layouts, strict=True))
+            tensors = tuple(laid_out(t, *each) for t, each in zip(tensors, layouts, strict=True))
             quick_tests[torch.is_grad_enabled()] = guard_on(*tensors)
         result = empty_strided_cpu(shape, strides, dtype) if out is None else out
         function(*map(Tensor.data_ptr, tensors), result.data_ptr())
@@ -70,7 +47,7 @@ def launcher(library: Path, kernel: Kernel) -> Callable[..., Tensor]:
 
     def bound_to(tensors: list[Tensor], out: Tensor) -> Callable[[], None] | None:
         """The bare C function on these very tensors, unless one would have to be copied."""
-        if any(_laid_out(t, *each) is not t for t, each in zip(tensors, layouts, strict=True)):
+        if any(laid_out(t, *each) is not t for t, each in zip(tensors, layouts, strict=True)):
             return None
         bound = partial(function, *(tensor.data_ptr() for tensor in (*tensors, out)))
         vars(bound).update(keeps_alive=(tensors, out))
@@ -90,7 +67,8 @@ def _layout_of(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], torch.
     return tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
-def _laid_out(tensor: Tensor, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+def laid_out(tensor: Tensor, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+    """The tensor, or a copy of it, as C expects it."""
     if (tensor.shape, tensor.dtype, tensor.device.type) != (shape, dtype, "cpu"):
         found = f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
         raise ValueError(
@@ -98,6 +76,8 @@ def _laid_out(tensor: Tensor, shape: Any, strides: Any, dtype: torch.dtype) -> T
         )
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError("A kernel has no gradient. Use torch.no_grad(), or aot_autograd's graphs.")
-    if all(n == 1 or a == b for n, a, b in zip(shape, strides, tensor.stride(), strict=True)):
+    pairs = zip(shape, strides, tensor.stride(), strict=True)
+    # The memory of `z.conj().imag` has the other sign.
+    if all(size == 1 or a == b for size, a, b in pairs) and not tensor.is_neg():
         return tensor
     return copy_into(torch.empty_strided(shape, strides, dtype=dtype), tensor)

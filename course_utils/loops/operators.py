@@ -116,10 +116,11 @@ def decomposed(program: Callable[..., Any], *args: Any) -> GraphModule:
 
 
 def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
-    """In two passes. The mean of the squares less the square of the mean would lose its digits."""
+    """The mean of the squares less the square of the mean would lose its digits."""
     if correction != 0 or not keepdim:
         return NotImplemented
-    mean = x.mean(dim, keepdim=True)
+    rough = x.mean(dim, keepdim=True)
+    mean = rough + (x - rough).mean(dim, keepdim=True)  # far from 0, the first sum drifts
     return (x - mean).square().mean(dim, keepdim=True), mean
 
 

@@ -21,6 +21,7 @@ from torch._C import _AutoDispatchBelowAutograd as below_autograd
 from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher, suspend_functionalization
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.decorators import maybe_mark_dynamic
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list, set_code_exec_strategy
 from torch._dynamo.exc import BackendCompilerFailed
@@ -28,12 +29,14 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._functorch.aot_autograd import aot_function, aot_module_simplified, make_boxed_func
 from torch._functorch.partitioners import _extract_fwd_bwd_modules as extract_halves
 from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
+from torch._guards import TracingContext, tracing
 from torch._guards import detect_fake_mode as current_fake_mode
 from torch._higher_order_ops.utils import save_values_for_backward, saved_values
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import _CachedTorchDispatchMode as ReplayingMode
@@ -76,6 +79,44 @@ def fresh_compiler() -> Iterator[None]:
     with default_settings("_dynamo.config"), stance_kept(), untimed, unlogged:
         torch.compiler.set_stance("default")
         yield
+
+
+@contextmanager
+def as_if_in_dynamo(inputs: list[Any]) -> Iterator[list[Any]]:
+    """For aot_autograd, where Dynamo has not called us. It gives the inputs to pass on."""
+    if TracingContext.try_get():
+        yield inputs
+        return
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    with compile_lock, tracing(TracingContext(mode)):
+        yield tree_map_only(torch.Tensor, mode.from_tensor, inputs)
+
+
+def is_in_a_transform() -> bool:
+    """Whether tensors may carry what their memory does not show: a batch, or a tangent."""
+    has_tangents = torch.autograd.forward_ad._current_level >= 0
+    return has_tangents or torch._C._are_functorch_transforms_active()
+
+
+def function_modes() -> list[tuple[type, Any]]:
+    """The class of each `TorchFunctionMode` that is on. The default device is one, with a device."""
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    return [(type(mode), getattr(mode, "device", None)) for mode in modes]
+
+
+def viewed_again(value: Any) -> Any:
+    """A graph makes its views with grad mode off, and autograd would refuse a write to one."""
+    if type(value) is not torch.Tensor or value.requires_grad or (base := value._base) is None:
+        return value
+    is_plain = value.dtype == base.dtype and not (value.is_conj() or value.is_neg())
+    if not is_plain or base.requires_grad or value.layout != torch.strided:
+        return value
+    return base.as_strided(value.shape, value.stride(), value.storage_offset())
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each write in place. A tensor that was made in inference mode has none."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def graph_breaks(function: Any, *args: Any) -> list[str]:

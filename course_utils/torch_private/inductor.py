@@ -19,6 +19,7 @@ __all__ = [
     "compile_with_inductor",
     "decompositions",
     "empty_cache",
+    "fold_constants",
     "freeze",
     "generated_code",
     "hold_weights",
@@ -32,6 +33,11 @@ _SCALED_PRODUCTS = {
     getattr(torch.ops.aten, name).default
     for name in ("addbmm", "addmm", "addmv", "addr", "baddbmm")
 }
+# These would become ops that only Inductor's own back end runs well.
+_LEFT_WHOLE = {
+    torch.ops.aten.max_pool2d_with_indices.default,
+    torch.ops.aten.max_pool3d_with_indices.default,
+}
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
@@ -39,7 +45,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     from torch._inductor.decomposition import select_decomp_table
 
     with config.patch(fallback_random=True):  # or they would draw other numbers
-        table = dict(select_decomp_table())
+        table = {op: f for op, f in select_decomp_table().items() if op not in _LEFT_WHOLE}
     for op in table.keys() & _SCALED_PRODUCTS:
         table[op] = partial(_unless_scaled_by_zero, table[op])
     return table
@@ -95,6 +101,13 @@ def freeze(captured: GraphModule, gm: GraphModule, inputs: list[Any]) -> list[in
     ):
         _, kept = freezing.freeze(captured, gm, inputs)
     return kept
+
+
+def fold_constants(gm: GraphModule) -> None:
+    """The last step of Inductor's `freeze`."""
+    from torch._inductor.constant_folding import constant_fold
+
+    constant_fold(gm)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from course_utils.torch_private import FakeTensorMode, quietly_fake
+from course_utils.torch_private import FakeTensorMode, function_modes, quietly_fake
 from course_utils.tracing.frames import Frame
 from course_utils.tracing.values import (
     FRAME,
@@ -39,7 +39,7 @@ def torch_modes() -> str:
     autocast = [
         torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
     ]
-    return f"{torch.is_grad_enabled()} {autocast} {torch.get_default_dtype()}"
+    return f"{torch.is_grad_enabled()} {autocast} {torch.get_default_dtype()} {function_modes()}"
 
 
 class Trace:
@@ -53,6 +53,7 @@ class Trace:
         self.seen: dict[Source, Any] = {}
         self.inputs: list[Source] = []
         self.calls_inlined = 0
+        self._place = frame.place
         self._sources: dict[tuple[Any, ...], Source] = {}
         self.frame = self._symbolic(frame, depth=0)
 
@@ -94,6 +95,7 @@ class Trace:
         self.graph.output(tuple(part for part in saver.parts if isinstance(part, Node)))
         reads, guards = list(self._sources.values()), dict(self.guards)
         segment = Segment(reason, reads, guards, self.inputs, saved.getvalue(), saver.parts)
+        segment.place = self._place
         if any(node.op.startswith("call_") for node in self.graph.nodes):
             segment.graph = GraphModule(torch.nn.Module(), self.graph)
             segment.compiled = backend(segment.graph, [self.values[s] for s in self.inputs])
@@ -120,6 +122,8 @@ class Segment:
     _parts: list[Any]
     graph: GraphModule | None = None  # None if it has no tensor operation
     compiled: Callable[..., Any] = field(default=lambda *_: ())
+    place: Hashable = None  # that of the frames that it starts from
+    at_the_break: Callable[[Frame], None] | None = None  # it may change what the frame does next
 
     def accepts(self, values: Values) -> bool:
         """Whether all that was read can be read again, and passes its guard."""
@@ -140,7 +144,10 @@ class Segment:
             values[part] if type(part) is Source else next(results) if type(part) is Node else part
             for part in self._parts
         ]
-        return _Loader(self._frame, real).load()
+        frame = _Loader(self._frame, real).load()
+        if self.at_the_break:
+            self.at_the_break(frame)
+        return frame
 
 
 class _Saver(pickle.Pickler):

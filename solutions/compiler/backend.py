@@ -1,4 +1,4 @@
-"""The course's driver with the references of labs 10 to 14 and 21, for inference."""
+"""The course's driver with the references of labs 10 to 14 and a code generator, for inference."""
 
 from collections.abc import Callable, Mapping
 from functools import partial, wraps
@@ -9,18 +9,21 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from course_utils.compiler.driver import Compiler
+from course_utils.compiler.notices import say_once
 from course_utils.compiler.packing import pack_weights
-from course_utils.compiler.replay import replayer
-from course_utils.graphs import calls, dtype_of, example_value, is_given, op_name, propagate
+from course_utils.graphs import calls, dtype_of, example_value
 from course_utils.graphs.passes import NamedPass, Pass, Phase, named
 from course_utils.labs.freezing import fuse_int8_products
+from course_utils.loops.c_code import REQUIRES
+from course_utils.requirements import shortfall
 from course_utils.serving.tasks import Machine
-from course_utils.torch_private import inductor
-from solutions import backend_pipeline, collectives, freezing, loop_codegen, moe_fusions
+from solutions import backend_pipeline, collectives, freezing, moe_fusions
 from solutions.compiler import experts, parallel
+from solutions.compiler.codegen.stretches import generate_kernels
+from solutions.compiler.writes import write_in_place
 
 DEFAULTS = {
-    "freezing": False,  # later changes to the weights would be ignored
+    "freezing": False,  # it keeps a packed copy of the weights
     "peephole": True,
     "redundant_nodes": True,
     "quantization": True,
@@ -34,8 +37,8 @@ DEFAULTS = {
     "fused_experts": True,
     "packed_weights": True,
     "multistream": True,
-    "generate_kernels": False,  # it needs a C compiler
     "writes_in_place": True,
+    "generate_kernels": True,  # where there is a C compiler
 }
 
 
@@ -54,19 +57,27 @@ class CompilerBackend(Compiler):
                 raise TypeError(f"The setting {name} must be True or False, not {value!r}.")
         if not isinstance(machine, Machine | None):
             raise TypeError(f"The setting machine must be a Machine, not {machine!r}.")
+        if "generate_kernels" not in settings and (missing := shortfall("It", REQUIRES)):
+            say_once(f"CompilerBackend generates no kernels. {missing}")
+            settings["generate_kernels"] = False
         self.settings: Mapping[str, bool] = DEFAULTS | settings
-        passes = _passes(self.settings, machine or Machine())
-        super().__init__(passes, self._runner, freezing=self.settings["freezing"])
+        self._machine = machine or Machine()
+        passes = _passes(self.settings, self._machine)
+        super().__init__(passes, _runner, freezing=self.settings["freezing"])
 
     def __call__(self, captured: GraphModule, inputs: list[Any], **extras: Any) -> Any:
         if extras:
             raise ValueError(f"Give settings to CompilerBackend(...), not as {', '.join(extras)}.")
         return super().__call__(captured, inputs)
 
-    def _runner(self, gm: GraphModule) -> Callable[..., Any]:
-        if not parallel.is_on_one_lane(gm):
-            return partial(parallel.run_on_lanes, gm)
-        return replayer(gm) if self.settings["generate_kernels"] else gm.forward
+    def takes_symbolic_sizes(self, captured: GraphModule) -> bool:
+        """The passes of labs 12 to 14 decide by sizes."""
+        is_plain = not experts.has_experts(captured) and parallel.is_serial(captured, self._machine)
+        return self.settings["generate_kernels"] and is_plain
+
+
+def _runner(gm: GraphModule) -> Callable[..., Any]:
+    return gm.forward if parallel.is_on_one_lane(gm) else partial(parallel.run_on_lanes, gm)
 
 
 def _passes(settings: Mapping[str, bool], machine: Machine) -> list[NamedPass]:
@@ -81,11 +92,15 @@ def _passes(settings: Mapping[str, bool], machine: Machine) -> list[NamedPass]:
         return experts.has_experts(gm) or not gets_kernels(gm)
 
     def gets_kernels(gm: GraphModule) -> bool:
-        return settings["generate_kernels"] and _is_float32_on_cpu(gm)
+        return settings["generate_kernels"] and _suits_kernels(gm)
 
+    def without_kernels(run: Pass) -> Pass:
+        return _only_if(lambda gm: not gets_kernels(gm), run)
+
+    gates = _only_if(wants_gates, backend_pipeline.fuse_swiglu)
     lowered: list[tuple[str, Pass]] = [
         # `sink_views` would move the casts of half precision away from the pattern.
-        ("patterns", _only_if(_has_half_precision, backend_pipeline.fuse_swiglu)),
+        ("patterns", _only_if(_has_half_precision, gates)),
         ("peephole", backend_pipeline.remove_noops),
         ("peephole", backend_pipeline.sink_views),
         ("peephole", backend_pipeline.remove_noops),
@@ -94,26 +109,26 @@ def _passes(settings: Mapping[str, bool], machine: Machine) -> list[NamedPass]:
         ("quantization", freezing.combine_quantize),
         ("quantization", fuse_int8_products),
         ("patterns", _only_if(wants_norms, backend_pipeline.fuse_norms)),
-        ("patterns", _only_if(wants_gates, backend_pipeline.fuse_swiglu)),
+        ("patterns", gates),
         ("sequence_parallelism", parallel.for_all_ranks(collectives.shard_norms)),
         ("sequence_parallelism", parallel.for_all_ranks(collectives.shard_add_norms)),
         ("sequence_parallelism", parallel.for_all_ranks(collectives.keep_residual_sharded)),
     ]
     frozen: list[tuple[str, Pass]] = [
-        ("merged_linears", freezing.merge_linears),
+        ("merged_linears", without_kernels(freezing.merge_linears)),
         ("constant_folding", freezing.fold_constants),
         ("redundant_nodes", backend_pipeline.remove_redundant),
         ("sink_split", experts.group_experts),
         ("matmul_all_reduce", collectives.fuse_matmul_all_reduce),
         ("grouped_swiglu", moe_fusions.fuse_grouped_swiglu),
         ("fused_experts", experts.fuse_experts),
-        ("packed_weights", pack_weights),
+        ("packed_weights", without_kernels(pack_weights)),
     ]
     final: list[tuple[str, Pass]] = [
         ("multistream", partial(parallel.schedule_lanes, machine=machine)),
-        # It computes nodes later than they stand, which would upset a schedule.
-        ("generate_kernels", _only_if(parallel.is_on_one_lane, loop_codegen.generate_kernels)),
         ("writes_in_place", write_in_place),
+        # It computes nodes later than they stand, which would upset a schedule.
+        ("generate_kernels", _only_if(parallel.is_on_one_lane, generate_kernels)),
     ]
     phases = {Phase.LOWERED: lowered, Phase.FROZEN: frozen, Phase.FINAL: final}
     return [
@@ -124,13 +139,6 @@ def _passes(settings: Mapping[str, bool], machine: Machine) -> list[NamedPass]:
     ]
 
 
-def write_in_place(gm: GraphModule) -> int:
-    """Inductor's pass. It asks which values share memory, which passes may leave out of date."""
-    if any("auto_functionalized" in op_name(node) for node in calls(gm)):
-        propagate(gm)
-    return inductor.write_in_place(gm)
-
-
 def _only_if(test: Callable[[GraphModule], bool], run: Pass) -> Pass:
     return wraps(run)(lambda gm: run(gm) if test(gm) else 0)
 
@@ -139,9 +147,7 @@ def _has_half_precision(gm: GraphModule) -> bool:
     return any(dtype_of(node) in (torch.bfloat16, torch.float16) for node in calls(gm))
 
 
-def _is_float32_on_cpu(gm: GraphModule) -> bool:
+def _suits_kernels(gm: GraphModule) -> bool:
     """By what it is given. On the way, a table of angles may be worked out in float64."""
-    values = (example_value(node) for node in gm.graph.nodes if is_given(node))
-    floats = (v for v in values if isinstance(v, Tensor) and v.is_floating_point())
-    are_plain = all(value.dtype == torch.float32 and value.is_cpu for value in floats)
-    return are_plain and not _has_half_precision(gm)
+    values = (example_value(node) for node in gm.graph.nodes if node.op in ("placeholder", "get_attr"))
+    return all(v.is_cpu and v.dtype != torch.float64 for v in values if isinstance(v, Tensor))

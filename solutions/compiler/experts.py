@@ -22,7 +22,7 @@ from course_utils.graphs import (
     tidy,
     until_quiet,
 )
-from course_utils.serving.experts import dispatch, fused_experts
+from course_utils.serving.experts import fused_experts
 from course_utils.serving.kernels import swiglu
 from solutions import moe_fusions
 
@@ -34,7 +34,7 @@ class _Mismatch(Exception):
 
 
 def has_experts(gm: GraphModule) -> bool:
-    return any(node.target is dispatch or op_name(node) in GROUPED_PRODUCTS for node in calls(gm))
+    return any(op_name(node) in ("dispatch", *GROUPED_PRODUCTS) for node in calls(gm))
 
 
 def group_experts(gm: GraphModule) -> int:

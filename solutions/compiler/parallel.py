@@ -21,8 +21,8 @@ def for_all_ranks(shard: Callable[[GraphModule, int], int]) -> Pass:
 
 def schedule_lanes(gm: GraphModule, machine: Machine) -> int:
     """Spread the calls over lanes if that promises a gain. Return how many leave lane 0."""
-    if machine.lanes.count(COMPUTE) == 1 and not any(map(communicates, calls(gm))):
-        return 0  # there is nothing to choose
+    if not _has_a_choice(gm, machine):
+        return 0
     propagate(gm)  # which values share memory decides what must wait for what
     machine = replace(machine, ranks=_ranks())
     tasks = tasks_of(gm, partial(multistream.predict_seconds, machine=machine))
@@ -31,6 +31,14 @@ def schedule_lanes(gm: GraphModule, machine: Machine) -> int:
     assign_lanes(gm, slots)
     multistream.insert_events(gm, {node: task.needs for node, task in tasks.items()})
     return sum(slot.lane != 0 for slot in slots)
+
+
+def is_serial(gm: GraphModule, machine: Machine) -> bool:
+    return _ranks() == 1 and not _has_a_choice(gm, machine)
+
+
+def _has_a_choice(gm: GraphModule, machine: Machine) -> bool:
+    return machine.lanes.count(COMPUTE) > 1 or any(map(communicates, calls(gm)))
 
 
 def is_on_one_lane(gm: GraphModule) -> bool:

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from course_utils.graphs import calls, compare
 from course_utils.graphs.behaviour import zeros_differ
 from course_utils.labs.loop_codegen import WORKLOADS, inputs_for
-from course_utils.loops.launching import empty_kernel_folder, kernel_launched_by
+from course_utils.loops.launching import kernel_launched_by
+from course_utils.loops.libraries import empty_kernel_folder
 from course_utils.loops.operators import MAX_ROW, decomposed
 from solutions.loop_codegen import generate_kernels
 

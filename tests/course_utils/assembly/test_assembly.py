@@ -20,7 +20,7 @@ from course_utils.assembly.excerpts import excerpt_of, kept_apart
 from course_utils.graphs import compare
 from course_utils.harness.catalogue import lab_named
 from course_utils.loops.backend import through_autograd
-from course_utils.loops.launching import empty_kernel_folder
+from course_utils.loops.libraries import empty_kernel_folder
 from course_utils.models import GatedBlock, SmallCNN, TinyTransformer
 from course_utils.notebook.reading import read_notebook
 from solutions.loop_codegen import generate_kernels
@@ -121,7 +121,7 @@ import sys
 sys.modules.update(dict.fromkeys(["solutions", "autograder", "torch._inductor.compile_fx"]))
 import torch, my_compiler
 from course_utils.graphs import compare
-from course_utils.loops.launching import empty_kernel_folder
+from course_utils.loops.libraries import empty_kernel_folder
 from course_utils.models import TinyTransformer
 torch._dynamo.convert_frame._compile = None
 inputs = [TinyTransformer(), torch.randint(256, (2, 20))]

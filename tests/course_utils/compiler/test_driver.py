@@ -11,7 +11,7 @@ from course_utils.compiler.driver import Compiler
 from course_utils.graphs import add_call, aten, calls, op_name, tidy
 from course_utils.graphs.passes import NamedPass, Phase
 from course_utils.loops.backend import through_autograd
-from course_utils.loops.launching import empty_kernel_folder
+from course_utils.loops.libraries import empty_kernel_folder
 from course_utils.requirements import Requirement
 from course_utils.serving.lowering import inference_backend
 from course_utils.torch_private import default_partition, fresh_compiler, make_boxed_func

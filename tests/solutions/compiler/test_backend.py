@@ -14,7 +14,7 @@ from torch import nn
 from course_utils.fuzzer.program_writer import programs
 from course_utils.fuzzer.programs import SUBJECTS
 from course_utils.graphs import compare
-from course_utils.loops.launching import empty_kernel_folder
+from course_utils.loops.libraries import empty_kernel_folder
 from course_utils.ranks import can_run_ranks, run_on_ranks
 from course_utils.serving.decoder import Decoder, Design, shard
 from course_utils.serving.kernels import write_cache

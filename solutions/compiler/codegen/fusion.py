@@ -1,0 +1,59 @@
+"""Which terms are stored, as far as that can be told before any loop is laid out."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from solutions.compiler.codegen.indexing import count
+from solutions.compiler.codegen.products import Product
+from solutions.compiler.codegen.terms import Given, Kept, Term
+
+MAX_INLINED = 120  # terms in one expression, which keeps kernels and our recursion small
+
+
+def in_order(roots: Sequence[Term]) -> list[Term]:
+    """The roots and all that they need, each after its sources."""
+    found, waiting = set(roots), list(roots)
+    while waiting:
+        new = set(waiting.pop().sources) - found
+        found |= new
+        waiting += new
+    return sorted(found, key=lambda term: term.number)
+
+
+def choose_stored(roots: Sequence[Term]) -> tuple[list[Term], dict[Term, Product]]:
+    """The stored terms, in order. And for some of them, a product whose epilogue they may be."""
+    terms, users = in_order(roots), defaultdict(list)
+    for term in terms:
+        for source in term.sources:
+            users[source].append(term)
+    epilogues = {_end_of_chain(t, users): t for t in terms if isinstance(t, Product)}
+    stored = {*roots, *epilogues, *(t for t in terms if isinstance(t, Kept) or not t.element)}
+
+    homes: dict[Term, set[Term]] = {}  # the stored terms in whose kernels each one is computed
+    for term in reversed(terms):
+        homes[term] = set().union(*(homes[user] for user in users[term]))
+        if term in stored or (len(homes[term]) > 1 and not term.is_free):
+            stored.add(term)
+            homes[term] = {term}
+
+    sizes: dict[Term, int] = {}
+    for term in terms:
+        sizes[term] = 1 + sum(sizes[source] for source in term.sources if source not in stored)
+        if sizes[term] > MAX_INLINED:
+            stored.add(term)
+    return [t for t in terms if t in stored and not isinstance(t, Given)], epilogues
+
+
+def _end_of_chain(product: Product, users: dict[Term, list[Term]]) -> Term:
+    """The last term through which all uses of the product pass, one element for one."""
+    end: Term = product
+    waiting = set(users[product])
+    while waiting:
+        term = min(waiting, key=lambda each: each.number)
+        if not term.is_one_to_one or count(term.shape) != count(product.shape):
+            break
+        waiting.remove(term)
+        if not waiting and not term.is_view:
+            end = term
+        waiting.update(users[term])
+    return end

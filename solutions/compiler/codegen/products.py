@@ -1,0 +1,200 @@
+"""Matrix products, convolutions and attention, each as rows that meet packed panels.
+
+A *panel* is as many columns of the right operand as a tile is wide, stored row after row. Packing
+is a view that is copied, so for a constant it runs once, as any kernel on constants does.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from course_utils.loops.bodies import Apply, Value
+from course_utils.loops.c_code import has_threads
+from solutions.compiler.codegen import terms
+from solutions.compiler.codegen.indexing import Index, Size, count, divided, estimate, parts
+from solutions.compiler.codegen.terms import AtenIsFaster, Lowering, Term
+from solutions.compiler.codegen.tiles import Tile, choose_tile
+
+FEW_ROWS = 2  # for which packing an operand would take longer than the product
+SMALL_MATRIX = 2**16  # elements, which stay in the cache while they are packed
+MIN_ROWS_TO_PACK = 24  # a large matrix on every call
+MAX_HEAD = 256  # attention's sums for a head of values live on the stack
+
+
+@dataclass(eq=False, kw_only=True)
+class Product(Term):
+    """Of rows `[*batch, M, *depth]` and of panels. It is `[*batch, M, N]`, in float32."""
+
+    tile: Tile
+    order: Sequence[int]  # of its dimensions in memory
+
+
+@dataclass(eq=False, kw_only=True)
+class Attention(Term):
+    """Of queries, the panels of keys and of values, and perhaps a mask."""
+
+    tile: Tile
+    scale: float
+    is_causal: bool
+
+
+def matmul(left: Term, right: Term) -> Term:
+    """`[*batch, M, K]` times `[*batch, K, N]`, in float32."""
+    *batch, rows, depth = left.shape
+    columns = right.shape[-1]
+    is_large = estimate(depth * columns) > SMALL_MATRIX
+    if estimate(columns) <= FEW_ROWS:
+        return _dots(left, right)
+    if not right.is_constant and estimate(rows) <= (1 if is_large else FEW_ROWS):
+        return _dots(left, right)
+    if is_large and not right.is_constant and estimate(rows) < MIN_ROWS_TO_PACK:
+        raise AtenIsFaster("its weights would be packed on every call, for a few rows")
+    return _tiled(_as_rows(left, strided=1), right, range(len(batch) + 2))
+
+
+def convolution(
+    x: Term, weight: Term, stride: Index, padding: Index, dilation: Index, groups: int, sizes: Index
+) -> Term:
+    """With the channels innermost, a window is a few runs of consecutive elements.
+
+    `sizes` are the result's, after its batch and its channels.
+    """
+    (batch, _, *_), (outputs, inputs, *window) = x.shape, weight.shape
+    space = range(2, len(x.shape))
+    x = terms.permute(terms.pad(x, {d: (padding[d - 2],) * 2 for d in space}), [0, *space, 1])
+    x = _as_rows(x, strided=len(x.shape))
+    weight = terms.permute(weight, [*space, 1, 0])
+
+    def index_of(group: Size, image: Size, *rest: Size) -> list[Size]:
+        pixel, taps, channel = rest[: len(sizes)], rest[len(sizes) : -1], rest[-1]
+        at = (p * s + t * d for p, s, t, d in zip(pixel, stride, taps, dilation, strict=True))
+        return [image, *at, group * inputs + channel]
+
+    windows = terms.view(x, [groups, batch, *sizes, *window, inputs], index_of)
+    windows = terms.reshape(windows, [groups, count([batch, *sizes]), *window, inputs])
+    if inputs == 1 and groups > 1:
+        weight = terms.kept(terms.cast(weight, torch.float32))
+    weight = terms.reshape(weight, [count([*window, inputs]), groups, outputs // groups])
+    weight = terms.permute(weight, [1, 0, 2])
+    if inputs == 1 and groups > 1:  # each lane is a channel, and there is nothing to pack
+        result = _dots(windows, weight)
+    else:
+        result = _tiled(windows, weight, order=(1, 0, 2))
+    result = terms.reshape(terms.permute(result, [1, 0, 2]), [batch, *sizes, outputs])
+    return terms.permute(result, [0, len(sizes) + 1, *range(1, len(sizes) + 1)])
+
+
+def attention(q: Term, k: Term, v: Term, mask: Term | None, is_causal: bool, scale: float) -> Term:
+    """Each is `[batch, heads, length, size]`. A row that may see no key gives zeros."""
+    batch, heads, queries, _ = q.shape
+    sharing = divided(heads, k.shape[1])[0]
+    k, v = (terms.along(each, 1, heads, lambda h: divided(h, sharing)[0]) for each in (k, v))
+    k = terms.permute(k, [0, 1, 3, 2])
+    if estimate(queries) <= FEW_ROWS and not is_causal:
+        return _attend_by_dots(q, k, v, mask, scale)
+    if not isinstance(v.shape[-1], int) or v.shape[-1] > MAX_HEAD:
+        raise terms.LeftToAten(f"its heads may have more than {MAX_HEAD} channels")
+    _expect_tiles_to_win(q)
+    tile = choose_tile(v.shape[-1], torch.float32)
+    sources = [_as_rows(q, strided=1), _packed(k, tile), _packed(v, tile)]
+    if mask is not None:
+        wide = _as_rows(terms.expand(mask, [*mask.shape[:-1], k.shape[-1]]), strided=1)
+        sources.append(terms.expand(wide, [batch, heads, queries, k.shape[-1]]))
+    shape = batch, heads, queries, v.shape[-1]
+    return Attention(shape, torch.float32, sources, tile=tile, scale=scale, is_causal=is_causal)
+
+
+def _attend_by_dots(q: Term, k: Term, v: Term, mask: Term | None, scale: float) -> Term:
+    """For a token or two, each key and value is read once, from where it lies."""
+
+    def number(value: float) -> Term:
+        return terms.full((), value, torch.float32)
+
+    scores = terms.pointwise("mul", _dots(q, k), number(scale))
+    scores = scores if mask is None else terms.pointwise("add", scores, mask)
+    scores = terms.kept(scores)
+    lowest = number(torch.finfo(torch.float32).min)
+    top = terms.pointwise("maximum", terms.reduced("maximum", scores, [3]), lowest)
+    weights = terms.kept(terms.pointwise("exp", terms.pointwise("sub", scores, top)))
+    total = terms.cast(terms.reduced("add", weights, [3]), torch.float32)
+    # Only a row that sees nothing has a total below 1.
+    return terms.pointwise("div", _dots(weights, v), terms.pointwise("maximum", total, number(1)))
+
+
+def _dots(left: Term, right: Term) -> Term:
+    """The product as plain loops. The left operand's depth may have several dimensions."""
+    rank = len(right.shape)
+    depth = left.shape[rank - 1 :]
+    right = terms.reshape(right, [*right.shape[:-2], *depth, right.shape[-1]])
+
+    def element(lowering: Lowering, index: Index) -> Value:
+        *batch, row, column = index
+
+        def item(k: Index) -> Value:
+            a, b = lowering.at(left, [*batch, row, *k]), lowering.at(right, [*batch, *k, column])
+            return Apply("mul", (a, b))
+
+        return lowering.reduce("add", depth, item, torch.float32)
+
+    return Term((*left.shape[: rank - 1], right.shape[-1]), torch.float32, [left, right], element)
+
+
+def _tiled(rows: Term, right: Term, order: Sequence[int]) -> Term:
+    shape = (*rows.shape[: len(right.shape) - 1], right.shape[-1])
+    if estimate(shape[-2]) > FEW_ROWS:
+        _expect_tiles_to_win(right)
+    tile = choose_tile(shape[-1], right.dtype)
+    return Product(shape, torch.float32, [rows, _packed(right, tile)], tile=tile, order=order)
+
+
+def _expect_tiles_to_win(operand: Term) -> None:
+    if estimate(count(operand.shape)) <= SMALL_MATRIX:
+        return
+    if not has_threads() and torch.get_num_threads() > 1:
+        raise AtenIsFaster("this C compiler's kernels run on one thread")
+    if operand.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16"):
+        raise AtenIsFaster("this processor has a unit for matrices of bfloat16")
+
+
+def _as_rows(term: Term, strided: int) -> Term:
+    return terms.kept(terms.cast(term, torch.float32), strided)
+
+
+def _packed(right: Term, tile: Tile) -> Term:
+    """`[*batch, K, N]` as `[*batch, panels, K, width]`, padded with zeros."""
+    *batch, depth, columns = right.shape
+    panels, last = parts(columns, tile.width), len(right.shape) - 1
+    padded = terms.pad(right, {last: (0, panels * tile.width - columns)})
+
+    def index_of(*index: Size) -> list[Size]:
+        *outer, panel, k, column = index
+        if tile.weights == torch.bfloat16:  # the two halves of a word go to two vectors
+            pair, within = divided(column, 2 * tile.lanes)
+            lane, half = divided(within, 2)
+            column = (2 * pair + half) * tile.lanes + lane
+        return [*outer, k, panel * tile.width + column]
+
+    view = terms.view(padded, [*batch, panels, depth, tile.width], index_of)
+    return terms.kept(terms.cast(view, tile.weights), strided=None)
+
+
+def pooled(op: str, x: Term, window: Index, stride: Index, padding: Index, sizes: Index) -> Term:
+    """Reduce each window of the last dimensions. `sizes` are those of the result there."""
+    first = len(x.shape) - len(window)
+    margins = {
+        dim: (before, (size - 1) * jump + taps - x.shape[dim] - before)
+        for dim, (taps, jump, before, size) in enumerate(
+            zip(window, stride, padding, sizes, strict=True), first
+        )
+    }
+    padded = terms.pad(x, margins, 0 if op == "add" else -math.inf)
+
+    def index_of(*index: Size) -> list[Size]:
+        pixel, taps = index[first : len(x.shape)], index[len(x.shape) :]
+        return [*index[:first], *(p * s + t for p, s, t in zip(pixel, stride, taps, strict=True))]
+
+    windows = terms.view(padded, [*x.shape[:first], *sizes, *window], index_of)
+    total = terms.reduced(op, windows, range(len(x.shape), len(windows.shape)))
+    return terms.reshape(total, total.shape[: len(x.shape)])

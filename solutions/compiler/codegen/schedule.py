@@ -1,0 +1,211 @@
+"""From terms to kernels: the order of loops, the layout of each buffer, and epilogues."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import sympy
+
+from course_utils.loops.bodies import Value
+from solutions.compiler.codegen.fusion import choose_stored
+from solutions.compiler.codegen.indexing import (
+    Index,
+    Quotient,
+    Variable,
+    count,
+    estimate,
+    offset,
+    reshaped,
+    step,
+    strides_for,
+    variable,
+)
+from solutions.compiler.codegen.loop_code import write_loops
+from solutions.compiler.codegen.product_code import (
+    product_index,
+    sum_in_the_tile,
+    write_attention,
+    write_product,
+)
+from solutions.compiler.codegen.products import Attention, Product
+from solutions.compiler.codegen.terms import Kept, Lowering, Result, Term, Write
+from solutions.compiler.codegen.values import Buffer, Fetch, Place
+from solutions.compiler.codegen.writer import Step, Writer
+
+MAX_REPEATS = 3  # of a term's work. A norm reads its row three times
+NEGLIGIBLE = 64  # operations, for which no kernel is worth starting
+
+
+def schedule(roots: Sequence[Term]) -> list[Step]:
+    """The kernels that compute these results and writes, in the order in which they run."""
+    stored, epilogues = choose_stored(roots)
+    made = _Schedule(epilogues)
+    for term in stored:
+        made.store(term)
+    return made.steps
+
+
+@dataclass
+class _Draft:
+    """A kernel that may yet turn out to repeat too much work."""
+
+    step: Step
+    place: Place | None
+    lowering: Lowering
+    writer: Writer
+    replaces: Step | None = None
+
+
+class _Schedule:
+    def __init__(self, epilogues: dict[Term, Product]) -> None:
+        self.steps: list[Step] = []
+        self._epilogues = epilogues
+        self._places: dict[Term, Place] = {}
+        self._makers: dict[Buffer, Step] = {}
+
+    def store(self, term: Term) -> None:
+        if term in self._places or self._is_there_already(term):
+            return
+        while repeated := _most_repeated(term, draft := self._draft(term)):
+            self.store(repeated)
+        if draft.replaces:
+            self.steps.remove(draft.replaces)
+        self.steps.append(draft.step)
+        if draft.place:
+            self._places[term] = draft.place
+            self._makers[draft.place.buffer] = draft.step
+
+    def _is_there_already(self, term: Term) -> bool:
+        """Whether a copy would only move elements that lie well enough."""
+        if not isinstance(term, Kept | Result):
+            return False
+        index = _index_for(term)
+        source = Lowering(self._places).at(term, index)
+        if not isinstance(source, Fetch) or source.position.gathered:
+            return False
+        if isinstance(term, Result):
+            return self._hand_over(source, term, index)
+        if term.strided is None:
+            return False
+        steps = [step(source.position.index, entry) for entry in index[-term.strided :] if entry]
+        return None not in steps and (not index[-1] or steps[-1] == 1)
+
+    def _hand_over(self, source: Fetch, result: Result, index: Index) -> bool:
+        """Have a kernel write straight to the caller's memory, if it has the layout."""
+        old, new = source.buffer, result.place.buffer
+        lies_alike = source.position.index == offset(index, result.place.strides)
+        if old not in self._makers or not lies_alike or old.elements != count(result.shape):
+            return False
+        del self._makers[old]
+        for each in self.steps:
+            each.arguments = [new if argument is old else argument for argument in each.arguments]
+            each.written = new if each.written is old else each.written
+        moved = {t: Place(new, p.strides) for t, p in self._places.items() if p.buffer is old}
+        self._places |= moved
+        return True
+
+    def _draft(self, term: Term) -> _Draft:
+        lowering, writer = Lowering(self._places), Writer()
+        if isinstance(term, Attention):  # by tokens, as the next product will read it
+            place = _new_place(term, (0, 2, 1, 3))
+            return _Draft(write_attention(writer, term, lowering, place), place, lowering, writer)
+        if isinstance(term, Product):
+            return self._draft_product(term, term, term.order)
+        index = _index_for(term)
+        lowering.at(term.sources[0] if isinstance(term, Write) else term, index)
+        product = self._epilogues.get(term)
+        order = _order_of(term, index, lowering, self._places.get(product))  # type: ignore[arg-type]
+        if product and self._can_follow(product, index, strides_for(term.shape, order), lowering):
+            draft = self._draft_product(product, term, order)
+            column = variable("n", product.shape[-1])
+            if all(step(each.index, column) is not None for each in draft.lowering.positions):
+                draft.replaces = self._makers[self._places[product].buffer]
+                return draft
+        return self._draft_loops(term, order)
+
+    def _can_follow(self, product: Term, index: Index, strides: Index, lowering: Lowering) -> bool:
+        """Whether each element comes from the product's at the same offset, which no other reads."""
+        buffer = self._places[product].buffer
+        offsets = {each.position.index for each in lowering.fetches if each.buffer is buffer}
+        users = sum(buffer in each.arguments for each in self.steps)
+        return offsets == {offset(index, strides)} and users == 1
+
+    def _draft_product(self, product: Product, term: Term, order: Sequence[int]) -> _Draft:
+        own, place = product_index(product), _new_place(term, order)
+        in_memory = reshaped(
+            tuple(own[dim] for dim in product.order),
+            tuple(product.shape[dim] for dim in product.order),
+            tuple(term.shape[dim] for dim in order),
+        )
+        index = tuple(in_memory[list(order).index(dim)] for dim in range(len(order)))
+        lowering, writer = Lowering(self._places, {product: sum_in_the_tile(product)}), Writer()
+        value, target = lowering.at(term, index), lowering.fetch(place, index)
+        step = write_product(writer, product, Lowering(self._places), target, value)
+        return _Draft(step, place, lowering, writer)
+
+    def _draft_loops(self, term: Term, order: Sequence[int]) -> _Draft:
+        place = None if isinstance(term, Write) else _new_place(term, order)
+        index = _index_for(term)
+        loops = [index[dim] for dim in order if index[dim]]
+        while True:
+            lowering, writer = Lowering(self._places), Writer()
+            if place:
+                value, target = lowering.at(term, index), lowering.fetch(place, index)
+            else:
+                value, target = (lowering.at(source, index) for source in term.sources)  # type: ignore[assignment]
+            if not loops or not (halves := _split(loops[-1], lowering)):
+                return _Draft(write_loops(writer, loops, target, value, lowering), place, lowering, writer)
+            outer, inner = halves
+            index = tuple(sympy.sympify(e).xreplace({loops[-1]: outer * inner.size + inner}) for e in index)
+            loops[-1:] = halves
+
+
+def _index_for(term: Term) -> Index:
+    return tuple(0 if size == 1 else variable(f"i{dim}", size) for dim, size in enumerate(term.shape))
+
+
+def _new_place(term: Term, order: Sequence[int]) -> Place:
+    if isinstance(term, Result):
+        return term.place
+    return Place(Buffer(term.dtype, count(term.shape)), strides_for(term.shape, order))
+
+
+def _order_of(term: Term, index: Index, lowering: Lowering, product: Place | None) -> list[int]:
+    """Its dimensions from the outermost in. If we may choose, those of what it mostly reads."""
+    dims = list(range(len(index)))
+    if isinstance(term, Result):
+        return sorted(dims, key=lambda dim: -estimate(term.place.strides[dim]))
+    names = {entry.name for entry in index if entry}
+    whole = [fetch for fetch in lowering.fetches if fetch.variables >= names]
+    if isinstance(term, Kept | Write) or not whole:
+        return dims
+    main = max(whole, key=lambda f: (bool(product) and f.buffer is product.buffer, estimate(f.buffer.elements)))  # type: ignore[union-attr]
+    steps = {dim: step(main.position.index, index[dim]) for dim in dims if index[dim]}
+    if all(steps.values()):
+        return sorted(dims, key=lambda dim: -abs(estimate(steps.get(dim, 2**62))))
+    return sorted(dims, key=lambda dim: steps.get(dim) == 1)
+
+
+def _split(loop: Variable, lowering: Lowering) -> list[Variable]:
+    """Two loops for one that an index divides, since a division would keep it off the vectors."""
+    for position in lowering.positions:
+        if step(position.index, loop) is None:
+            for quotient in sorted(position.index.atoms(Quotient), key=str):
+                size = quotient.args[1]
+                if quotient.args[0] == loop and size.is_Integer and isinstance(loop.size, int):
+                    if loop.size % size == 0 and size >= 4:
+                        outer = variable(f"{loop.name}_outer", loop.size // int(size))
+                        return [outer, variable(f"{loop.name}_inner", int(size))]
+    return []
+
+
+def _most_repeated(root: Term, draft: _Draft) -> Term | None:
+    """The last inlined term that is computed so often that it had better be stored."""
+    turns: Counter[Term] = Counter()
+    value: Value
+    for (term, _), value in draft.lowering.inlined.items():
+        if term is not root and not term.is_free and not isinstance(term, Kept):
+            turns[term] += draft.writer.turns[value]
+    limits = {term: max(MAX_REPEATS * estimate(count(term.shape)), NEGLIGIBLE) for term in turns}
+    repeated = (term for term in turns if turns[term] > limits[term])
+    return max(repeated, key=lambda term: term.number, default=None)
