@@ -5,6 +5,7 @@ ONNX Runtime takes part if the extra `peers` is installed.
 
 import copy
 import gc
+import logging
 import statistics
 import sys
 import tempfile
@@ -51,6 +52,7 @@ def onnx_runtime(model: nn.Module, x: Tensor) -> Run | None:
         return None
     import onnxruntime
 
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,7 @@
 """What the stages assume of a graph's inputs, and what sees to it that each call is like that."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -122,9 +123,9 @@ def _are_shared(positions: list[int], inputs: Sequence[Any], anywhere: bool = Fa
     if not positions:
         return False
     memory = list(map(_memory, inputs))
-    if len(set(memory) - {None}) == len(memory) - memory.count(None):
-        return False
-    pairs = ((i, j) for i in positions for j, other in enumerate(memory) if other == memory[i])
+    counts = Counter(memory)
+    shared = (i for i in positions if counts[memory[i]] > 1)
+    pairs = ((i, j) for i in shared for j, other in enumerate(memory) if other == memory[i])
     return any(i != j and (anywhere or _may_overlap(inputs[i], inputs[j])) for i, j in pairs)
 
 

@@ -38,7 +38,11 @@ def is_serial(gm: GraphModule, machine: Machine) -> bool:
 
 
 def _has_a_choice(gm: GraphModule, machine: Machine) -> bool:
-    return machine.lanes.count(COMPUTE) > 1 or any(map(communicates, calls(gm)))
+    return machine.lanes.count(COMPUTE) > 1 or has_collectives(gm)
+
+
+def has_collectives(gm: GraphModule) -> bool:
+    return any(map(communicates, calls(gm)))
 
 
 def is_on_one_lane(gm: GraphModule) -> bool:

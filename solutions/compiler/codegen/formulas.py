@@ -34,6 +34,7 @@ FOR_INTEGERS = {
     "bitwise_not": "~{0}",
     "checked_index": "checked({0}, {1}, fault)",
     "divide_floor": "{0} / {1} - ({0} % {1} < 0)",
+    "divide_fmod": "{0} % {1}",
     "divide_remainder": "{0} % {1} + ({0} % {1} < 0 ? {1} : 0)",
     "divide_trunc": "{0} / {1}",
     "is_below": "(unsigned long){0} < (unsigned long){1}",

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from solutions.compiler.codegen.indexing import count
-from solutions.compiler.codegen.products import Product
+from solutions.compiler.codegen.products import Dots, Product
 from solutions.compiler.codegen.terms import Given, Kept, Term
 
 MAX_INLINED = 120  # terms in one expression, which keeps kernels and our recursion small
@@ -26,8 +26,10 @@ def choose_stored(roots: Sequence[Term]) -> tuple[list[Term], dict[Term, Product
     for term in terms:
         for source in term.sources:
             users[source].append(term)
-    epilogues = {_end_of_chain(t, users): t for t in terms if isinstance(t, Product)}
-    stored = {*roots, *epilogues, *(t for t in terms if isinstance(t, Kept) or not t.element)}
+    ends = {_end_of_chain(t, users): t for t in terms if isinstance(t, Product | Dots)}
+    epilogues = {end: start for end, start in ends.items() if isinstance(start, Product)}
+    stored = {*roots, *ends}
+    stored |= {t for t in terms if isinstance(t, Kept) or not t.element}
 
     homes: dict[Term, set[Term]] = {}  # the stored terms in whose kernels each one is computed
     for term in reversed(terms):
@@ -44,10 +46,9 @@ def choose_stored(roots: Sequence[Term]) -> tuple[list[Term], dict[Term, Product
     return [t for t in terms if t in stored and not isinstance(t, Given)], epilogues
 
 
-def _end_of_chain(product: Product, users: dict[Term, list[Term]]) -> Term:
+def _end_of_chain(product: Term, users: dict[Term, list[Term]]) -> Term:
     """The last term through which all uses of the product pass, one element for one."""
-    end: Term = product
-    waiting = set(users[product])
+    end, waiting = product, set(users[product])
     while waiting:
         term = min(waiting, key=lambda each: each.number)
         if not term.is_one_to_one or count(term.shape) != count(product.shape):

@@ -39,6 +39,7 @@ INLINE float round_to_float16(float x) {
     return __builtin_copysignf(size >= 65520 ? __builtin_inff() : size + large - large, x);
 }
 
-// See tile.c.
+// For tile.c: the strides of the right operand, and how far apart its panels begin.
+typedef struct { const void *first; long down, across, next, columns; } Matrix;
 typedef void Multiply(const float *const *rows, long height, long start, long runs, long jump,
-                      long length, const void *panel, float *sums, long stride, int adds);
+                      long length, Matrix matrix, float *sums, long stride, int adds);

@@ -47,7 +47,9 @@ def size_of(size: int | torch.SymInt) -> Size:
 @lru_cache(4096)
 def plain(size: Size) -> Size:
     """Multiplied out, so that equal sizes compare equal."""
-    size = sympy.expand(size)
+    size = sympy.sympify(size)
+    if not all(isinstance(each, Variable) for each in size.free_symbols):  # numbers do it unasked
+        size = sympy.expand(size)
     return int(size) if size.is_Integer else size
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
+
 from course_utils.loops.bodies import Value
 from course_utils.loops.c_code import c_float
 from solutions.compiler.codegen.indexing import (
@@ -18,7 +20,7 @@ from solutions.compiler.codegen.indexing import (
 from solutions.compiler.codegen.loop_code import numbered, over_tasks
 from solutions.compiler.codegen.products import Attention, Product
 from solutions.compiler.codegen.terms import Lowering, Term
-from solutions.compiler.codegen.tiles import choose_task
+from solutions.compiler.codegen.tiles import Tile, choose_task
 from solutions.compiler.codegen.values import Fetch, Place
 from solutions.compiler.codegen.writer import Lanes, Named, Scope, Step, Writer, loop, over_lanes
 
@@ -45,12 +47,12 @@ def write_product(
     writer: Writer, product: Product, operands: Lowering, target: Fetch, epilogue: Value
 ) -> Step:
     """A task multiplies some rows by some panels, and stores the epilogue of each sum."""
-    (left, panels), tile = product.sources, product.tile
+    (left, right), tile = product.sources, product.tile
     *batch, row, _ = product_index(product)
     *batches, rows, columns = product.shape
     depth = count(left.shape[len(batch) + 1 :])
     sizes = map(estimate, (count(batches), rows, depth, columns))
-    height, width = choose_task(*sizes, tile)  # type: ignore[call-arg]
+    height, width = choose_task(*sizes, tile, torch.get_num_threads())
     counts = _batch_sizes(product) | {"down": parts(rows, height), "across": parts(columns, width)}
     tasks = count(counts.values())
 
@@ -69,19 +71,22 @@ def write_product(
     task.lines += loop("r", "height", [this_row, f"rows[r] = {start};"])
 
     outer, (runs, jump), length = _depth_loops(left, [*batch, row], operands)
-    packed, apart = _start_of(writer, operands, panels, batch), writer.index(depth)
+    if product.is_packed:
+        first = f"{_start_of(writer, operands, right, batch)} + across * {width} * {writer.index(depth)}"
+        layout = f"{tile.width}, 1, {writer.index(plain(depth * tile.width))}"
+        matrix = f"(Matrix){{{first} + k * {tile.width}, {layout}, width}}"
+    else:
+        matrix = _matrix(writer, operands, right, batch, tile, f"across * {width}", "width")
     names = [f"d{number}" for number in range(len(outer))]
     offset = " + ".join(f"{n} * {writer.index(s)}" for n, (_, s) in zip(names, outer, strict=True))
     call = [
         f"{writer.argument(tile)}(rows, height, {offset or 0}, {runs}, {writer.index(jump)}, "
-        f"{writer.index(length)}, {packed} + (across * {width} + j) * {apart} + k * {tile.width}, "
-        f"&sums[0][j], {width}, k > 0);",
+        f"{writer.index(length)}, {matrix}, sums[0], {width}, k > 0);",
         f"k += {writer.index(plain(runs * length))};",
     ]
     for name, (size, _) in reversed(list(zip(names, outer, strict=True))):
         call = loop(name, writer.index(size), call)
-    task.lines += [f"for (long j = 0, k = 0; j < width; j += {tile.width}, k = 0) {{"]
-    task.lines += [*(f"    {line}" for line in call), "}"]
+    task.lines += ["long k = 0;", *call]
 
     lanes = Lanes(variable("n", columns), f"across * {width}", "width", width)
     each_row = Scope(frozenset("m"), estimate(tasks) * min(height, estimate(rows)))
@@ -95,7 +100,7 @@ def write_attention(writer: Writer, term: Attention, operands: Lowering, place: 
     """A task takes some queries of one head."""
     (q, keys, values, *masks), tile = term.sources, term.tile
     *batch, row, _ = product_index(term)
-    queries, length = term.shape[2], values.shape[3]
+    queries, length = term.shape[2], values.shape[2]
     blocks = parts(queries, MAX_QUERIES)
     # Evenly, and in whole tiles.
     height = MAX_QUERIES
@@ -112,8 +117,8 @@ def write_attention(writer: Writer, term: Attention, operands: Lowering, place: 
     ]
     head = [
         *(writer.argument(tile), str(tile.width)),
-        *(_start_of(writer, operands, each, batch) for each in (keys, values)),
-        *map(writer.index, (length, q.shape[3], term.shape[3])),
+        *(_matrix(writer, operands, m, batch, tile, "0", writer.index(m.shape[3])) for m in (keys, values)),
+        writer.index(q.shape[3]),
         c_float(term.scale),
         f"down * {height}" if term.is_causal else writer.index(length),
     ]
@@ -149,6 +154,15 @@ def _first(operands: Lowering, term: Term, index: list[Size], rest: Callable[[in
 def _start_of(writer: Writer, operands: Lowering, term: Term, index: list[Size]) -> str:
     """The address of the first element whose index begins like this."""
     return f"&{writer.address(_first(operands, term, index, lambda dim: 0))}"
+
+
+def _matrix(writer: Writer, operands: Lowering, term: Term, batch: list[Size], tile: Tile, column: str, columns: str) -> str:
+    """One that is read where it lies, from this column on."""
+    names = {dim: variable(f"k{dim}", term.shape[dim]) for dim in (len(batch), len(batch) + 1)}
+    position = _first(operands, term, batch, names.__getitem__).position.index
+    down, across = (writer.index(step(position, name)) for name in names.values())
+    first = f"{_start_of(writer, operands, term, batch)} + {column} * {across}"
+    return f"(Matrix){{{first}, {down}, {across}, {tile.width} * {across}, {columns}}}"
 
 
 def _depth_loops(

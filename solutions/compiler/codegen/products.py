@@ -17,23 +17,27 @@ from solutions.compiler.codegen.indexing import Index, Size, count, divided, est
 from solutions.compiler.codegen.terms import AtenIsFaster, Lowering, Term
 from solutions.compiler.codegen.tiles import Tile, choose_tile
 
-FEW_ROWS = 2  # for which packing an operand would take longer than the product
-SMALL_MATRIX = 2**16  # elements, which stay in the cache while they are packed
-MIN_ROWS_TO_PACK = 24  # a large matrix on every call
+FEW = 2  # rows or columns, with which most of a tile would be wasted
+SMALL_MATRIX = 2**16  # elements. On one like that, the library's start takes longer than its work
 MAX_HEAD = 256  # attention's sums for a head of values live on the stack
 
 
 @dataclass(eq=False, kw_only=True)
 class Product(Term):
-    """Of rows `[*batch, M, *depth]` and of panels. It is `[*batch, M, N]`, in float32."""
+    """Of rows `[*batch, M, *depth]` and a matrix. It is `[*batch, M, N]`, in float32."""
 
     tile: Tile
+    is_packed: bool  # if not, each task packs what it needs of the matrix
     order: Sequence[int]  # of its dimensions in memory
+
+
+class Dots(Term):
+    """A product as plain loops."""
 
 
 @dataclass(eq=False, kw_only=True)
 class Attention(Term):
-    """Of queries, the panels of keys and of values, and perhaps a mask."""
+    """Of queries, transposed keys, values, and perhaps a mask."""
 
     tile: Tile
     scale: float
@@ -42,16 +46,10 @@ class Attention(Term):
 
 def matmul(left: Term, right: Term) -> Term:
     """`[*batch, M, K]` times `[*batch, K, N]`, in float32."""
-    *batch, rows, depth = left.shape
-    columns = right.shape[-1]
-    is_large = estimate(depth * columns) > SMALL_MATRIX
-    if estimate(columns) <= FEW_ROWS:
+    rows, columns = left.shape[-2], right.shape[-1]
+    if estimate(columns) <= FEW or (rows == 1 and not right.is_constant):
         return _dots(left, right)
-    if not right.is_constant and estimate(rows) <= (1 if is_large else FEW_ROWS):
-        return _dots(left, right)
-    if is_large and not right.is_constant and estimate(rows) < MIN_ROWS_TO_PACK:
-        raise AtenIsFaster("its weights would be packed on every call, for a few rows")
-    return _tiled(_as_rows(left, strided=1), right, range(len(batch) + 2))
+    return _tiled(_as_rows(left, strided=1), right, range(len(left.shape)), right.is_constant)
 
 
 def convolution(
@@ -81,7 +79,7 @@ def convolution(
     if inputs == 1 and groups > 1:  # each lane is a channel, and there is nothing to pack
         result = _dots(windows, weight)
     else:
-        result = _tiled(windows, weight, order=(1, 0, 2))
+        result = _tiled(windows, weight, order=(1, 0, 2), is_packed=True)
     result = terms.reshape(terms.permute(result, [1, 0, 2]), [batch, *sizes, outputs])
     return terms.permute(result, [0, len(sizes) + 1, *range(1, len(sizes) + 1)])
 
@@ -90,15 +88,17 @@ def attention(q: Term, k: Term, v: Term, mask: Term | None, is_causal: bool, sca
     """Each is `[batch, heads, length, size]`. A row that may see no key gives zeros."""
     batch, heads, queries, _ = q.shape
     sharing = divided(heads, k.shape[1])[0]
+    is_few = estimate(queries) <= FEW and not is_causal
+    k, v = (k, v) if is_few else (_as_rows(each, strided=2) for each in (k, v))
     k, v = (terms.along(each, 1, heads, lambda h: divided(h, sharing)[0]) for each in (k, v))
     k = terms.permute(k, [0, 1, 3, 2])
-    if estimate(queries) <= FEW_ROWS and not is_causal:
+    if is_few:
         return _attend_by_dots(q, k, v, mask, scale)
     if not isinstance(v.shape[-1], int) or v.shape[-1] > MAX_HEAD:
         raise terms.LeftToAten(f"its heads may have more than {MAX_HEAD} channels")
     _expect_tiles_to_win(q)
     tile = choose_tile(v.shape[-1], torch.float32)
-    sources = [_as_rows(q, strided=1), _packed(k, tile), _packed(v, tile)]
+    sources = [_as_rows(q, strided=1), k, v]
     if mask is not None:
         wide = _as_rows(terms.expand(mask, [*mask.shape[:-1], k.shape[-1]]), strided=1)
         sources.append(terms.expand(wide, [batch, heads, queries, k.shape[-1]]))
@@ -114,7 +114,6 @@ def _attend_by_dots(q: Term, k: Term, v: Term, mask: Term | None, scale: float) 
 
     scores = terms.pointwise("mul", _dots(q, k), number(scale))
     scores = scores if mask is None else terms.pointwise("add", scores, mask)
-    scores = terms.kept(scores)
     lowest = number(torch.finfo(torch.float32).min)
     top = terms.pointwise("maximum", terms.reduced("maximum", scores, [3]), lowest)
     weights = terms.kept(terms.pointwise("exp", terms.pointwise("sub", scores, top)))
@@ -124,7 +123,7 @@ def _attend_by_dots(q: Term, k: Term, v: Term, mask: Term | None, scale: float) 
 
 
 def _dots(left: Term, right: Term) -> Term:
-    """The product as plain loops. The left operand's depth may have several dimensions."""
+    """The left operand's depth may have several dimensions."""
     rank = len(right.shape)
     depth = left.shape[rank - 1 :]
     right = terms.reshape(right, [*right.shape[:-2], *depth, right.shape[-1]])
@@ -138,15 +137,16 @@ def _dots(left: Term, right: Term) -> Term:
 
         return lowering.reduce("add", depth, item, torch.float32)
 
-    return Term((*left.shape[: rank - 1], right.shape[-1]), torch.float32, [left, right], element)
+    return Dots((*left.shape[: rank - 1], right.shape[-1]), torch.float32, [left, right], element)
 
 
-def _tiled(rows: Term, right: Term, order: Sequence[int]) -> Term:
+def _tiled(rows: Term, right: Term, order: Sequence[int], is_packed: bool) -> Term:
     shape = (*rows.shape[: len(right.shape) - 1], right.shape[-1])
-    if estimate(shape[-2]) > FEW_ROWS:
+    if estimate(shape[-2]) > FEW:
         _expect_tiles_to_win(right)
     tile = choose_tile(shape[-1], right.dtype)
-    return Product(shape, torch.float32, [rows, _packed(right, tile)], tile=tile, order=order)
+    right = _packed(right, tile) if is_packed else terms.kept(right, strided=2, in_any_order=True)
+    return Product(shape, torch.float32, [rows, right], tile=tile, is_packed=is_packed, order=order)
 
 
 def _expect_tiles_to_win(operand: Term) -> None:
@@ -159,7 +159,10 @@ def _expect_tiles_to_win(operand: Term) -> None:
 
 
 def _as_rows(term: Term, strided: int) -> Term:
-    return terms.kept(terms.cast(term, torch.float32), strided)
+    """The queries, keys and values of a layer come from the same rows, which are widened once."""
+    if strided not in term.as_rows:
+        term.as_rows[strided] = terms.kept(terms.cast(term, torch.float32), strided)
+    return term.as_rows[strided]
 
 
 def _packed(right: Term, tile: Tile) -> Term:
@@ -170,14 +173,10 @@ def _packed(right: Term, tile: Tile) -> Term:
 
     def index_of(*index: Size) -> list[Size]:
         *outer, panel, k, column = index
-        if tile.weights == torch.bfloat16:  # the two halves of a word go to two vectors
-            pair, within = divided(column, 2 * tile.lanes)
-            lane, half = divided(within, 2)
-            column = (2 * pair + half) * tile.lanes + lane
         return [*outer, k, panel * tile.width + column]
 
     view = terms.view(padded, [*batch, panels, depth, tile.width], index_of)
-    return terms.kept(terms.cast(view, tile.weights), strided=None)
+    return terms.kept(view, strided=None)
 
 
 def pooled(op: str, x: Term, window: Index, stride: Index, padding: Index, sizes: Index) -> Term:

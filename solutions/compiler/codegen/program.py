@@ -1,6 +1,6 @@
 """A stretch of kernels as one Python function, which makes one call of C."""
 
-import ctypes
+import math
 import struct
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,10 +16,9 @@ from torch.utils._sympy.printers import PythonPrinter
 from course_utils.compiler.freezing import fingerprint
 from course_utils.loops.bodies import MIN_WORK_FOR_THREADS
 from course_utils.loops.launching import laid_out
-from course_utils.torch_private import empty_strided_cpu
 from solutions.compiler.codegen.building import Built
 from solutions.compiler.codegen.indexing import Quotient, plain
-from solutions.compiler.codegen.memory import ALIGNMENT, plan_memory
+from solutions.compiler.codegen.memory import ALIGNMENT, Arena, allocate, plan_memory
 from solutions.compiler.codegen.terms import Given, Result
 from solutions.compiler.codegen.tiles import Tile
 from solutions.compiler.codegen.values import Buffer
@@ -27,7 +26,6 @@ from solutions.compiler.codegen.writer import FAULT, Step
 
 _NOWHERE, _ARENA = 0, 1  # the first two bases, which the tensors and the sizes follow
 
-_idle_arenas: list["_Arena"] = []  # all graphs share them, and calls that overlap each take one
 _prepared: "weakref.WeakValueDictionary[Any, Tensor]" = weakref.WeakValueDictionary()
 
 
@@ -72,13 +70,12 @@ class Program:
         sizes, results, expected, (table, needed), is_worth_threads = self._layout_for(*values)
         for number, layout in expected:
             tensors[number] = laid_out(tensors[number], *layout)
-        results = [empty_strided_cpu(*layout) for layout in results]
-        arena = _take_arena(needed)
+        results = [allocate(*layout) for layout in results]
+        arena = Arena.take(needed)
         bases = self._pack(0, arena.address, *map(Tensor.data_ptr, tensors + results), *sizes)
         threads = torch.get_num_threads() if is_worth_threads else 1
         self._built.run(table, len(table) // 8, bases, threads)
-        arena.raise_any_fault()
-        _idle_arenas.append(arena)
+        arena.give_back()
         return results
 
     def arena_bytes(self, *values: int) -> int:
@@ -134,33 +131,12 @@ class Program:
             key = step.name, *map(fingerprint, sources)
             result = _prepared.get(key)
             if result is None:
-                result = torch.empty(step.written.elements, dtype=step.written.dtype, device="cpu")
+                result = allocate((step.written.elements,), (1,), step.written.dtype)
                 vars(result)["sources"] = sources  # so that no other tensor can get their addresses
                 table = self._table([step], {step.written: (_NOWHERE, result.data_ptr())})
                 self._built.run(table, len(table) // 8, bytes(8), torch.get_num_threads())
             constants[step.written] = _prepared[key] = result
         return left
-
-
-class _Arena:
-    def __init__(self, size: int) -> None:
-        self._memory = empty_strided_cpu((size,), (1,), torch.uint8)
-        self.size, self.address = size, self._memory.data_ptr()
-        self._fault = (ctypes.c_int64 * 2).from_address(self.address)
-        self._fault[0] = 0
-
-    def raise_any_fault(self) -> None:
-        if self._fault[0]:
-            size, index = self._fault
-            raise IndexError(f"index {index} is out of bounds for a dimension of size {size}")
-
-
-def _take_arena(size: int) -> _Arena:
-    try:
-        arena = _idle_arenas.pop()
-    except IndexError:
-        return _Arena(size)
-    return arena if arena.size >= size else _Arena(size)
 
 
 def _bytes_of(buffer: Buffer) -> Any:
@@ -184,7 +160,7 @@ def _as_a_function(symbols: Sequence[sympy.Symbol], nest: Any) -> Callable[..., 
             return f"({''.join(f'{text(each)}, ' for each in part)})"
         return str(part) if isinstance(part, int) else _Printer().doprint(part)
 
-    return eval(f"lambda {', '.join(map(str, symbols))}: {text(nest)}", {"math": __import__("math")})
+    return eval(f"lambda {', '.join(map(str, symbols))}: {text(nest)}", {"math": math})
 
 
 class _Printer(PythonPrinter):

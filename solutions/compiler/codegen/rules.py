@@ -2,6 +2,7 @@
 
 A rule gets the shape and dtype of the call's result, and then the call's own arguments. A tensor
 arrives as a term, and a symbolic size as an expression. What it returns is cast to that dtype.
+For an op with several results, a rule gets the first one's, and returns a list of those it knows.
 """
 
 import operator
@@ -287,8 +288,12 @@ def _invert(out: Out, x: Term) -> Term:
     return _pointwise("logical_not" if out.dtype == torch.bool else "bitwise_not")(out, x)
 
 
-@rule(RULES, aten.div.Tensor_mode, aten.div.Scalar_mode, aten.remainder)
-def _divide_wholly(out: Out, x: Any, divisor: Any, rounding_mode: Any = "remainder") -> Term:
+RULES[aten.remainder] = lambda out, x, divisor: _divide_wholly(out, x, divisor, "remainder")
+RULES[aten.fmod] = lambda out, x, divisor: _divide_wholly(out, x, divisor, "fmod")
+
+
+@rule(RULES, aten.div.Tensor_mode, aten.div.Scalar_mode)
+def _divide_wholly(out: Out, x: Any, divisor: Any, rounding_mode: str | None) -> Term:
     """Only by a number, since a division by 0 would end the process."""
     if rounding_mode is None:
         return _pointwise("div")(out, x, divisor)
@@ -345,14 +350,41 @@ def _mean(out: Out, x: Term, dims: Any = None, *_: Any, **__: Any) -> Term:
     return terms.reshape(_average(x, dims), out.shape)
 
 
-@rule(RULES, aten.var_mean.correction, aten.var.correction)
-def _variance(out: Any, x: Term, dims: Any = None, *, correction: Any = None, **_: Any) -> Any:
+@rule(RULES, aten.var.correction)
+def _variance(out: Out, x: Term, dims: Any = None, **options: Any) -> Term:
+    return _variance_and_mean(out, x, dims, **options)[0]
+
+
+@rule(RULES, aten.var_mean.correction)
+def _variance_and_mean(
+    out: Out, x: Term, dims: Any = None, *, correction: Any = None, **_: Any
+) -> list[Term]:
     mean = _average(x, dims)
     squares = terms.pointwise("square", terms.pointwise("sub", x, mean))
     variance = _average(squares, dims, 1 if correction is None else correction)
-    if isinstance(out, Out):
-        return terms.reshape(variance, out.shape)
-    return [terms.reshape(each, out[0].shape) for each in (variance, mean)]
+    return [terms.reshape(each, out.shape) for each in (variance, mean)]
+
+
+@rule(RULES, aten.native_layer_norm.default)
+def _layer_norm(out: Out, x: Term, shape: Any, weight: Any, bias: Any, eps: Any) -> list[Term]:
+    dims = list(range(-len(shape), 0))
+    centred = terms.pointwise("sub", x, _average(x, dims))
+    return [_scaled(centred, _average(terms.pointwise("square", centred), dims), eps, weight, bias)]
+
+
+@rule(RULES, aten._native_batch_norm_legit_no_training.default)
+def _batch_norm(out: Out, x: Term, *operands: Any) -> list[Term]:
+    *vectors, _, eps = operands
+    shape = x.shape[1], *[1] * (len(x.shape) - 2)
+    weight, bias, mean, variance = (each and terms.reshape(each, shape) for each in vectors)
+    return [_scaled(terms.pointwise("sub", x, mean), variance, eps, weight, bias)]
+
+
+def _scaled(centred: Term, variance: Term, eps: Any, weight: Term | None, bias: Term | None) -> Term:
+    scale = terms.pointwise("rsqrt", terms.pointwise("add", variance, _as_a_term(eps, torch.float32)))
+    result = terms.pointwise("mul", centred, scale)
+    result = terms.pointwise("mul", result, weight) if weight else result
+    return terms.pointwise("add", result, bias) if bias else result
 
 
 def _average(x: Term, dims: Any, correction: Any = 0) -> Term:
@@ -372,16 +404,14 @@ def _reduce(op: str, x: Term, dims: Any) -> Term:
     return total
 
 
-@rule(RULES, aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default)
+@rule(RULES, aten.max_pool2d_with_indices.default)
 def _max_pool(
-    outs: list[Out], x: Term, window: Any, stride: Any = (), padding: Any = 0, apart: Any = 1, *_: Any
-) -> list[Term | None]:
-    """Where the indices are used, the call is left to ATen."""
-    rank = max(len(window), 2)
-    if set(_each(apart, rank)) != {1} or not x.dtype.is_floating_point or len(window) == 1:
+    out: Out, x: Term, window: Any, stride: Any = (), padding: Any = 0, apart: Any = 1, *_: Any
+) -> list[Term]:
+    window, stride, padding = (_each(each, 2) for each in (window, stride or window, padding))
+    if _each(apart, 2) != (1, 1) or not x.dtype.is_floating_point:
         raise LeftToAten("it is dilated, or is not of floats")
-    settings = (_each(each, rank) for each in (window, stride or window, padding))
-    return [products.pooled("maximum", x, *settings, outs[0].shape[-rank:]), None]  # type: ignore[call-arg]
+    return [products.pooled("maximum", x, window, stride, padding, out.shape[-2:])]
 
 
 @rule(RULES, aten.avg_pool2d.default)
@@ -442,7 +472,7 @@ def _convolution(out: Out, x: Term, weight: Term, bias: Term | None, *settings: 
 
 @rule(RULES, aten._scaled_dot_product_flash_attention_for_cpu.default)
 def _attention(
-    outs: list[Out],
+    out: Out,
     q: Term,
     k: Term,
     v: Term,
@@ -450,8 +480,8 @@ def _attention(
     is_causal: bool = False,
     attn_mask: Term | None = None,
     scale: float | None = None,
-) -> list[Term | None]:
+) -> list[Term]:
     if dropout or not isinstance(q.shape[-1], int) or k.shape[1] != v.shape[1]:
         raise LeftToAten("it has dropout, or heads that vary")
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    return [products.attention(q, k, v, attn_mask, is_causal, scale), None]
+    return [products.attention(q, k, v, attn_mask, is_causal, scale)]

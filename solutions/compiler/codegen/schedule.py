@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import sympy
 
-from course_utils.loops.bodies import Value
+from course_utils.loops.bodies import Reduce
 from solutions.compiler.codegen.fusion import choose_stored
 from solutions.compiler.codegen.indexing import (
     Index,
@@ -88,7 +88,8 @@ class _Schedule:
         if term.strided is None:
             return False
         steps = [step(source.position.index, entry) for entry in index[-term.strided :] if entry]
-        return None not in steps and (not index[-1] or steps[-1] == 1)
+        has_runs = 1 in steps if term.in_any_order else not index[-1] or steps[-1] == 1
+        return None not in steps and has_runs
 
     def _hand_over(self, source: Fetch, result: Result, index: Index) -> bool:
         """Have a kernel write straight to the caller's memory, if it has the layout."""
@@ -201,11 +202,11 @@ def _split(loop: Variable, lowering: Lowering) -> list[Variable]:
 
 def _most_repeated(root: Term, draft: _Draft) -> Term | None:
     """The last inlined term that is computed so often that it had better be stored."""
-    turns: Counter[Term] = Counter()
-    value: Value
+    turns, limits = Counter[Term](), {}
     for (term, _), value in draft.lowering.inlined.items():
         if term is not root and not term.is_free and not isinstance(term, Kept):
             turns[term] += draft.writer.turns[value]
-    limits = {term: max(MAX_REPEATS * estimate(count(term.shape)), NEGLIGIBLE) for term in turns}
+            repeats = 1.5 if isinstance(value, Reduce) else MAX_REPEATS
+            limits[term] = max(repeats * estimate(count(term.shape)), NEGLIGIBLE)
     repeated = (term for term in turns if turns[term] > limits[term])
     return max(repeated, key=lambda term: term.number, default=None)

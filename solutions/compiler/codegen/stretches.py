@@ -156,9 +156,10 @@ class _Stretch:
 
     def _take_member(self, node: Node) -> None:
         lowered = self._lower(node, RULES)
-        picks = {} if isinstance(lowered, Term) else {u: lowered[u.args[1]] for u in node.users}
+        results = {} if isinstance(lowered, Term) else dict(enumerate(lowered))
+        picks = {user: results.get(user.args[1]) for user in node.users if results}  # type: ignore[arg-type]
         if None in picks.values():
-            raise LeftToAten("a second result of it is used")
+            raise LeftToAten("a further result of it is used")
         for each, term in {node: lowered, **picks}.items():
             self.lowered[each] = term
             self.members.append(each)
@@ -186,15 +187,18 @@ class _Stretch:
         args, kwargs = map_arg((node.args, node.kwargs), self._operand)
         if table is WRITES:
             return rule(None, *args, **kwargs)
-        outs = self._out(value) if isinstance(value, Tensor) else list(map(self._out, value))
-        made = rule(outs, *args, **kwargs)
         if table is VIEWS:
-            return made
+            outs = self._out(value) if isinstance(value, Tensor) else list(map(self._out, value))
+            return rule(outs, *args, **kwargs)
         if isinstance(value, Tensor):
-            if _overlaps_itself(value) or size_of(value.storage_offset()) != 0:
-                raise LeftToAten("its result is laid out as a view")
-            return _as(made, outs)  # type: ignore[arg-type]
-        return [term and _as(term, out) for term, out in zip(made, outs, strict=True)]  # type: ignore[arg-type]
+            return self._as(rule(self._out(value), *args, **kwargs), value)
+        made = rule(self._out(value[0]), *args, **kwargs)
+        return [self._as(term, each) for term, each in zip(made, value, strict=False)]
+
+    def _as(self, term: Term, value: Tensor) -> Term:
+        if _overlaps_itself(value) or size_of(value.storage_offset()) != 0:
+            raise LeftToAten("its result is laid out as a view")
+        return term if term.dtype == self._out(value).dtype else terms.cast(term, value.dtype)
 
     def _operand(self, node: Node) -> Any:
         """A view from before the stretch is lowered when it is first read."""
@@ -245,10 +249,6 @@ class _Stretch:
                 yield user
             elif user in self.followers:
                 yield from self._outside_users(user)
-
-
-def _as(term: Term, out: Out) -> Term:
-    return term if term.dtype == out.dtype else terms.cast(term, out.dtype)
 
 
 def _is_a_size(node: Node) -> bool:

@@ -2,7 +2,7 @@
 // Runs kernels one after another, in one team of threads. Each kernel shares out its own loop.
 // A step in the table is a kernel, whether it is shared, a count, and so many pairs. A pair gives
 // an argument, as one of the bases and an offset from it.
-void run(const long *table, long words, const long *bases, int threads) {
+void run(const long *table, long words, const long *bases, long threads) {
     #pragma omp parallel num_threads(threads) if (threads > 1)
     for (const long *step = table, *next; step < table + words; step = next) {
         long is_shared = step[1], count = step[2], arguments[count];

@@ -48,6 +48,7 @@ class Term:
     is_one_to_one: bool = False  # each element of a source of its size gives one of its own
     is_view: bool = False
     is_constant: bool = False  # it is the same in every call
+    as_rows: dict[int, "Term"] = field(default_factory=dict)  # for products, once one has asked
     number: int = field(default_factory=_NUMBERS.__next__)  # a source's is lower
 
     def __post_init__(self) -> None:
@@ -71,6 +72,7 @@ class Kept(Term):
     """
 
     strided: int | None
+    in_any_order: bool  # then the consecutive elements may lie along any of those
 
 
 @dataclass(eq=False, kw_only=True)
@@ -275,8 +277,9 @@ def gather(source: Term, numbers: dict[int, Term], may_wrap: bool) -> Term:
     return Term(shape, source.dtype, [source, *numbers.values()], element)
 
 
-def kept(source: Term, strided: int | None = 1) -> Term:
-    return Kept(source.shape, source.dtype, [source], same_as(source), strided=strided)
+def kept(source: Term, strided: int | None = 1, in_any_order: bool = False) -> Term:
+    described = source.shape, source.dtype, [source], same_as(source)
+    return Kept(*described, strided=strided, in_any_order=in_any_order)
 
 
 def same_as(source: Term) -> Element:

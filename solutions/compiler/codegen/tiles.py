@@ -19,7 +19,7 @@ class Tile:
     rows: int
     vectors: int
     lanes: int
-    weights: torch.dtype = torch.float32
+    weights: torch.dtype  # as they are packed
 
     @property
     def width(self) -> int:
@@ -39,19 +39,13 @@ def choose_tile(columns: Size, weights: torch.dtype) -> Tile:
     """The widest that wastes little on padding. Its sums and a row of weights fill the registers."""
     number, lanes = registers()
     shapes = [(6, 4), (8, 3), (8, 2)] if number == 32 else [(6, 2)]
-    # bfloat16 is widened in the registers, where one load gives two vectors.
-    is_packed_narrow = weights == torch.bfloat16
-    tiles = [
-        Tile(rows, vectors, lanes, weights if is_packed_narrow else torch.float32)
-        for rows, vectors in shapes
-        if not (is_packed_narrow and vectors % 2)
-    ]
+    tiles = [Tile(rows, vectors, lanes, weights) for rows, vectors in shapes]
     return min(tiles, key=lambda t: parts(estimate(columns), t.width) * (t.vectors + 0.4))
 
 
-def choose_task(batches: int, rows: int, depth: int, columns: int, tile: Tile) -> tuple[int, int]:
+@cache
+def choose_task(batches: int, rows: int, depth: int, columns: int, tile: Tile, threads: int) -> tuple[int, int]:
     """The rows and the columns of one task, so that the threads finish together and soon."""
-    threads = torch.get_num_threads()
 
     def time(task: tuple[int, int]) -> float:
         height, width = task

@@ -13,7 +13,7 @@ import torch
 from course_utils.loops.bodies import Apply, Constant, Reduce, Value
 from course_utils.loops.c_code import c_float
 from solutions.compiler.codegen.formulas import DTYPES, formula, reduction, type_of
-from solutions.compiler.codegen.indexing import Quotient, Size, Variable, estimate, plain
+from solutions.compiler.codegen.indexing import Quotient, Size, Variable, estimate
 from solutions.compiler.codegen.tiles import Tile
 from solutions.compiler.codegen.values import Buffer, Choice, Fetch, Position
 
@@ -107,10 +107,7 @@ class Writer:
             return (gathered or {}).get(index, index.name)
         if not index.has(Variable):
             return self.argument(index)
-        # In an order that is the same in every process, for the sake of the cache.
-        texts = [self.index(part, gathered) for part in sorted(index.args, key=_order)]
-        if isinstance(index, Quotient):
-            texts = [self.index(part, gathered) for part in index.args]
+        texts = [self.index(part, gathered) for part in index.args]
         sign = " / " if isinstance(index, Quotient) else " + " if index.is_Add else " * "
         return f"({sign.join(texts)})"
 
@@ -250,7 +247,3 @@ def _as_far_out_as_possible(value: Value, scopes: Sequence[Scope], at_least: int
     while len(scopes) > at_least and scopes[-1].variables.isdisjoint(value.variables):
         scopes.pop()
     return scopes
-
-
-def _order(part: Size) -> tuple[list[str], str]:
-    return sorted(symbol.name for symbol in part.free_symbols), str(plain(part.count_ops()))

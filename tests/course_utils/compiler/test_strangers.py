@@ -286,7 +286,7 @@ def test_dynamo_takes_over_past_the_tracers_limit(said):
 @pytest.mark.parametrize("left", [0, 0.5], ids=["emptied", "cut short"])
 def test_a_damaged_library_is_built_again(compile, left):
     def program(x):
-        return (x @ x).sin()
+        return (x + x).sin()
 
     x = torch.randn(9, 9)
     with libraries.empty_kernel_folder() as first:

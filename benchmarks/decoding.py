@@ -1,0 +1,55 @@
+"""A token at a time, on SmolLM2's shapes: `python -m benchmarks.decoding`."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import transformers as hf
+
+from benchmarks.models import SMOLLM2
+from course_utils.timing import best_times
+from solutions import CompilerBackend
+
+PROMPT, TOKENS, CAPACITY = 16, 20, 256
+
+
+def time_of_a_token(model: Any, run: Callable[..., Any], cache: Any) -> tuple[float, list[int]]:
+    """The median, and the likeliest tokens. The prompt is read by the model itself."""
+    logits = model(torch.arange(PROMPT)[None], past_key_values=cache).logits
+    tokens, times = [], []
+    for _ in range(TOKENS):
+        token = logits[:, -1:].argmax(-1)
+        start = time.perf_counter()
+        logits = run(token, past_key_values=cache).logits
+        times.append(time.perf_counter() - start)
+        tokens.append(int(token))
+    return statistics.median(times), tokens
+
+
+@torch.no_grad()
+def main() -> None:
+    torch.manual_seed(0)
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**SMOLLM2, num_hidden_layers=30)).eval()
+    weights = torch.cat([weight.flatten() for weight in model.parameters()])
+    readers = weights.sum, weights.max, partial(torch.dot, weights, weights)
+    reading = min(best_times(*readers, rounds=10))
+    print(f"Reading {weights.nbytes / 1e6:.0f} MB once takes {1e3 * reading:.1f} ms.")
+    print("| Cache | Eager | Ours | Graphs |")
+    static = partial(hf.StaticCache, config=model.config, max_cache_len=CAPACITY)
+    for name, new_cache in {"Static": static, "Growing": hf.DynamicCache}.items():
+        torch.compiler.reset()
+        backend = CompilerBackend(freezing=True)
+        compiled = torch.compile(model, backend=backend, fullgraph=True)
+        (eager, expected), (ours, found) = (
+            time_of_a_token(model, run, new_cache()) for run in (model, compiled)
+        )
+        if found != expected:
+            raise ValueError(f"It writes {found}, and eager {expected}.")
+        print(f"| {name} | {eager / reading:.2f} | {ours / reading:.2f} | {len(backend.stages)} |")
+
+
+if __name__ == "__main__":
+    main()
