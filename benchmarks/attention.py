@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from course_utils.timing import best_times
-from solutions.tiled_attention import tiled_attention, tuned_attention
+from solutions import CompilerBackend
+from solutions.tiled_attention import tiled_attention
 
 SHAPE = 1, 4, 2048, 64
 
@@ -20,9 +21,9 @@ def dense(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
 def main() -> None:
     torch.manual_seed(0)
     q, k, v = torch.randn(3, *SHAPE)
-    sharp = 20 * q  # so that it loses its bet, and needs the running maximum
     future = torch.full((SHAPE[2], SHAPE[2]), -torch.inf).triu(1)
-    print("threads  mask    dense  tiled  tuned  tuned, with scores 20 times as large")
+    generated = torch.compile(F.scaled_dot_product_attention, backend=CompilerBackend())
+    print("threads  mask    dense  tiled  generated")
     for threads in (1, 2):
         torch.set_num_threads(threads)
         for causal in (False, True):
@@ -30,8 +31,7 @@ def main() -> None:
                 partial(F.scaled_dot_product_attention, q, k, v, is_causal=causal),
                 partial(dense, q, k, v, future if causal else None),
                 partial(tiled_attention, q, k, v, 128, causal),
-                partial(tuned_attention, q, k, v, causal),
-                partial(tuned_attention, sharp, k, v, causal),
+                partial(generated, q, k, v, is_causal=causal),
                 rounds=15,
             )
             ratios = "  ".join(f"{seconds / sdpa:5.2f}" for seconds in others)

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.models import MODELS, OTHERS
@@ -56,13 +57,15 @@ def onnx_runtime(model: nn.Module, x: Tensor) -> Run | None:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder:
-        torch.onnx.export(model, (x,), path := Path(folder, "model.onnx"), dynamo=True, verbose=False)
+        torch.onnx.export(
+            model, (x,), path := Path(folder, "model.onnx"), dynamo=True, verbose=False
+        )
         session = onnxruntime.InferenceSession(path, options)
     return partial(session.run, None, {session.get_inputs()[0].name: x.numpy()})
 
 
 def typical_times(runs: list[Run], blocks: int = 5, seconds: float = 0.3) -> list[float]:
-    """Idle threads spin, so each peer runs in blocks of its own. This is the best block's median."""
+    """Idle threads spin, so each peer runs in blocks of its own. Take the best block's median."""
     medians: list[list[float]] = [[] for _ in runs]
     for _ in range(blocks):
         for run, own in zip(runs, medians, strict=True):
@@ -78,15 +81,17 @@ def peak_flops() -> float:
     """The best that any of the peers gets out of a square product, ours included."""
     layer, x = nn.Linear(1024, 1024, bias=False), torch.randn(1152, 1024)
     backends = CompilerBackend(freezing=True), "inductor"
-    runs = [partial(layer, x), *(first_call(layer, x, backend)[0] for backend in backends)]
+    runs: list[Run] = [
+        partial(layer, x),
+        *(first_call(layer, x, backend)[0] for backend in backends),
+    ]
     return 2 * x.numel() * 1024 / min(best_times(*runs, rounds=30))
 
 
 def flops_of(model: nn.Module, x: Tensor) -> int:
     """Of its products and convolutions, with attention spelled out so that it counts."""
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        with FlopCounterMode(display=False) as counter:
-            model(x)
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model(x)
     return counter.get_total_flops()
 
 
@@ -104,7 +109,12 @@ def measure(model: nn.Module, x: Tensor, peak: float) -> list[float | None]:
 
 
 def show(name: str, figures: list[float | None]) -> None:
-    print("|", " | ".join([name, *("" if n is None else f"{n:.2f}" for n in figures)]), "|", flush=True)
+    print(
+        "|",
+        " | ".join([name, *("" if n is None else f"{n:.2f}" for n in figures)]),
+        "|",
+        flush=True,
+    )
 
 
 @torch.no_grad()
@@ -120,7 +130,10 @@ def main(names: list[str]) -> None:
             show(name, rows[-1])
         columns = ([n for n in column if n] for column in list(zip(*rows, strict=True))[1:])
         if len(rows) > 1:
-            show("Geometric mean", [None, *(statistics.geometric_mean(c) if c else None for c in columns)])
+            show(
+                "Geometric mean",
+                [None, *(statistics.geometric_mean(c) if c else None for c in columns)],
+            )
 
 
 if __name__ == "__main__":

@@ -50,7 +50,9 @@ MODELS: dict[str, Make] = {
     ),
     "ConvNeXt": lambda: _vision(hf.ConvNextConfig(hidden_sizes=[48, 96, 192, 384], depths=[2] * 4)),
     "SmolLM2": lambda: _text(
-        hf.LlamaForCausalLM(hf.LlamaConfig(**SMOLLM2, num_hidden_layers=6, use_cache=False)).bfloat16(),
+        hf.LlamaForCausalLM(
+            hf.LlamaConfig(**SMOLLM2, num_hidden_layers=6, use_cache=False)
+        ).bfloat16(),
         32,
     ),
 }

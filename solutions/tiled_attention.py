@@ -8,7 +8,6 @@ from torch import Tensor
 from course_utils.graphs import storage_id
 from course_utils.labs.tiled_attention import Allowed
 from course_utils.torch_private import TorchDispatchMode, tree_leaves
-from solutions.tuned_attention import tuned_attention as tuned_attention
 
 # The largest score, the sum of weights and the weighted sum of values, for each query.
 Summary = tuple[Tensor, Tensor, Tensor]

@@ -43,7 +43,12 @@ def freezing(
         if known is None or not known.still_has(weights):
             known = versions.pop(key, None)
             del known  # before its packed weights are made again
-            with compile_lock, inductor.with_real_tensors(), torch.inference_mode(False), torch.no_grad():
+            with (
+                compile_lock,
+                inductor.with_real_tensors(),
+                torch.inference_mode(False),
+                torch.no_grad(),
+            ):
                 run = finish(_with_constants(gm, dict(zip(positions, weights, strict=True))))
             known = versions[key] = _Frozen(run, weights, lambda _: versions.pop(key, None))
         return known.run

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_symbols, has_guarding_hint
 
 from course_utils.compiler.notices import say_once
 from course_utils.graphs import calls, example_value, storage_id, written_by
-from course_utils.torch_private import compile_lock, is_in_a_transform
+from course_utils.torch_private import FakeTensor, compile_lock, is_in_a_transform
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 
@@ -44,17 +44,23 @@ def guarded(
     No tracer guards on which inputs share memory. Lowering takes writes out, so a second input
     would not see them. And it finds the base of a returned view by the memory of the examples.
     """
+    if any(isinstance(each, FakeTensor) for each in inputs):  # a kernel would find no memory
+        return captured.forward
     fix_floats(captured)
     targets = (target for node in calls(captured) for target in written_by(node))
     written = _inputs_under(captured, targets)
     returned = _inputs_under(captured, captured.graph.output_node().all_input_nodes)
-    sizes = [n for n, each in enumerate(inputs) if isinstance(each, torch.SymInt) and free_symbols(each)]
+    sizes = [
+        n for n, each in enumerate(inputs) if isinstance(each, torch.SymInt) and free_symbols(each)
+    ]
     has_hints = all(has_guarding_hint(inputs[n]) for n in sizes)
 
     def obstacle(given: Sequence[Any]) -> str:
         if is_in_a_transform():
             return "under vmap, grad or forward-mode differentiation"
-        return "where it writes to memory that two inputs share" if _are_shared(written, given) else ""
+        return (
+            "where it writes to memory that two inputs share" if _are_shared(written, given) else ""
+        )
 
     versions: dict[tuple[int, ...], Callable[..., Any]] = {}
     suits = not sizes or (takes_symbolic_sizes and has_hints)
@@ -90,22 +96,26 @@ def _for_this_call(
     for node in gm.graph.nodes:
         node.meta = {key: node.meta[key] for key in node.meta.keys() & {"stack_trace", "custom"}}
     gm.recompile()
-    examples = [_apart(given[n]) if _are_shared([n], given, anywhere=True) else given[n] for n in kept]
+    examples = [
+        _apart(given[n]) if _are_shared([n], given, anywhere=True) else given[n] for n in kept
+    ]
     compiled = backend(gm, examples)
     return lambda *inputs: compiled(*[inputs[index] for index in kept])
 
 
 def _put_in_its_place(number: int, node: Node) -> None:
     for user in list(node.users):
-        swap = lambda each: number if each is node else each  # noqa: E731
-        user.args, user.kwargs = torch.fx.map_arg((user.args, user.kwargs), swap)
+        operands = user.args, user.kwargs
+        user.args, user.kwargs = map_arg(operands, lambda each: number if each is node else each)
     node.graph.erase_node(node)
 
 
 def _apart(tensor: Tensor) -> Tensor:
-    """A tensor like it in all but its memory."""
+    """An example like it, in memory of its own. Only a parameter's values are ever looked at."""
+    if isinstance(tensor, torch.nn.Parameter):
+        return tensor
     with torch.no_grad():
-        memory = tensor.untyped_storage().clone()
+        memory = torch.UntypedStorage(tensor.untyped_storage().nbytes(), device=tensor.device)
         layout = tensor.storage_offset(), tensor.shape, tensor.stride()
         other = tensor.new_empty(0).set_(memory, *layout).requires_grad_(tensor.requires_grad)
     return other if tensor.is_leaf else other.as_strided(tensor.shape, tensor.stride())

@@ -43,7 +43,9 @@ def try_pass(
     expect_a_graph(graph)
     with _quietly(), torch.set_grad_enabled(graph == "dynamo"):
         try:
-            eager = observe(_again_and_again(program, program) if graph == "whole" else program, inputs)
+            eager = observe(
+                _again_and_again(program, program) if graph == "whole" else program, inputs
+            )
         except Exception as error:
             raise BadProgram(f"The program itself raises {_brief(error)}") from error
 

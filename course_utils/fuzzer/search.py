@@ -14,8 +14,8 @@ import torch
 from hypothesis.configuration import set_hypothesis_home_dir
 from torch.fx import symbolic_trace
 
-from course_utils.errors import CellError, CourseError
 from course_utils.compiler.guards import Backend
+from course_utils.errors import CellError, CourseError
 from course_utils.fuzzer import whole_programs
 from course_utils.fuzzer.eager_comparison import BadProgram, Graph, expect_a_graph, try_pass
 from course_utils.fuzzer.program_writer import IMPORTS, Family, Source, programs

@@ -6,7 +6,12 @@ from course_utils.fuzzer.program_writer import Family, Source, Writer
 _VIEWS = (
     *("{0}.transpose({d}, -1)", "{0}.permute(2, 0, 1)", "{0}.flip({d})", "{0}.roll(1, {d})"),
     *("{0}.flatten(0, 1)[None]", "{0}.flatten(1)[:, None]", "{0}.reshape({0}.shape[::-1])"),
-    *("{0}[:, ::2]", "{0}[..., -3:]", "{0}.select({d}, -1).unsqueeze({d})", "{0}.chunk(2, {d})[-1]"),
+    *(
+        "{0}[:, ::2]",
+        "{0}[..., -3:]",
+        "{0}.select({d}, -1).unsqueeze({d})",
+        "{0}.chunk(2, {d})[-1]",
+    ),
     *("{0}[:1].expand(3, -1, -1)", "{0}.repeat(1, 2, 1)", "{0}.repeat_interleave(2, {d})"),
     *("{0}.contiguous()", "F.pad({0}, (1, 2, 0, 1), value=0.5)", "{0}.tril()"),
     *("torch.cat([{0}, -{0}.cos()], {d})", "torch.stack([{0}, {0} * 2], -1).flatten(2)"),
@@ -56,7 +61,9 @@ def layers(w: Writer) -> Source:
     inputs, outputs = groups * w.pick(3, 1, 40), groups * w.pick(1, 2, 16, 35)
     w.tensor("x", (w.pick(1, 2), inputs, w.pick(9, 5), w.pick(8, 13)), dtype)
     window = w.pick("1", "3", "(2, 3)"), w.pick(1, 2), w.pick(0, 1, (2, 0)), w.pick(1, 2)
-    settings = f"{inputs}, {outputs}, {', '.join(map(str, window))}, {groups}, {w.pick(True, False)}"
+    settings = (
+        f"{inputs}, {outputs}, {', '.join(map(str, window))}, {groups}, {w.pick(True, False)}"
+    )
     w.input("conv", f"nn.Conv2d({settings}){dtype}")
     w.input("linear", f"nn.Linear({outputs}, {w.pick(16, 1, 70)}){dtype}")
     w.line(f"y = conv(x){w.pick('', '.relu()', '.sigmoid() * 2')}")

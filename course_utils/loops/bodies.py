@@ -23,14 +23,17 @@ MAX_DEPTH = 100  # of one expression, so that recursing over it stays within Pyt
 class Value:
     """A part of a loop body. Values compare by identity."""
 
-    variables: frozenset[str]  # those of the loops around it that it depends on
     dtype: torch.dtype = torch.float32  # lab 21 has no other
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        """Those of the loops around it that it depends on."""
+        return frozenset()
 
 
 @dataclass(frozen=True, eq=False)
 class Constant(Value):
     number: float
-    variables: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, eq=False)

@@ -82,7 +82,7 @@ def compiler_command() -> list[str]:
 
 
 def has_threads() -> bool:
-    """torch's threads are those of GCC's OpenMP. Clang has the vectors, but could only add others."""
+    """torch's threads are those of GCC's OpenMP. Clang could only add others beside them."""
     return sys.platform == "linux" and not _is_clang(str(find_compiler()))
 
 

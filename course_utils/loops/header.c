@@ -10,7 +10,7 @@
 #ifndef ON_VECTORS
 #define ON_VECTORS
 #endif
-ON_VECTORS float cosf(float), sinf(float), logf(float), tanhf(float);
+ON_VECTORS float cosf(float), sinf(float), logf(float);
 
 #define INLINE static inline __attribute__((always_inline))
 
@@ -32,20 +32,32 @@ INLINE float minimum(float a, float b) { float smaller = b < a ? b : a; return b
 
 typedef union { float number; int bits; } Float;
 
-// glibc's vector expf leaves the vector for each -inf, and half of a causal mask is -inf.
-// With x = n ln 2 + r, the result is 2^n e^r, and r is small enough for Taylor's series.
-INLINE float exponential(float x) {
-    _Bool vanishes = x < -104;
-    float held = vanishes ? 0 : x > 89 ? 89 : x;  // a NaN stays one, and spreads through r
-    Float sum = {MUL_ADD(held, 1.44269504f, 0x1.8p23f)};  // so large that it has no fraction
+// With x = n ln 2 + r, e^x is 2^n e^r, and r is small enough for Taylor's series.
+typedef struct { unsigned n; float r, ratio; } Reduced;  // e^r - 1 is r times the ratio
+INLINE Reduced reduce(float x) {
+    Float sum = {MUL_ADD(x, 1.44269504f, 0x1.8p23f)};  // so large that n is in its low bits
     float whole = sum.number - 0x1.8p23f;
     // ln 2 is in two parts, of which the first has few enough digits to be multiplied exactly.
-    float r = MUL_ADD(whole, 2.12194440e-4f, MUL_ADD(whole, -0.693359375f, held));
+    float r = MUL_ADD(whole, 2.12194440e-4f, MUL_ADD(whole, -0.693359375f, x));
     float tail = SERIES(r, 0.5f, 1.0f / 6, 1.0f / 24, 1.0f / 120, 1.0f / 720, 1.0f / 5040);
-    // n is in the low bits of the sum. 2^n may not fit a float, so it comes in two halves.
-    unsigned n = sum.bits, half = n >> 1;
-    Float first = {.bits = (half + 127) << 23}, second = {.bits = (n - half + 127) << 23};
-    return vanishes ? 0 : MUL_ADD(r, MUL_ADD(r, tail, 1), 1) * first.number * second.number;
+    return (Reduced){sum.bits, r, MUL_ADD(r, tail, 1)};
+}
+INLINE float power_of_two(unsigned n) { return (Float){.bits = (n + 127) << 23}.number; }
+
+// glibc's vector expf leaves the vector for each -inf, and half of a causal mask is -inf.
+INLINE float exponential(float x) {
+    _Bool vanishes = x < -104;
+    Reduced e = reduce(vanishes ? 0 : x > 89 ? 89 : x);  // a NaN stays one, and spreads through r
+    unsigned half = e.n >> 1;  // 2^n may not fit a float, so it comes in two halves
+    return vanishes ? 0 : MUL_ADD(e.r, e.ratio, 1) * power_of_two(half) * power_of_two(e.n - half);
+}
+
+// From e^2x - 1, which keeps its digits near 0. glibc's looks its terms up, lane by lane.
+INLINE float hyperbolic_tangent(float x) {
+    float size = __builtin_fabsf(x);
+    Reduced e = reduce(size > 10 ? 20 : 2 * size);
+    float less_one = MUL_ADD(e.r * e.ratio, power_of_two(e.n), power_of_two(e.n) - 1);
+    return __builtin_copysignf(less_one / (less_one + 2), x);
 }
 
 // x times a ratio of two polynomials in x^2, which we fitted to a relative error of 2e-8.

@@ -18,7 +18,8 @@ import torch
 
 from course_utils.errors import CourseError
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _temporary_folders: list[Path] = []
 
@@ -95,7 +96,7 @@ def _for_this_process() -> tempfile.TemporaryDirectory[str]:
 
 @cache
 def _end_threads_before_a_fork() -> None:
-    """A child has none of OpenMP's threads, and would wait for them. Now each side starts its own."""
+    """A child would wait for OpenMP's threads, which it lacks. This way each side starts anew."""
     softly = 1
     with suppress(OSError):  # then no kernel has threads
         pause = ctypes.CDLL("libgomp.so.1").omp_pause_resource_all

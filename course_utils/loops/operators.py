@@ -42,7 +42,7 @@ FORMULAS = {
     "sqrt": "__builtin_sqrtf({0})",
     "square": "{0} * {0}",
     "sub": "{0} - {1}",
-    "tanh": "tanhf({0})",
+    "tanh": "hyperbolic_tangent({0})",
     "where": "{0} ? {1} : {2}",
 }
 _POWERS: dict[Any, str] = {1: "clone", 2: "square", 3: "cube"}

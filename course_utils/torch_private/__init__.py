@@ -99,7 +99,7 @@ def is_in_a_transform() -> bool:
 
 
 def function_modes() -> list[tuple[type, Any]]:
-    """The class of each `TorchFunctionMode` that is on. The default device is one, with a device."""
+    """The class of each `TorchFunctionMode` that is on, and its device if it sets the default."""
     modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
     return [(type(mode), getattr(mode, "device", None)) for mode in modes]
 

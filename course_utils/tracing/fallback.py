@@ -28,6 +28,7 @@ def with_dynamo_behind(
 ) -> Callable[..., Any]:
     """Dynamo gets each call that the tracer cannot follow. Past the `limit`, it gets everything."""
     name, versions = name_of(function), Counter[Hashable]()
+    compiled: Callable[..., Any]
 
     def note(segment: Segment) -> None:
         nonlocal compiled

@@ -100,7 +100,9 @@ def plan_call(
     kwargs = {name: look(trace, arg) for name, arg in kwargs.items()}
     if function is isinstance and all(map(isclass, _leaves(args[1:]))):
         # A protocol, or another class with a test of its own, may ask about more than the type.
-        if isinstance(args[0], Source) and any(type(each) is not type for each in _leaves(args[1:])):
+        if isinstance(args[0], Source) and any(
+            type(each) is not type for each in _leaves(args[1:])
+        ):
             return Plan(Way.READ, function, args, {})
         return Plan(Way.FOLD, function, (_stand_in(trace, args[0]), *args[1:]), {})
     if kwargs.get("requires_grad"):  # autograd would not know a leaf that was made in a graph

@@ -346,7 +346,7 @@ with needs("generate_kernels"):
 # |---|---|---|
 # | `Loop.as_c` | `omp simd`, and `omp parallel for` | Vectors, and PyTorch's own threads |
 # | `Kernel.loops` | Loops in the result's memory order | Neighbouring turns touch neighbouring bytes |
-# | `HEADER` | `exp` and `erf` as short series with no branch | They are inlined, and stay in the vectors |
+# | `HEADER` | `exp`, `tanh` and `erf` as short series with no branch | They are inlined, and stay in the vectors |
 # | `compiler_command` | `-march=native`, and no `-ffast-math` | That flag would drop NaN, infinity and the sign of zero |
 # | `launcher` | A check of each tensor's shape and strides | C would read past the end without a word |
 #

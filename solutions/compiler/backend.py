@@ -126,7 +126,10 @@ def _passes(settings: Mapping[str, bool], machine: Machine) -> list[NamedPass]:
         ("constant_folding", freezing.fold_constants),
         ("redundant_nodes", backend_pipeline.remove_redundant),
         ("sink_split", _only_if(wants_gates, experts.group_experts)),
-        ("matmul_all_reduce", _only_if(parallel.has_collectives, collectives.fuse_matmul_all_reduce)),
+        (
+            "matmul_all_reduce",
+            _only_if(parallel.has_collectives, collectives.fuse_matmul_all_reduce),
+        ),
         ("grouped_swiglu", _only_if(wants_gates, moe_fusions.fuse_grouped_swiglu)),
         ("fused_experts", _only_if(wants_gates, experts.fuse_experts)),
         ("packed_weights", without_kernels(pack_weights)),
@@ -156,5 +159,7 @@ def _has_half_precision(gm: GraphModule) -> bool:
 
 def _suits_kernels(gm: GraphModule) -> bool:
     """By what it is given. On the way, a table of angles may be worked out in float64."""
-    values = (example_value(node) for node in gm.graph.nodes if node.op in ("placeholder", "get_attr"))
+    values = (
+        example_value(node) for node in gm.graph.nodes if node.op in ("placeholder", "get_attr")
+    )
     return all(v.is_cpu and v.dtype != torch.float64 for v in values if isinstance(v, Tensor))

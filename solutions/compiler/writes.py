@@ -1,6 +1,8 @@
 """Lowering turned each write into a changed copy. These turn it back, where nobody could tell."""
 
-from torch.fx import GraphModule, Node, map_arg
+from typing import Any
+
+from torch.fx import GraphModule, Node
 
 from course_utils.graphs import (
     add_call,
@@ -14,9 +16,12 @@ from course_utils.graphs import (
     propagate,
     tidy,
 )
-from course_utils.torch_private import inductor
+from course_utils.torch_private import inductor, tree_leaves
 
-_VIEWS = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
+_VIEWS: dict[Any, Any] = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+}
 
 
 def write_in_place(gm: GraphModule) -> int:
@@ -27,7 +32,11 @@ def write_in_place(gm: GraphModule) -> int:
         count = inductor.write_in_place(gm)
     for last in find_calls(gm, aten.copy_.default):
         cache, changed = last.args[:2]
-        if isinstance(cache, Node) and isinstance(changed, Node) and _can_write(cache, changed, last):
+        if (
+            isinstance(cache, Node)
+            and isinstance(changed, Node)
+            and _can_write(cache, changed, last)
+        ):
             gm.graph.erase_node(last)
             _write(cache, changed)
             count += 1
@@ -41,9 +50,11 @@ def _can_write(cache: Node, changed: Node, last: Node) -> bool:
     if not is_call(changed, aten.index_put.default, *_VIEWS) or changed.args[0] is not cache:
         return False
     others = (user for user in changed.users if user is not last)
-    is_returned = any(u.op == "output" or op_name(u) == "copy_" or (is_view(u) and escapes(u)) for u in others)
+    is_returned = any(
+        u.op == "output" or op_name(u) == "copy_" or (is_view(u) and escapes(u)) for u in others
+    )
     readers = [user for user in cache.users if user not in (changed, last)]
-    is_new = cache not in _leaves(changed.args[1:])
+    is_new = cache not in tree_leaves(changed.args[1:])
     is_unread = all(_is_only_overwritten(each, changed) for each in readers)
     return cache.op == "placeholder" and is_new and is_unread and not is_returned and not last.users
 
@@ -54,12 +65,6 @@ def _is_only_overwritten(view: Node, changed: Node) -> bool:
     if not is_call(copy, aten.copy.default) or not isinstance(copy, Node):
         return False
     return is_view(view) and list(view.users) == [copy] and copy.args[1] is not view
-
-
-def _leaves(arguments: object) -> list[Node]:
-    found: list[Node] = []
-    map_arg(arguments, found.append)
-    return found
 
 
 def _write(cache: Node, changed: Node) -> None:

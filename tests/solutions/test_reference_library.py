@@ -15,18 +15,17 @@ from course_utils.models import as_if_trained
 from solutions.custom_ops import fused_bias_gelu
 from solutions.partitioner import min_cut_partition, within_budget
 from solutions.pre_grad_passes import PIPELINE, run_steps
-from solutions.tiled_attention import tiled_attention, tuned_attention
+from solutions.tiled_attention import tiled_attention
 
 sizes = st.integers(1, 24)
 
 
 @settings(max_examples=80, derandomize=True, deadline=None, database=None)
-@given(queries=sizes, keys=sizes, height=sizes, width=sizes, causal=st.booleans())
-def test_both_forwards_of_06_tiled_attention_equal_sdpa(queries, keys, height, width, causal):
+@given(queries=sizes, keys=sizes, height=sizes, causal=st.booleans())
+def test_the_forward_of_06_tiled_attention_equals_sdpa(queries, keys, height, causal):
     torch.manual_seed(0)
     q, k, v = torch.randn(2, 3, queries, 5), torch.randn(2, 3, keys, 5), torch.randn(2, 3, keys, 4)
     expected = F.scaled_dot_product_attention(q, k, v, is_causal=causal)
-    torch.testing.assert_close(tuned_attention(q, k, v, causal, height, width), expected)
     torch.testing.assert_close(tiled_attention(q, k, v, height, causal)[0], expected)
 
 
@@ -74,31 +73,6 @@ def test_the_pipeline_of_07_pre_grad_passes():
     assert gm(*inputs)[0].shape == (4, 3, 6, 6)
 
 
-@pytest.mark.parametrize("odd", [torch.nan, torch.inf, -torch.inf])
-@pytest.mark.parametrize("where", ["k", "v"])
-def test_tuned_attention_of_06_tiled_attention_hides_what_the_mask_hides(where, odd):
-    torch.manual_seed(0)
-    given = dict(zip("qkv", torch.randn(3, 1, 2, 12, 4), strict=True))
-    given[where][0, 0, 6, 1] = odd
-    q, k, v = given.values()
-    by_row = [
-        (q[..., [i], :] @ k[..., : i + 1, :].mT / 2).softmax(-1) @ v[..., : i + 1, :]
-        for i in range(12)
-    ]
-    found = tuned_attention(q, k, v, True, 4, 8)
-    torch.testing.assert_close(found, torch.cat(by_row, dim=-2), equal_nan=True)
-    assert found[..., :6, :].isfinite().all()
-
-
-@pytest.mark.parametrize("shift", [-300, -60, 60, 300])
-def test_tuned_attention_of_06_tiled_attention_takes_scores_far_from_zero(shift):
-    torch.manual_seed(0)
-    q, k, v = torch.randn(3, 1, 2, 12, 4)
-    q[..., 5:, 0], k[..., 0] = 2 * shift, 1
-    expected = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-    torch.testing.assert_close(tuned_attention(q, k, v, True, 4, 8), expected, atol=2e-4, rtol=0)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("partitioner", [min_cut_partition, within_budget(10**6)])
 @pytest.mark.parametrize(
@@ -117,13 +91,3 @@ def test_the_partitioners_of_08_partitioner_take_writes_and_new_sizes(program, p
         inputs = [torch.nn.BatchNorm1d(4), torch.randn(rows, 4, requires_grad=True)]
         assert compare(program, compiled, inputs) is None
     assert len(found) == 2
-
-
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("scale", [1, 30])
-def test_tuned_attention_of_06_tiled_attention_on_long_strided_heads(causal, scale):
-    torch.manual_seed(0)
-    q, k, v = (torch.randn(1, length, 2, 8).transpose(1, 2) for length in (520, 600, 600))
-    expected = F.scaled_dot_product_attention(scale * q, k, v, is_causal=causal)
-    found = tuned_attention(scale * q, k, v, causal, width=250)
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

@@ -39,7 +39,9 @@ INLINE float round_to_float16(float x) {
     return __builtin_copysignf(size >= 65520 ? __builtin_inff() : size + large - large, x);
 }
 
-// For tile.c: the strides of the right operand, and how far apart its panels begin.
-typedef struct { const void *first; long down, across, next, columns; } Matrix;
-typedef void Multiply(const float *const *rows, long height, long start, long runs, long jump,
-                      long length, Matrix matrix, float *sums, long stride, int adds);
+// The function of tile.c. It reads each row in runs of consecutive elements, which begin `jump`
+// apart. The matrix has strides, and its panels begin `next` apart.
+typedef struct { long start, count, jump, length; } Runs;
+typedef struct { const void *first; long down, across, next, columns, is_packed; } Matrix;
+typedef void Multiply(const float *const *rows, long height, Runs runs, Matrix matrix, float *sums,
+                      long stride, int adds);

@@ -40,8 +40,11 @@ def size_of(size: int | torch.SymInt) -> Size:
     """One of torch's sizes or strides. No tensor here is empty, so `Max(1, n)` is n."""
     if isinstance(size, int):
         return size
-    is_at_least_1 = lambda part: part.func.__name__ == "Max" and part.args[:-1] == (1,)  # noqa: E731
-    return plain(size.node.expr.replace(is_at_least_1, lambda part: part.args[-1]))
+    return plain(size.node.expr.replace(_is_at_least_1, lambda part: part.args[-1]))
+
+
+def _is_at_least_1(part: Any) -> bool:
+    return part.func.__name__ == "Max" and part.args[:-1] == (1,)
 
 
 @lru_cache(4096)

@@ -1,6 +1,6 @@
 """The kernels around tile.c: a product with its epilogue, and attention."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -20,15 +20,18 @@ from solutions.compiler.codegen.indexing import (
 from solutions.compiler.codegen.loop_code import numbered, over_tasks
 from solutions.compiler.codegen.products import Attention, Product
 from solutions.compiler.codegen.terms import Lowering, Term
-from solutions.compiler.codegen.tiles import Tile, choose_task
+from solutions.compiler.codegen.tiles import choose_task
 from solutions.compiler.codegen.values import Fetch, Place
 from solutions.compiler.codegen.writer import Lanes, Named, Scope, Step, Writer, loop, over_lanes
 
 ATTENTION = Path(__file__).with_name("attention.c").read_text("utf-8")
+SUM_IN_THE_TILE = Named("sums[r][lane]", frozenset({"m", "n"}))  # what an epilogue starts from
 
-CHUNK = 384  # the most that tile.c takes in several runs
+MAX_CHUNK = 384  # as in tile.c
 MAX_QUERIES = 48  # as in attention.c
 MIN_WORK_TO_SHARE = 100_000  # multiply-adds
+
+Loop = tuple[Size, Size]  # its size and its stride
 
 
 def product_index(product: Term) -> Index:
@@ -38,150 +41,145 @@ def product_index(product: Term) -> Index:
     return tuple(0 if size == 1 else variable(name, size) for name, size in pairs)
 
 
-def sum_in_the_tile(product: Product) -> Value:
-    """What an epilogue reads in place of the product's element."""
-    return Named("sums[r][lane]", frozenset({"m", "n"}))
+class TileKernel:
+    """Each of its tasks takes some rows. `operands` has the places of the term's sources."""
 
+    def __init__(self, term: Product | Attention, writer: Writer, operands: Lowering) -> None:
+        self._term, self._writer, self._operands = term, writer, operands
+        *self._batch, self._row, _ = product_index(term)
+        self._batches = {f"b{dim}": size for dim, size in enumerate(term.shape[:-2])}
 
-def write_product(
-    writer: Writer, product: Product, operands: Lowering, target: Fetch, epilogue: Value
-) -> Step:
-    """A task multiplies some rows by some panels, and stores the epilogue of each sum."""
-    (left, right), tile = product.sources, product.tile
-    *batch, row, _ = product_index(product)
-    *batches, rows, columns = product.shape
-    depth = count(left.shape[len(batch) + 1 :])
-    sizes = map(estimate, (count(batches), rows, depth, columns))
-    height, width = choose_task(*sizes, tile, torch.get_num_threads())
-    counts = _batch_sizes(product) | {"down": parts(rows, height), "across": parts(columns, width)}
-    tasks = count(counts.values())
+    def product(self, target: Fetch, epilogue: Value) -> Step:
+        """A task multiplies its rows by some panels, and stores the epilogue of each sum."""
+        term, writer, left = self._term, self._writer, self._term.sources[0]
+        *batches, rows, columns = term.shape
+        depth = count(left.shape[len(batches) + 1 :])
+        sizes = map(estimate, (count(batches), rows, depth, columns))
+        height, width = choose_task(*sizes, term.tile, torch.get_num_threads())
+        counts = self._batches | {"down": parts(rows, height), "across": parts(columns, width)}
+        tasks = estimate(count(counts.values()))
 
-    top, task = Scope(), Scope(frozenset(_batch_sizes(product)), estimate(tasks))
-    is_whole = isinstance(columns, int) and columns % width == 0
-    rest = f"LESSER({width}, {writer.index(columns)} - across * {width})"
-    task.lines += [
-        *numbered(writer, counts),
-        f"const long height = LESSER({height}, {writer.index(rows)} - down * {height});",
-        f"const long width = {width if is_whole else rest};",
-        f"const float *rows[{height}];",
-        f"ALIGNED float sums[{height}][{width}];",
-    ]
-    this_row = f"const long m = down * {height} + r;"
-    start = _start_of(writer, operands, left, [*batch, row])
-    task.lines += loop("r", "height", [this_row, f"rows[r] = {start};"])
+        top, task = Scope(), Scope(frozenset(self._batches), tasks)
+        is_whole = isinstance(columns, int) and columns % width == 0
+        rest = f"LESSER({width}, {writer.index(columns)} - first_column)"
+        task.lines += [
+            *self._start_of_a_task(counts, height),
+            f"const long first_column = across * {width}, width = {width if is_whole else rest};",
+            f"const float *rows[{height}];",
+            f"ALIGNED float sums[{height}][{width}];",
+            *_for_each_row([f"rows[r] = {self._row_of(left)};"]),
+            *self._multiplying(depth, width),
+        ]
+        lanes = Lanes(variable("n", columns), "first_column", "width", width)
+        row = Scope(frozenset("m"), tasks * min(height, estimate(rows)))
+        inner = Scope(frozenset("n"), estimate(count(term.shape)), lanes)
+        writer.store(target, epilogue, [top, task, row, inner])
+        task.lines += _for_each_row([*row.lines, *over_lanes(lanes, inner.lines)])
+        return self._step(top.lines, counts, task.lines, target, depth)
 
-    outer, (runs, jump), length = _depth_loops(left, [*batch, row], operands)
-    if product.is_packed:
-        first = f"{_start_of(writer, operands, right, batch)} + across * {width} * {writer.index(depth)}"
-        layout = f"{tile.width}, 1, {writer.index(plain(depth * tile.width))}"
-        matrix = f"(Matrix){{{first} + k * {tile.width}, {layout}, width}}"
-    else:
-        matrix = _matrix(writer, operands, right, batch, tile, f"across * {width}", "width")
-    names = [f"d{number}" for number in range(len(outer))]
-    offset = " + ".join(f"{n} * {writer.index(s)}" for n, (_, s) in zip(names, outer, strict=True))
-    call = [
-        f"{writer.argument(tile)}(rows, height, {offset or 0}, {runs}, {writer.index(jump)}, "
-        f"{writer.index(length)}, {matrix}, sums[0], {width}, k > 0);",
-        f"k += {writer.index(plain(runs * length))};",
-    ]
-    for name, (size, _) in reversed(list(zip(names, outer, strict=True))):
-        call = loop(name, writer.index(size), call)
-    task.lines += ["long k = 0;", *call]
+    def attention(self, place: Place) -> Step:
+        """A task takes some queries of one head."""
+        term, writer, tile = self._term, self._writer, self._term.tile
+        assert isinstance(term, Attention)
+        q, keys, values, *masks = term.sources
+        queries, length, height = term.shape[2], keys.shape[3], MAX_QUERIES
+        if isinstance(queries, int):  # evenly, and in whole tiles
+            height = parts(parts(queries, parts(queries, MAX_QUERIES)), tile.rows) * tile.rows
+        counts = self._batches | {"down": parts(queries, height)}
+        target = self._operands.fetch(place, (*self._batch, self._row, 0))
+        head = [
+            f"{writer.argument(tile)}, {tile.width}",
+            *(self._matrix(each, "0", writer.index(each.shape[3])) for each in (keys, values)),
+            f"{writer.index(q.shape[3])}, {c_float(term.scale)}",
+            "first_row" if term.is_causal else writer.index(length),
+        ]
+        pointers = [f"queries[r] = {self._row_of(q)};", f"results[r] = &{writer.address(target)};"]
+        lines = [
+            *self._start_of_a_task(counts, height),
+            f"const float *queries[{height}], *masks[{height}];",
+            f"float *results[{height}];",
+            *_for_each_row([*pointers, *(f"masks[r] = {self._row_of(mask)};" for mask in masks)]),
+            f"Head head = {{{', '.join(head)}}};",
+            f"attend(head, height, queries, {'masks' if masks else 0}, results);",
+        ]
+        return self._step([], counts, lines, target, 2 * length)
 
-    lanes = Lanes(variable("n", columns), f"across * {width}", "width", width)
-    each_row = Scope(frozenset("m"), estimate(tasks) * min(height, estimate(rows)))
-    inner = Scope(frozenset("n"), estimate(count(product.shape)), lanes)
-    writer.store(target, epilogue, [top, task, each_row, inner])
-    task.lines += loop("r", "height", [this_row, *each_row.lines, *over_lanes(lanes, inner.lines)])
-    return _finish(writer, top.lines, tasks, task.lines, target, count([*product.shape, depth]))
+    def _start_of_a_task(self, counts: dict[str, Size], height: int) -> list[str]:
+        rows = self._writer.index(self._term.shape[-2])
+        return [
+            *numbered(self._writer, counts),
+            f"const long first_row = down * {height};",
+            f"const long height = LESSER({height}, {rows} - first_row);",
+        ]
 
-
-def write_attention(writer: Writer, term: Attention, operands: Lowering, place: Place) -> Step:
-    """A task takes some queries of one head."""
-    (q, keys, values, *masks), tile = term.sources, term.tile
-    *batch, row, _ = product_index(term)
-    queries, length = term.shape[2], values.shape[2]
-    blocks = parts(queries, MAX_QUERIES)
-    # Evenly, and in whole tiles.
-    height = MAX_QUERIES
-    if isinstance(queries, int):
-        height = parts(parts(queries, blocks), tile.rows) * tile.rows
-    # With a causal mask later queries take longer, so each thread should get some of those.
-    counts = _batch_sizes(term) | {"down": parts(queries, height)}
-    target = operands.fetch(place, (*batch, row, 0))
-    each_row = [
-        f"const long m = down * {height} + r;",
-        f"queries[r] = {_start_of(writer, operands, q, [*batch, row])};",
-        f"results[r] = &{writer.address(target)};",
-        *(f"masks[r] = {_start_of(writer, operands, mask, [*batch, row])};" for mask in masks),
-    ]
-    head = [
-        *(writer.argument(tile), str(tile.width)),
-        *(_matrix(writer, operands, m, batch, tile, "0", writer.index(m.shape[3])) for m in (keys, values)),
-        writer.index(q.shape[3]),
-        c_float(term.scale),
-        f"down * {height}" if term.is_causal else writer.index(length),
-    ]
-    lines = [
-        *numbered(writer, counts),
-        f"const long height = LESSER({height}, {writer.index(queries)} - down * {height});",
-        f"const float *queries[{height}], *masks[{height}];",
-        f"float *results[{height}];",
-        *loop("r", "height", each_row),
-        f"attend((Head){{{', '.join(head)}}}, height, queries, {'masks' if masks else 0}, results);",
-    ]
-    return _finish(writer, [], count(counts.values()), lines, target, count([*term.shape, length, 4]))
-
-
-def _finish(
-    writer: Writer, before: list[str], tasks: Size, lines: list[str], target: Fetch, work: Size
-) -> Step:
-    is_shared = not isinstance(work, int) or work >= MIN_WORK_TO_SHARE
-    lines = [*before, *over_tasks(writer, tasks, lines, is_shared)]
-    return writer.step(lines, target.buffer, is_shared, parts(work, 4))
-
-
-def _batch_sizes(term: Term) -> dict[str, Size]:
-    return {f"b{dim}": size for dim, size in enumerate(term.shape[:-2])}
-
-
-def _first(operands: Lowering, term: Term, index: list[Size], rest: Callable[[int], Size]) -> Fetch:
-    found = operands.at(term, [*index, *map(rest, range(len(index), len(term.shape)))])
-    assert isinstance(found, Fetch)
-    return found
-
-
-def _start_of(writer: Writer, operands: Lowering, term: Term, index: list[Size]) -> str:
-    """The address of the first element whose index begins like this."""
-    return f"&{writer.address(_first(operands, term, index, lambda dim: 0))}"
-
-
-def _matrix(writer: Writer, operands: Lowering, term: Term, batch: list[Size], tile: Tile, column: str, columns: str) -> str:
-    """One that is read where it lies, from this column on."""
-    names = {dim: variable(f"k{dim}", term.shape[dim]) for dim in (len(batch), len(batch) + 1)}
-    position = _first(operands, term, batch, names.__getitem__).position.index
-    down, across = (writer.index(step(position, name)) for name in names.values())
-    first = f"{_start_of(writer, operands, term, batch)} + {column} * {across}"
-    return f"(Matrix){{{first}, {down}, {across}, {tile.width} * {across}, {columns}}}"
-
-
-def _depth_loops(
-    left: Term, index: list[Size], operands: Lowering
-) -> tuple[list[tuple[Size, Size]], tuple[int, Size], Size]:
-    """How a row lies in memory: outer loops, the loop over runs, and the length of a run.
-
-    Each loop is its size and its stride.
-    """
-    depth = {dim: variable(f"k{dim}", left.shape[dim]) for dim in range(len(index), len(left.shape))}
-    position = _first(operands, left, index, depth.__getitem__).position.index
-    loops: list[tuple[Size, Size]] = [(1, 1)]  # from the innermost out
-    for name in (name for name in reversed(depth.values()) if name.size != 1):
-        size, stride = loops[-1]
-        if step(position, name) == plain(size * stride):
-            loops[-1] = count([size, name.size]), stride
+    def _multiplying(self, depth: Size, width: int) -> list[str]:
+        """The calls of tile.c. A convolution's window takes several, and k is the depth so far."""
+        term, text = self._term, self._writer.index
+        (left, right), panel = term.sources, term.tile.width
+        if isinstance(term, Product) and term.is_packed:
+            first = f"{self._start_of(right, self._batch)} + first_column * {text(depth)}"
+            layout = f"{panel}, 1, {text(plain(depth * panel))}, width, .is_packed = 1"
+            matrix = f"(Matrix){{{first} + k * {panel}, {layout}}}"
         else:
-            loops.append((name.size, step(position, name)))
-    (length, _), *outer = loops
-    fits = bool(outer) and outer[0][0] * length <= CHUNK
-    runs = outer.pop(0) if fits else (1, 0)
-    return outer[::-1], runs, length
+            matrix = self._matrix(right, "first_column", "width")
+        outer, (runs, jump), length = self._runs_of(left)
+        start = " + ".join(f"d{n} * {text(stride)}" for n, (_, stride) in enumerate(outer)) or "0"
+        row = f"(Runs){{{start}, {runs}, {text(jump)}, {text(length)}}}"
+        multiply = self._writer.argument(term.tile)
+        lines = [
+            f"{multiply}(rows, height, {row}, {matrix}, sums[0], {width}, k > 0);",
+            f"k += {text(plain(runs * length))};",
+        ]
+        for number, (size, _) in reversed(list(enumerate(outer))):
+            lines = loop(f"d{number}", text(size), lines)
+        return ["long k = 0;", *lines]
+
+    def _runs_of(self, left: Term) -> tuple[list[Loop], Loop, Size]:
+        """How a row lies in memory: outer loops, the loop over its runs, and a run's length."""
+        loops: list[Loop] = [(1, 1)]  # from the innermost out
+        for size, stride in reversed(self._loops_of(left, [*self._batch, self._row])):
+            if stride == count(loops[-1]):
+                loops[-1] = count([loops[-1][0], size]), loops[-1][1]
+            elif size != 1:
+                loops.append((size, stride))
+        (length, _), *outer = loops
+        runs = outer.pop(0) if outer and outer[0][0] * length <= MAX_CHUNK else (1, 0)
+        return outer[::-1], runs, length
+
+    def _matrix(self, term: Term, column: str, columns: str) -> str:
+        """One that is read where it lies, from this column on."""
+        down, across = (self._writer.index(s) for _, s in self._loops_of(term, self._batch))
+        first = f"{self._start_of(term, self._batch)} + {column} * {across}"
+        panels = f"{self._term.tile.width} * {across}"
+        return f"(Matrix){{{first}, {down}, {across}, {panels}, {columns}}}"
+
+    def _loops_of(self, term: Term, index: Sequence[Size]) -> list[Loop]:
+        """Those over the dimensions that follow the index."""
+        rest = [variable(f"k{dim}", size) for dim, size in enumerate(term.shape[len(index) :])]
+        position = self._fetch(term, [*index, *rest]).position.index
+        return [(name.size, step(position, name)) for name in rest]
+
+    def _row_of(self, term: Term) -> str:
+        return self._start_of(term, [*self._batch, self._row])
+
+    def _start_of(self, term: Term, index: Sequence[Size]) -> str:
+        """The address of the first element whose index begins like this."""
+        zeros = [0] * (len(term.shape) - len(index))
+        return f"&{self._writer.address(self._fetch(term, [*index, *zeros]))}"
+
+    def _fetch(self, term: Term, index: Sequence[Size]) -> Fetch:
+        found = self._operands.at(term, index)
+        assert isinstance(found, Fetch)
+        return found
+
+    def _step(
+        self, top: list[str], counts: dict[str, Size], task: list[str], target: Fetch, depth: Size
+    ) -> Step:
+        work = count([*self._term.shape, depth])
+        is_shared = not isinstance(work, int) or work >= MIN_WORK_TO_SHARE
+        lines = [*top, *over_tasks(self._writer, count(counts.values()), task, is_shared)]
+        return self._writer.step(lines, target.buffer, is_shared, parts(work, 4))
+
+
+def _for_each_row(lines: list[str]) -> list[str]:
+    return loop("r", "height", ["const long m = first_row + r;", *lines])

@@ -39,6 +39,11 @@ class Signature:
     constants: dict[Buffer, Tensor]
     results: Sequence[Result]
 
+    @property
+    def passed(self) -> list[Buffer]:
+        """The buffers whose addresses differ from call to call."""
+        return [each.place.buffer for each in self.inputs] + [r.place.buffer for r in self.results]
+
 
 class Program:
     """Kernels that read only constants run once, now. Their results are shared between graphs."""
@@ -47,15 +52,20 @@ class Program:
         self._signature, self._built = signature, built
         self._constants = dict(signature.constants)
         self.steps = self._run_those_on_constants(steps)
-        passed = [each.place.buffer for each in (*signature.inputs, *signature.results)]  # type: ignore[attr-defined]
+        passed = signature.passed
         self.lives = _lives(self.steps, {*passed, *self._constants, FAULT})
-        sizes = dict.fromkeys(a for s in self.steps for a in s.arguments if isinstance(a, sympy.Expr))
+        sizes = dict.fromkeys(
+            a for s in self.steps for a in s.arguments if isinstance(a, sympy.Expr)
+        )
         self._bases = {each: number for number, each in enumerate([*passed, *sizes], _ARENA + 1)}
         self._bytes = list(dict.fromkeys(map(_bytes_of, self.lives)))
         facts = (
             list(sizes),
             [(each.shape, each.place.strides) for each in signature.results],
-            [(signature.inputs[n].shape, signature.inputs[n].place.strides) for n in signature.unguarded],
+            [
+                (signature.inputs[n].shape, signature.inputs[n].place.strides)
+                for n in signature.unguarded
+            ],
             self._bytes,
             plain(sum(step.work for step in self.steps)),
         )
@@ -66,7 +76,10 @@ class Program:
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
         signature = self._signature
-        values, tensors = arguments[: len(signature.symbols)], [*arguments[len(signature.symbols) :]]
+        values, tensors = (
+            arguments[: len(signature.symbols)],
+            [*arguments[len(signature.symbols) :]],
+        )
         sizes, results, expected, (table, needed), is_worth_threads = self._layout_for(*values)
         for number, layout in expected:
             tensors[number] = laid_out(tensors[number], *layout)
@@ -77,6 +90,14 @@ class Program:
         self._built.run(table, len(table) // 8, bases, threads)
         arena.give_back()
         return results
+
+    def as_a_function(self) -> Callable[..., list[Tensor]]:
+        """FX can call only what has a name."""
+
+        def run_kernels(*arguments: Any) -> list[Tensor]:
+            return self(*arguments)
+
+        return run_kernels
 
     def arena_bytes(self, *values: int) -> int:
         return self._layout_for(*values)[3][1]
@@ -93,7 +114,9 @@ class Program:
         sizes, results, inputs, needs, work = self._facts_for(*values)
         if values:  # rounded up, so that a cache that grows is not planned anew for each token
             needs = tuple(-(-n >> (cut := max(n.bit_length() - 4, 0))) << cut for n in needs)
-        results = [(*pair, each.dtype) for pair, each in zip(results, signature.results, strict=True)]
+        results = [
+            (*pair, each.dtype) for pair, each in zip(results, signature.results, strict=True)
+        ]
         expected = [
             (number, (*pair, signature.inputs[number].dtype))
             for number, pair in zip(signature.unguarded, inputs, strict=True)
@@ -109,8 +132,10 @@ class Program:
         return self._table(self.steps, places), ALIGNMENT + size
 
     def _table(self, steps: Sequence[Step], places: dict[Any, tuple[int, int]]) -> bytes:
-        places = places | {b: (_NOWHERE, tensor.data_ptr()) for b, tensor in self._constants.items()}
-        places[FAULT], addresses, words = (_ARENA, 0), self._built.addresses, []
+        places = places | {
+            b: (_NOWHERE, tensor.data_ptr()) for b, tensor in self._constants.items()
+        }
+        places[FAULT], addresses, words = (_ARENA, 0), self._built.addresses, list[int]()
         for step in steps:
             words += addresses[step.name], step.is_shared, len(step.arguments)
             for each in step.arguments:
@@ -120,7 +145,7 @@ class Program:
     def _run_those_on_constants(self, steps: list[Step]) -> list[Step]:
         """Return the others."""
         constants, left = self._constants, []
-        passed = {each.place.buffer for each in (*self._signature.inputs, *self._signature.results)}  # type: ignore[attr-defined]
+        passed = set(self._signature.passed)
         for step in steps:
             read = [each for each in step.arguments if each is not step.written]
             is_known = all(each in constants or isinstance(each, Tile) for each in read)

@@ -347,7 +347,7 @@ def _any(out: Out, x: Term, dim: Any = None, *_: Any) -> Term:
 
 @rule(RULES, aten.mean.default, aten.mean.dim)
 def _mean(out: Out, x: Term, dims: Any = None, *_: Any, **__: Any) -> Term:
-    return terms.reshape(_average(x, dims), out.shape)
+    return terms.reshape(_average(terms.cast(x, out.dtype), dims), out.shape)
 
 
 @rule(RULES, aten.var.correction)
@@ -380,8 +380,12 @@ def _batch_norm(out: Out, x: Term, *operands: Any) -> list[Term]:
     return [_scaled(terms.pointwise("sub", x, mean), variance, eps, weight, bias)]
 
 
-def _scaled(centred: Term, variance: Term, eps: Any, weight: Term | None, bias: Term | None) -> Term:
-    scale = terms.pointwise("rsqrt", terms.pointwise("add", variance, _as_a_term(eps, torch.float32)))
+def _scaled(
+    centred: Term, variance: Term, eps: Any, weight: Term | None, bias: Term | None
+) -> Term:
+    scale = terms.pointwise(
+        "rsqrt", terms.pointwise("add", variance, _as_a_term(eps, torch.float32))
+    )
     result = terms.pointwise("mul", centred, scale)
     result = terms.pointwise("mul", result, weight) if weight else result
     return terms.pointwise("add", result, bias) if bias else result

@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import sympy
-
 from course_utils.loops.bodies import Reduce
 from solutions.compiler.codegen.fusion import choose_stored
 from solutions.compiler.codegen.indexing import (
@@ -21,12 +19,7 @@ from solutions.compiler.codegen.indexing import (
     variable,
 )
 from solutions.compiler.codegen.loop_code import write_loops
-from solutions.compiler.codegen.product_code import (
-    product_index,
-    sum_in_the_tile,
-    write_attention,
-    write_product,
-)
+from solutions.compiler.codegen.product_code import SUM_IN_THE_TILE, TileKernel, product_index
 from solutions.compiler.codegen.products import Attention, Product
 from solutions.compiler.codegen.terms import Kept, Lowering, Result, Term, Write
 from solutions.compiler.codegen.values import Buffer, Fetch, Place
@@ -109,13 +102,15 @@ class _Schedule:
         lowering, writer = Lowering(self._places), Writer()
         if isinstance(term, Attention):  # by tokens, as the next product will read it
             place = _new_place(term, (0, 2, 1, 3))
-            return _Draft(write_attention(writer, term, lowering, place), place, lowering, writer)
+            return _Draft(
+                TileKernel(term, writer, lowering).attention(place), place, lowering, writer
+            )
         if isinstance(term, Product):
             return self._draft_product(term, term, term.order)
         index = _index_for(term)
         lowering.at(term.sources[0] if isinstance(term, Write) else term, index)
         product = self._epilogues.get(term)
-        order = _order_of(term, index, lowering, self._places.get(product))  # type: ignore[arg-type]
+        order = _order_of(term, index, lowering, self._places[product].buffer if product else None)
         if product and self._can_follow(product, index, strides_for(term.shape, order), lowering):
             draft = self._draft_product(product, term, order)
             column = variable("n", product.shape[-1])
@@ -125,7 +120,7 @@ class _Schedule:
         return self._draft_loops(term, order)
 
     def _can_follow(self, product: Term, index: Index, strides: Index, lowering: Lowering) -> bool:
-        """Whether each element comes from the product's at the same offset, which no other reads."""
+        """Whether each element needs the product's at the same offset, unseen by others."""
         buffer = self._places[product].buffer
         offsets = {each.position.index for each in lowering.fetches if each.buffer is buffer}
         users = sum(buffer in each.arguments for each in self.steps)
@@ -139,10 +134,10 @@ class _Schedule:
             tuple(term.shape[dim] for dim in order),
         )
         index = tuple(in_memory[list(order).index(dim)] for dim in range(len(order)))
-        lowering, writer = Lowering(self._places, {product: sum_in_the_tile(product)}), Writer()
+        lowering, writer = Lowering(self._places, {product: SUM_IN_THE_TILE}), Writer()
         value, target = lowering.at(term, index), lowering.fetch(place, index)
-        step = write_product(writer, product, Lowering(self._places), target, value)
-        return _Draft(step, place, lowering, writer)
+        made = TileKernel(product, writer, Lowering(self._places)).product(target, value)
+        return _Draft(made, place, lowering, writer)
 
     def _draft_loops(self, term: Term, order: Sequence[int]) -> _Draft:
         place = None if isinstance(term, Write) else _new_place(term, order)
@@ -150,19 +145,22 @@ class _Schedule:
         loops = [index[dim] for dim in order if index[dim]]
         while True:
             lowering, writer = Lowering(self._places), Writer()
-            if place:
-                value, target = lowering.at(term, index), lowering.fetch(place, index)
-            else:
-                value, target = (lowering.at(source, index) for source in term.sources)  # type: ignore[assignment]
+            value = lowering.at(term if place else term.sources[0], index)
+            target = lowering.fetch(place, index) if place else lowering.at(term.sources[1], index)
             if not loops or not (halves := _split(loops[-1], lowering)):
-                return _Draft(write_loops(writer, loops, target, value, lowering), place, lowering, writer)
+                break
             outer, inner = halves
-            index = tuple(sympy.sympify(e).xreplace({loops[-1]: outer * inner.size + inner}) for e in index)
+            both = {loops[-1]: outer * inner.size + inner}
+            index = tuple(entry and entry.xreplace(both) for entry in index)
             loops[-1:] = halves
+        assert isinstance(target, Fetch)
+        return _Draft(write_loops(writer, loops, target, value, lowering), place, lowering, writer)
 
 
 def _index_for(term: Term) -> Index:
-    return tuple(0 if size == 1 else variable(f"i{dim}", size) for dim, size in enumerate(term.shape))
+    return tuple(
+        0 if size == 1 else variable(f"i{dim}", size) for dim, size in enumerate(term.shape)
+    )
 
 
 def _new_place(term: Term, order: Sequence[int]) -> Place:
@@ -171,7 +169,7 @@ def _new_place(term: Term, order: Sequence[int]) -> Place:
     return Place(Buffer(term.dtype, count(term.shape)), strides_for(term.shape, order))
 
 
-def _order_of(term: Term, index: Index, lowering: Lowering, product: Place | None) -> list[int]:
+def _order_of(term: Term, index: Index, lowering: Lowering, product: Buffer | None) -> list[int]:
     """Its dimensions from the outermost in. If we may choose, those of what it mostly reads."""
     dims = list(range(len(index)))
     if isinstance(term, Result):
@@ -180,7 +178,7 @@ def _order_of(term: Term, index: Index, lowering: Lowering, product: Place | Non
     whole = [fetch for fetch in lowering.fetches if fetch.variables >= names]
     if isinstance(term, Kept | Write) or not whole:
         return dims
-    main = max(whole, key=lambda f: (bool(product) and f.buffer is product.buffer, estimate(f.buffer.elements)))  # type: ignore[union-attr]
+    main = max(whole, key=lambda fetch: (fetch.buffer is product, estimate(fetch.buffer.elements)))
     steps = {dim: step(main.position.index, index[dim]) for dim in dims if index[dim]}
     if all(steps.values()):
         return sorted(dims, key=lambda dim: -abs(estimate(steps.get(dim, 2**62))))
@@ -189,15 +187,13 @@ def _order_of(term: Term, index: Index, lowering: Lowering, product: Place | Non
 
 def _split(loop: Variable, lowering: Lowering) -> list[Variable]:
     """Two loops for one that an index divides, since a division would keep it off the vectors."""
-    for position in lowering.positions:
-        if step(position.index, loop) is None:
-            for quotient in sorted(position.index.atoms(Quotient), key=str):
-                size = quotient.args[1]
-                if quotient.args[0] == loop and size.is_Integer and isinstance(loop.size, int):
-                    if loop.size % size == 0 and size >= 4:
-                        outer = variable(f"{loop.name}_outer", loop.size // int(size))
-                        return [outer, variable(f"{loop.name}_inner", int(size))]
-    return []
+    divided = (p.index for p in lowering.positions if step(p.index, loop) is None)
+    quotients = (each.args for index in divided for each in index.atoms(Quotient))
+    sizes = {int(size) for above, size in quotients if above == loop and size.is_Integer}
+    fitting = (n for n in sizes if isinstance(loop.size, int) and loop.size % n == 0 and n >= 4)
+    if (size := min(fitting, default=None)) is None:
+        return []
+    return [variable(f"{loop.name}_outer", loop.size // size), variable(f"{loop.name}_inner", size)]
 
 
 def _most_repeated(root: Term, draft: _Draft) -> Term | None:

@@ -112,7 +112,8 @@ class Lowering:
         return made[term, index]
 
     def fetch(self, place: Place, index: Index) -> Fetch:
-        self.fetches.append(Fetch(place.buffer, self.position(offset(index, place.strides))))
+        position = self.position(offset(index, place.strides))
+        self.fetches.append(Fetch(place.buffer, position, place.buffer.dtype))
         return self.fetches[-1]
 
     def position(self, index: Size) -> Position:
@@ -132,12 +133,14 @@ class Lowering:
         self, op: str, sizes: Index, item: Callable[[Index], Value], dtype: torch.dtype
     ) -> Value:
         """Combine the items at all indices below the sizes, in a total of this dtype."""
-        index = tuple(0 if size == 1 else self._new_variable("r", size) for size in sizes)
+        index: Index = tuple(0 if size == 1 else self._new_variable("r", size) for size in sizes)
         before = len(self.fetches)
         total, fetches = item(index), self.fetches[before:]
 
         def stride(name: Variable) -> int:
-            return max((abs(estimate(step(f.position.index, name) or 0)) for f in fetches), default=0)
+            return max(
+                (abs(estimate(step(f.position.index, name) or 0)) for f in fetches), default=0
+            )
 
         for name in sorted(filter(None, index), key=stride):  # the innermost first
             self.reductions.append(total := Reduce(op, name.name, name.size, total, dtype))
@@ -149,7 +152,10 @@ class Lowering:
 
 def view(source: Term, shape: Sequence[Size], index_of: Callable[..., Sequence[Size]]) -> Term:
     """`index_of` takes the entries of an index into the view, and gives the source's."""
-    element: Element = lambda lowering, index: lowering.at(source, index_of(*index))  # noqa: E731
+
+    def element(lowering: Lowering, index: Index) -> Value:
+        return lowering.at(source, index_of(*index))
+
     return Term(tuple(shape), source.dtype, [source], element, is_free=True, is_view=True)
 
 
@@ -178,21 +184,25 @@ def along(source: Term, dim: int, size: Size, entry_of: Callable[[Size], Size]) 
 
 
 def full(shape: Sequence[Size], number: float, dtype: torch.dtype) -> Term:
-    value: Value = Constant(float(number))
-    if not dtype.is_floating_point and isinstance(number, int):
-        value = Position(int(number))
-    value = converted(value, dtype)
+    is_exact = not dtype.is_floating_point and dtype != torch.bool  # a float32 would lose digits
+    value = converted(Position(int(number)) if is_exact else Constant(float(number)), dtype)
     return Term(tuple(shape), dtype, (), lambda *_: value, is_free=True, is_constant=True)
 
 
 def from_index(shape: Sequence[Size], number_of: Callable[..., Size]) -> Term:
     """Integers that depend on the index alone."""
-    element: Element = lambda lowering, index: lowering.position(number_of(*index))  # noqa: E731
+
+    def element(lowering: Lowering, index: Index) -> Value:
+        return lowering.position(number_of(*index))
+
     return Term(tuple(shape), torch.int64, (), element, is_free=True)
 
 
 def cast(source: Term, dtype: torch.dtype) -> Term:
-    element: Element = lambda lowering, index: converted(lowering.at(source, index), dtype)  # noqa: E731
+
+    def element(lowering: Lowering, index: Index) -> Value:
+        return converted(lowering.at(source, index), dtype)
+
     return Term(source.shape, dtype, [source], element, is_free=True, is_one_to_one=True)
 
 
@@ -233,7 +243,7 @@ def cat(sources: Sequence[Term], dim: int) -> Term:
         for source, (start, end) in reversed(list(zip(sources, pairwise(ends), strict=True))):
             value = lowering.at(source, _with(index, dim, index[dim] - start))
             is_before = Apply("lt", (lowering.position(index[dim]), Position(end)), torch.bool)
-            result = value if result is None else Choice(is_before, value, result)
+            result = value if result is None else Choice(is_before, value, result, source.dtype)
         assert result is not None
         return result
 
@@ -250,7 +260,8 @@ def pad(source: Term, margins: dict[int, tuple[Size, Size]], number: float = 0) 
         value = lowering.at(source, inner)
         for dim in margins:
             bounds = lowering.position(inner[dim]), Position(source.shape[dim])
-            value = Choice(Apply("is_below", bounds, torch.bool), value, lowering.at(filler, ()))
+            is_inside = Apply("is_below", bounds, torch.bool)
+            value = Choice(is_inside, value, lowering.at(filler, ()), source.dtype)
         return value
 
     shape = tuple(plain(n + sum(margins.get(dim, ()))) for dim, n in enumerate(source.shape))

@@ -1,4 +1,4 @@
-"""How a product is cut up for this processor: into tiles for the registers, and tasks for threads."""
+"""How a product is cut up: into tiles for this processor's registers, and tasks for threads."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -36,7 +36,7 @@ def registers() -> tuple[int, int]:
 
 
 def choose_tile(columns: Size, weights: torch.dtype) -> Tile:
-    """The widest that wastes little on padding. Its sums and a row of weights fill the registers."""
+    """The widest that wastes little on padding. Each shape about fills the registers."""
     number, lanes = registers()
     shapes = [(6, 4), (8, 3), (8, 2)] if number == 32 else [(6, 2)]
     tiles = [Tile(rows, vectors, lanes, weights) for rows, vectors in shapes]
@@ -44,7 +44,9 @@ def choose_tile(columns: Size, weights: torch.dtype) -> Tile:
 
 
 @cache
-def choose_task(batches: int, rows: int, depth: int, columns: int, tile: Tile, threads: int) -> tuple[int, int]:
+def choose_task(
+    batches: int, rows: int, depth: int, columns: int, tile: Tile, threads: int
+) -> tuple[int, int]:
     """The rows and the columns of one task, so that the threads finish together and soon."""
 
     def time(task: tuple[int, int]) -> float:

@@ -45,10 +45,7 @@ class Fetch(Value):
 
     buffer: Buffer
     position: Position
-
-    @cached_property
-    def dtype(self) -> torch.dtype:
-        return self.buffer.dtype
+    dtype: torch.dtype
 
     @cached_property
     def variables(self) -> frozenset[str]:
@@ -62,10 +59,7 @@ class Choice(Value):
     condition: Value
     then: Value
     otherwise: Value
-
-    @cached_property
-    def dtype(self) -> torch.dtype:
-        return self.then.dtype
+    dtype: torch.dtype
 
     @cached_property
     def variables(self) -> frozenset[str]:

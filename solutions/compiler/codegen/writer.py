@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
+from typing import Any
 
-import sympy
 import torch
 
 from course_utils.loops.bodies import Apply, Constant, Reduce, Value
@@ -19,7 +19,7 @@ from solutions.compiler.codegen.values import Buffer, Choice, Fetch, Position
 
 FAULT = Buffer(torch.int64, 2)  # where kernels note a bad index: the size, and the index
 
-Argument = Buffer | Tile | sympy.Expr  # a tile stands for its function in C
+Argument = Any  # a buffer, a size, or a tile, which stands for its function in C
 
 
 @dataclass(eq=False)
@@ -60,10 +60,14 @@ class Scope:
     """A block of C. `turns` is about how often it runs in one call of the kernel."""
 
     variables: frozenset[str] = frozenset()
-    turns: float = 1
+    turns: int = 1
     lanes: Lanes | None = None  # if it is the body of a loop over those
     lines: list[str] = field(default_factory=list)
     names: dict[Value, str] = field(default_factory=dict)
+    is_sealed: bool = False
+
+    def lets_out(self, value: Value) -> bool:
+        return not self.is_sealed and self.variables.isdisjoint(value.variables)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +75,11 @@ class Named(Value):
     """A float that the code around it provides."""
 
     text: str
-    variables: frozenset[str]
+    loops: frozenset[str]
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        return self.loops
 
 
 class Writer:
@@ -104,7 +112,7 @@ class Writer:
         if isinstance(index, int) or index.is_Integer:
             return str(index) if index > -(2**63) else "(-__LONG_MAX__ - 1)"
         if isinstance(index, Variable):
-            return (gathered or {}).get(index, index.name)
+            return gathered[index] if gathered and index in gathered else index.name
         if not index.has(Variable):
             return self.argument(index)
         texts = [self.index(part, gathered) for part in index.args]
@@ -128,7 +136,7 @@ class Writer:
             return known
         scopes = _as_far_out_as_possible(value, scopes)
         home, name = scopes[-1], f"v{next(self._numbers)}"
-        self.turns[value] += home.turns  # type: ignore[assignment]
+        self.turns[value] += home.turns
         if isinstance(value, Reduce) and home.lanes:
             return self._reduce_in_lanes(value, name, scopes)
         if isinstance(value, Reduce):
@@ -164,7 +172,8 @@ class Writer:
         """What the condition has no bearing on is safe to compute outside the branch."""
         home, condition, sides = scopes[-1], self.value(choice.condition, scopes), []
         for side in (choice.then, choice.otherwise):
-            branch = Scope(choice.condition.variables, home.turns)
+            variables = choice.condition.variables  # with none, one side may never be valid
+            branch = Scope(variables, home.turns, is_sealed=not variables)
             result = self.value(side, [*scopes, branch])
             sides.append(indented([*branch.lines, f"{name} = {result};"]))
         home.lines += [f"{type_of(choice.dtype)} {name};", f"if ({condition}) {{", *sides[0]]
@@ -179,7 +188,10 @@ class Writer:
         # Several vectors at a time, since each addition must wait for the one before it.
         lanes = "simdlen(32) " * (estimate(loops[-1][0].size) >= 256)
         pragma = f"#pragma omp simd {lanes}reduction({clause} : {name})"
-        scopes[-1].lines += [f"{type_of(total.dtype)} {name} = {start};", *self._close(loops, pragma)]
+        scopes[-1].lines += [
+            f"{type_of(total.dtype)} {name} = {start};",
+            *self._close(loops, pragma),
+        ]
 
     def _reduce_in_lanes(self, total: Reduce, name: str, scopes: Sequence[Scope]) -> str:
         """Vectors run across the results, as for a sum of rows. Its loops go before the lanes'."""
@@ -189,7 +201,9 @@ class Writer:
         loops, item = _nest(total, outer[-1].turns)
         own, last = f"{name}[lane]", loops[-1][1]
         inner = Scope(scopes[-1].variables, last.turns * lanes.most, lanes)
-        inner.lines.append(self._accumulate(total, item, own, [*outer, *dict(loops).values(), inner]))
+        inner.lines.append(
+            self._accumulate(total, item, own, [*outer, *dict(loops).values(), inner])
+        )
         last.lines += over_lanes(lanes, inner.lines)
         outer[-1].lines += [
             f"{type_of(total.dtype)} {name}[{lanes.most}];",
@@ -202,7 +216,7 @@ class Writer:
     def _accumulate(self, total: Reduce, item: Value, name: str, scopes: Sequence[Scope]) -> str:
         if total.op == "add" and total.dtype == torch.float32:  # only a product sums in float32
             assert isinstance(item, Apply)
-            self.turns[item] += scopes[-1].turns  # type: ignore[assignment]
+            self.turns[item] += scopes[-1].turns
             a, b = (self.value(factor, scopes) for factor in item.operands)
             return f"{name} = MUL_ADD({a}, {b}, {name});"
         combine = formula(total.op, total.dtype, total.dtype)
@@ -230,7 +244,7 @@ def over_lanes(lanes: Lanes, lines: Sequence[str]) -> list[str]:
     return ["#pragma omp simd", *loop("lane", lanes.width, [own, *lines])]
 
 
-def _nest(total: Reduce, turns: float) -> tuple[list[tuple[Reduce, Scope]], Value]:
+def _nest(total: Reduce, turns: int) -> tuple[list[tuple[Reduce, Scope]], Value]:
     """Reductions directly inside each other share a total. Return their loops, and the item."""
     loops, item = [], total
     while True:
@@ -242,8 +256,10 @@ def _nest(total: Reduce, turns: float) -> tuple[list[tuple[Reduce, Scope]], Valu
         item = inner
 
 
-def _as_far_out_as_possible(value: Value, scopes: Sequence[Scope], at_least: int = 1) -> list[Scope]:
+def _as_far_out_as_possible(
+    value: Value, scopes: Sequence[Scope], at_least: int = 1
+) -> list[Scope]:
     scopes = list(scopes)
-    while len(scopes) > at_least and scopes[-1].variables.isdisjoint(value.variables):
+    while len(scopes) > at_least and scopes[-1].lets_out(value):
         scopes.pop()
     return scopes

@@ -157,13 +157,13 @@ def test_it_survives_new_sizes_and_modes(whole, front, make, shape, dtype):
 
 @together
 @pytest.mark.slow
-def test_with_freezing_it_keeps_the_weights_that_it_first_saw(whole):
+def test_with_freezing_it_follows_the_weights(whole):
     model, x = nn.Sequential(nn.Linear(256, 256), nn.SiLU()), torch.randn(2, 256)
     with torch.no_grad():
-        expected, fast = model(x), whole[2]["compile"](model, freezing=True)
-        fast(x)
-        model[0].weight.zero_()
-        torch.testing.assert_close(fast(x), expected)
+        fast = whole[2]["compile"](model, freezing=True)
+        for _ in range(2):
+            torch.testing.assert_close(fast(x), model(x))
+            model[0].weight.neg_()
 
 
 @pytest.mark.slow

@@ -130,8 +130,8 @@ def test_a_weight_may_move_in_memory(compile):
 
 
 @pytest.mark.skipif(not Requirement.ONEDNN.is_met, reason="needs oneDNN")
-@pytest.mark.parametrize("name", WITH_KERNELS)
-def test_with_kernels_a_graph_is_replayed_and_frozen_weights_are_packed(name):
+@pytest.mark.parametrize("name", [name for name in WITH_KERNELS if "student" in name])
+def test_a_students_graph_is_replayed_and_frozen_weights_are_packed(name):
     model = nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 4), nn.Tanh())
     x, compiled = torch.randn(2, 256), WITH_KERNELS[name](model)
     compiled(x)

@@ -124,9 +124,17 @@ def test_repeated_blocks_are_one_graph():
 @each_of(ALL)
 def test_memory_that_is_not_what_its_elements_are(compile):
     def program(z, negated, mask):
-        return z.conj().imag * 2, negated * 2, torch.ones(3) * mask, mask.view(torch.uint8).view(bool) + 0.0
+        return (
+            z.conj().imag * 2,
+            negated * 2,
+            torch.ones(3) * mask,
+            mask.view(torch.uint8).view(bool) + 0.0,
+        )
 
-    z, mask = torch.tensor([1 + 2j, 3 - 4j]), torch.tensor([255, 0, 1], dtype=torch.uint8).view(bool)
+    z, mask = (
+        torch.tensor([1 + 2j, 3 - 4j]),
+        torch.tensor([255, 0, 1], dtype=torch.uint8).view(bool),
+    )
     fast = compile(program)
     for negated in (z.conj().imag, z.imag, z.conj().imag):
         found = [each.tolist() for each in fast(z, negated, mask)]
@@ -241,7 +249,10 @@ def test_the_tracer_notices_the_default_device():
 
 @each_of(ALL | FROZEN)
 def test_a_first_call_on_four_threads_at_once(compile):
-    model, together = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU()), threading.Barrier(4)
+    model, together = (
+        nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU()),
+        threading.Barrier(4),
+    )
     fast, inputs = compile(model), torch.randn(4, 2, 8).unbind()
 
     @torch.no_grad()
@@ -262,7 +273,10 @@ def as_a_dict(x):
     [
         (lambda: as_a_dict, "as_a_dict"),
         (lambda: partial(lambda m, x: m(x, x, x)[0], nn.MultiheadAttention(8, 2)), "partial"),
-        (lambda: (lambda m: lambda x: m(x, x, x)[0])(nn.MultiheadAttention(8, 2)), "MultiheadAttention"),
+        (
+            lambda: (lambda m: lambda x: m(x, x, x)[0])(nn.MultiheadAttention(8, 2)),
+            "MultiheadAttention",
+        ),
     ],
 )
 def test_dynamo_captures_what_the_tracer_cannot_follow(make, name, said):

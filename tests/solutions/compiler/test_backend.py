@@ -52,7 +52,7 @@ def merged(groups, freezing):
 
 def fired(model, eager, prompts, **settings):
     """Run the prompts in turn, as a server would, and return each graph's counts."""
-    backend = CompilerBackend(**settings)
+    backend = CompilerBackend(**{"generate_kernels": False} | settings)
     compiled, counts = torch.compile(model, backend=backend, fullgraph=True), []
     for prompt in prompts:
         before = backend.rewrites
@@ -178,13 +178,13 @@ def test_options_of_torch_compile_are_not_ignored():
         compiled(torch.ones(2))
 
 
-def test_a_frozen_graph_is_not_used_for_another_model():
+def test_a_frozen_graph_serves_another_model_with_its_own_weights():
     backend, x = CompilerBackend(freezing=True), torch.randn(2, 4)
     for _ in range(2):
         model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval()
         model[1].running_mean.normal_()
         torch.testing.assert_close(torch.compile(model, backend=backend)(x), model(x))
-    assert len(backend.stages) == 2
+    assert len(backend.stages) == 1
 
 
 def test_without_freezing_new_weights_count():
@@ -352,11 +352,11 @@ class Awkward(nn.Module):
         return x + torch.rand_like(self.a.weight) - torch.rand_like(self.a.weight)
 
 
-@pytest.mark.parametrize("on", ["", "freezing", "freezing generate_kernels"])
+@pytest.mark.parametrize("on", ["generate_kernels", "freezing", "freezing generate_kernels"])
 @pytest.mark.parametrize("name", [name for name in vars(Awkward) if not name.startswith("_")])
 def test_awkward_programs(name, on):
     program, x = getattr(Awkward(), name), torch.randn(4, 4)
-    backend = CompilerBackend(**dict.fromkeys(on.split(), True))
+    backend = CompilerBackend(**{name: name in on for name in ("freezing", "generate_kernels")})
     compiled = torch.compile(program, backend=backend, fullgraph=True)
     for _ in range(2):
         assert compare(program, compiled, [x]) is None
@@ -379,7 +379,7 @@ def test_generated_kernels_serve_a_sequence(design):
     assert counts[1] and counts[2:] == [{}, {}]
 
 
-def test_replayed_results_are_the_callers_own_in_every_thread_and_mode():
+def test_results_are_the_callers_own_in_every_thread_and_mode():
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh())
     compiled = torch.compile(model, backend=CompilerBackend(freezing=True, generate_kernels=True))
     inputs = torch.randn(400, 2, 8).unbind()
@@ -391,11 +391,10 @@ def test_replayed_results_are_the_callers_own_in_every_thread_and_mode():
     torch.testing.assert_close(results, list(map(model, inputs)))
 
 
-@pytest.mark.parametrize("generate_kernels", [False, True])
-def test_large_frozen_weights_are_packed(generate_kernels):
+def test_without_kernels_large_frozen_weights_are_packed_for_onednn():
     model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 300, bias=False), nn.Linear(300, 2))
     prompts = [[torch.randn(256, 3).T], [torch.randn(2, 1, 256)]]
-    counts = fired(model, model, prompts, freezing=True, generate_kernels=generate_kernels)
+    counts = fired(model, model, prompts, freezing=True)
     assert [each["pack_weights"] for each in counts] == [2, 2]
 
 

@@ -76,7 +76,7 @@ def fusions(backend):
 )
 def test_every_gate_and_mixture_is_fused(family, dtype, expected):
     model = tiny(family, dtype)
-    backend = CompilerBackend(freezing=True, generate_kernels=dtype == torch.float32)
+    backend = CompilerBackend(freezing=True, generate_kernels=expected[1] > 0)
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     ours, eagers = errors(model, compiled, torch.randint(64, (2, 5)))
     assert fusions(backend) == expected

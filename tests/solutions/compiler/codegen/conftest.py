@@ -25,5 +25,7 @@ def inference_on_two_threads():
 def programs(monkeypatch):
     """Each stretch that the test compiles."""
     made, start = [], Program.__init__
-    monkeypatch.setattr(Program, "__init__", lambda self, *a: (start(self, *a), made.append(self))[0])
+    monkeypatch.setattr(
+        Program, "__init__", lambda self, *a: (start(self, *a), made.append(self))[0]
+    )
     return made

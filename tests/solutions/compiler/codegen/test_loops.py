@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from course_utils import find_miscompile
 from course_utils.compiler.notices import NotCompiled
 from course_utils.graphs import compare
+from course_utils.torch_private import FakeTensorMode
 from solutions import CompilerBackend
 
 pytestmark = pytest.mark.slow
@@ -34,11 +35,14 @@ def test_half_precision_is_widened_and_rounded_exactly_as_in_eager(half):
 def test_integers_wrap_and_divide_as_in_eager():
     def program(small, large):
         sums = small + small, small * 77, -large, large * 3, small.sum(0), large.amin(1)
+        sums += small.mean(0, dtype=torch.float32), torch.full((2,), 2.0**40 + 1, dtype=torch.long)
         return *sums, small // 7, small % 7, large.abs(), (small > 100) | (large < 0), small.float()
 
     small = torch.arange(-128, 128, dtype=torch.int8).view(16, 16)
     large = small.long() * 2**56
-    torch.testing.assert_close(compiled(program)(small, large), program(small, large), rtol=0, atol=0)
+    torch.testing.assert_close(
+        compiled(program)(small, large), program(small, large), rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -70,6 +74,24 @@ def test_views_cat_and_indexing_fuse_into_one_kernel(programs):
     assert [len(each.steps) for each in programs] == [1]
 
 
+def test_a_part_of_a_cat_that_is_never_read_is_never_computed():
+    def program(table, good, bad):
+        return torch.cat([table[good], table[bad]])[1] + 0.5
+
+    def padded(table, good, bad):
+        return F.pad(table[good], (0, 0, 10**6, 0))[0] + 0.5
+
+    inputs = [torch.randn(4, 3), torch.tensor([3, 1]), torch.tensor([0])]
+    for each in (program, padded):
+        assert compare(each, compiled(each), inputs) is None
+
+
+def test_fake_tensors_never_reach_a_kernel():
+    with FakeTensorMode():
+        x = torch.empty(300, 300)
+    assert compiled(lambda x: x.sin() @ x)(x).shape == (300, 300)
+
+
 @pytest.mark.parametrize("bad", [4, -1, 2**40])
 def test_an_index_out_of_range_is_an_error_and_nothing_else_is_harmed(bad):
     table, look_up = torch.randn(4, 3), compiled(lambda table, at: F.embedding(at, table) * 2)
@@ -92,7 +114,9 @@ def test_a_cache_is_written_in_place_between_the_kernels(form, programs):
         if form == "index_copy_":
             cache.index_copy_(1, at, x.sin())
         else:
-            cache[:, slice(3, 4) if form == "a slice" else 3] = x.sin() if form == "a slice" else x[:, 0]
+            cache[:, slice(3, 4) if form == "a slice" else 3] = (
+                x.sin() if form == "a slice" else x[:, 0]
+            )
         return (x @ cache.mT).softmax(-1)
 
     inputs = [torch.randn(2, 500, 8), torch.randn(2, 1, 8), torch.tensor([3])]
@@ -117,7 +141,9 @@ def test_what_is_left_to_aten_is_said_once():
 @pytest.mark.parametrize("freezing", [False, True])
 def test_the_fuzzer_finds_nothing_in_the_whole_compiler(freezing):
     backend, count = CompilerBackend(freezing=freezing), int(os.getenv("PROGRAMS", "8"))
-    finding = find_miscompile(backend, 10**5, seed=int(freezing), graph="whole", most_programs=count)
+    finding = find_miscompile(
+        backend, 10**5, seed=int(freezing), graph="whole", most_programs=count
+    )
     assert not finding and finding.tried == count and backend.rewrites["generate_kernels"]
 
 

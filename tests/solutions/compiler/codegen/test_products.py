@@ -5,6 +5,7 @@ import gc
 import math
 import shutil
 import subprocess
+from functools import partial
 
 import pytest
 import torch
@@ -25,7 +26,9 @@ PROCESSORS = {"SSE": (16, 4), "AVX2": (16, 8), "AVX-512": (32, 16), "Arm": (32, 
 
 
 def compiled(model, freezing=True, **options):
-    return torch.compile(model, backend=CompilerBackend(freezing=freezing), fullgraph=True, **options)
+    return torch.compile(
+        model, backend=CompilerBackend(freezing=freezing), fullgraph=True, **options
+    )
 
 
 def assert_as_exact_as_eager(model, fast, *inputs):
@@ -44,7 +47,9 @@ class Each(nn.ModuleList):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("processor", PROCESSORS)
-def test_products_and_attention_of_every_height_on_each_processors_tile(processor, dtype, monkeypatch):
+def test_products_and_attention_of_every_height_on_each_processors_tile(
+    processor, dtype, monkeypatch
+):
     class Model(Each):
         def forward(self, x):
             heads = self[1](x).view(1, -1, 2, 48).transpose(1, 2)
@@ -67,7 +72,9 @@ def test_convolutions(freezing, programs):
             nn.Conv2d(24, 36, 3, dilation=2, groups=3),
             nn.Conv2d(24, 24, 7, padding=3, groups=24),
             nn.Conv2d(24, 48, 3, stride=2, groups=24),
-            nn.Sequential(nn.Conv2d(24, 200, 1), nn.Conv2d(200, 1, 3, padding=2, padding_mode="reflect")),
+            nn.Sequential(
+                nn.Conv2d(24, 200, 1), nn.Conv2d(200, 1, 3, padding=2, padding_mode="reflect")
+            ),
             nn.Sequential(nn.Flatten(2), nn.Conv1d(24, 8, 4, stride=2, padding=1)),
             nn.Sequential(nn.Unflatten(1, (1, 24)), nn.Conv3d(1, 5, 3, padding=1)),
             nn.Sequential(nn.MaxPool2d(3, 2, 1, ceil_mode=True), nn.AvgPool2d(2)),
@@ -82,7 +89,7 @@ def test_attention_under_masks(queries, keys):
     def model(q, k, v, bias):
         seen = bias > 0
         seen[0] = False  # this query sees nothing
-        attend = lambda **options: F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)  # noqa: E731
+        attend = partial(F.scaled_dot_product_attention, q, k, v, enable_gqa=True)
         by_keys = attend(attn_mask=bias[-1:] * 3, scale=2.0)
         return attend(), attend(is_causal=True), attend(attn_mask=seen), by_keys
 
@@ -92,7 +99,9 @@ def test_attention_under_masks(queries, keys):
 
 def test_nan_and_infinity_pass_through_products_as_in_eager():
     def model(x, w):
-        return x @ w, F.scaled_dot_product_attention(*[x[None, None]] * 3, is_causal=True)[..., -1, :]
+        return x @ w, F.scaled_dot_product_attention(*[x[None, None]] * 3, is_causal=True)[
+            ..., -1, :
+        ]
 
     x, w = torch.randn(9, 20), torch.randn(20, 19)
     x[4, 3], w[2, 18] = math.nan, math.inf
@@ -143,7 +152,9 @@ def test_graphs_for_other_sizes_share_one_packed_copy_which_goes_with_the_model(
 @pytest.mark.filterwarnings("ignore::course_utils.compiler.notices.NotCompiled")
 def test_a_growing_cache_takes_three_graphs_at_most():
     sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
-    model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)).eval()
+    model = LlamaForCausalLM(
+        LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)
+    ).eval()
     backend, results = CompilerBackend(freezing=True), []
     for run in (model, torch.compile(model, backend=backend, fullgraph=True)):
         cache, steps = DynamicCache(), torch.arange(25)[None].split([5] + [1] * 20, 1)
@@ -158,7 +169,18 @@ def test_other_compilers_accept_the_c(compiler, programs, tmp_path):
         pytest.skip(f"there is no {compiler}")
     model = TinyTransformer().bfloat16()
     compiled(lambda x: F.scaled_dot_product_attention(*[model(x)[None]] * 3))(torch.arange(9)[None])
+    kernels = list({step.name: step for step in programs[0].steps}.values())
     tile = building._tile_options(Tile(6, 4, 4, torch.bfloat16))
-    for source, options in ((building._source(programs[0].steps), []), (building._TILE, tile)):
-        command = [compiler, "-xc", "-", "-c", "-O2", "-fopenmp-simd", "-o", tmp_path / "o", *options]
+    for source, options in ((building._source(kernels), []), (building._TILE, tile)):
+        command = [
+            compiler,
+            "-xc",
+            "-",
+            "-c",
+            "-O2",
+            "-fopenmp-simd",
+            "-o",
+            tmp_path / "o",
+            *options,
+        ]
         subprocess.run(command, input=source, text=True, check=True)
