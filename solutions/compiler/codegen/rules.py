@@ -369,26 +369,30 @@ def _variance_and_mean(
 def _layer_norm(out: Out, x: Term, shape: Any, weight: Any, bias: Any, eps: Any) -> list[Term]:
     dims = list(range(-len(shape), 0))
     centred = terms.pointwise("sub", x, _average(x, dims))
-    return [_scaled(centred, _average(terms.pointwise("square", centred), dims), eps, weight, bias)]
+    scale = _inverse_root(_average(terms.pointwise("square", centred), dims), eps)
+    return [_affine(terms.pointwise("mul", centred, scale), weight, bias)]
 
 
 @rule(RULES, aten._native_batch_norm_legit_no_training.default)
 def _batch_norm(out: Out, x: Term, *operands: Any) -> list[Term]:
-    *vectors, _, eps = operands
+    """One small kernel works out a scale and a shift for each channel."""
+    weight, bias, mean, variance, _, eps = operands
+    scale = _affine(_inverse_root(variance, eps), weight, None)
+    shift = _affine(terms.pointwise("neg", mean), scale, bias)
+    both = terms.kept(terms.cat([terms.reshape(v, [1, *v.shape]) for v in (scale, shift)], 0))
     shape = x.shape[1], *[1] * (len(x.shape) - 2)
-    weight, bias, mean, variance = (each and terms.reshape(each, shape) for each in vectors)
-    return [_scaled(terms.pointwise("sub", x, mean), variance, eps, weight, bias)]
+    scale, shift = (terms.view(both, shape, lambda c, *_, row=row: (row, c)) for row in (0, 1))
+    return [_affine(x, scale, shift)]
 
 
-def _scaled(
-    centred: Term, variance: Term, eps: Any, weight: Term | None, bias: Term | None
-) -> Term:
-    scale = terms.pointwise(
-        "rsqrt", terms.pointwise("add", variance, _as_a_term(eps, torch.float32))
-    )
-    result = terms.pointwise("mul", centred, scale)
-    result = terms.pointwise("mul", result, weight) if weight else result
-    return terms.pointwise("add", result, bias) if bias else result
+def _inverse_root(variance: Term, eps: Any) -> Term:
+    shifted = terms.pointwise("add", variance, _as_a_term(eps, torch.float32))
+    return terms.pointwise("rsqrt", shifted)
+
+
+def _affine(x: Term, weight: Term | None, bias: Term | None) -> Term:
+    scaled = terms.pointwise("mul", x, weight) if weight else x
+    return terms.pointwise("add", scaled, bias) if bias else scaled
 
 
 def _average(x: Term, dims: Any, correction: Any = 0) -> Term:
