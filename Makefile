@@ -21,6 +21,7 @@ quick: lint
 	$(PYTEST) -m 'not slow' tests
 
 test: lint browser
+	$(BIN)/python -m compileall -q autograder course_utils solutions
 	rm -rf build/solved
 	$(BIN)/compile-grader build --solved build/solved
 	$(BIN)/python -m tests.support.run_twice build/solved
@@ -63,6 +64,7 @@ benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks.small_cnn
 	$(BIN)/python -m benchmarks.attention
 	$(BIN)/python -m benchmarks.backend
+	$(BIN)/python -m benchmarks.decoding
 	$(BIN)/python -m benchmarks.editing
 	$(BIN)/python -m benchmarks.loop_codegen
 	$(BIN)/python -m benchmarks.assembled

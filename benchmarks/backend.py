@@ -15,6 +15,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -28,14 +29,15 @@ from course_utils.timing import best_times
 from course_utils.torch_private.inductor import config as inductor_config
 from course_utils.torch_private.inductor import empty_cache
 from solutions import CompilerBackend
+from solutions.compiler.codegen.program import Program
 from solutions.compiler.codegen.tiles import registers
 from solutions.loop_codegen import compile_c
 
 Run = Callable[[], Any]
 
 COLUMNS = (
-    *("Model", "Ours, ms", "Over eager", "Over Inductor", "Over ONNX Runtime"),
-    *("First call", "Share of the peak", "Error"),
+    *("Model", "Ours, ms", "Over eager", "Over Inductor", "Over ONNX Runtime", "First call"),
+    *("Share of the peak", "Error", "Memory", "Not frozen, over eager"),
 )
 
 _SPIN = """
@@ -83,7 +85,7 @@ def onnx_runtime(model: nn.Module, x: Tensor) -> Run | None:
     return partial(session.run, None, {session.get_inputs()[0].name: x.numpy()})
 
 
-def typical_times(runs: list[Run], blocks: int = 5, seconds: float = 0.3) -> list[float]:
+def typical_times(runs: list[Run], blocks: int = 4, seconds: float = 0.25) -> list[float]:
     """Idle threads spin, so each peer runs in blocks of its own. Take the best block's median."""
     medians: list[list[float]] = [[] for _ in runs]
     for _ in range(blocks):
@@ -115,14 +117,27 @@ def flops_of(model: nn.Module, x: Tensor) -> int:
 def measure(model: nn.Module, x: Tensor, peak: float) -> list[float | None]:
     """The figures of one row."""
     torch.compiler.reset()
-    ours, our_start = first_call(model, x, CompilerBackend(freezing=True))
+    with patch.object(
+        Program, "as_a_function", autospec=True, side_effect=Program.as_a_function
+    ) as spy:
+        ours, our_start = first_call(model, x, CompilerBackend(freezing=True))
+    programs = [call.args[0] for call in spy.call_args_list]
     inductor, their_start = first_call(model, x, "inductor")
-    onnx = onnx_runtime(model, x)
-    own, *peers = typical_times([ours, partial(model, x), inductor, *filter(None, [onnx])])
+    unfrozen, onnx = first_call(model, x, CompilerBackend())[0], onnx_runtime(model, x)
+    runs = [ours, unfrozen, partial(model, x), inductor, *filter(None, [onnx])]
+    own, own_unfrozen, eager, theirs, *onnx_time = typical_times(runs)
     exact = copy.deepcopy(model).double()(x.double() if x.is_floating_point() else x)
-    error = float((ours() - exact).norm() / (model(x) - exact).norm())
-    ratios = [*(own / peer for peer in peers), None][:3]
-    return [1e3 * own, *ratios, our_start / their_start, flops_of(model, x) / own / peak, error]
+    return [
+        1e3 * own,
+        own / eager,
+        own / theirs,
+        own / onnx_time[0] if onnx else None,
+        our_start / their_start,
+        flops_of(model, x) / own / peak,
+        float((ours() - exact).norm() / (model(x) - exact).norm()),
+        max(each.arena_bytes() for each in programs) / max(p.most_live_bytes() for p in programs),
+        own_unfrozen / eager,
+    ]
 
 
 def show(name: str, figures: list[float | None]) -> None:

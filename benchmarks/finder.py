@@ -7,10 +7,12 @@ import time
 from course_utils import find_miscompile
 from course_utils.fuzzer.programs import SUBJECTS
 from course_utils.harness.catalogue import lab_of
+from solutions import CompilerBackend
 from solutions.loop_codegen import generate_kernels
 from tests.support.wrong_passes import wrong_passes
 
 PROGRAMS = 10_000
+WHOLE = 300  # for each way of running the whole compiler, which takes a second or so on each
 
 
 def wrong_answers() -> None:
@@ -45,7 +47,14 @@ def code_generator() -> None:
     print(f"In {time.perf_counter() - start:.0f} s.")
 
 
+def whole_compiler() -> None:
+    for seed, freezing in enumerate((False, True)):
+        backend = CompilerBackend(freezing=freezing)
+        finding = find_miscompile(backend, 3600, seed=seed, graph="whole", most_programs=WHOLE)
+        print(f"With freezing={freezing}: {finding}", flush=True)
+
+
 if __name__ == "__main__":
-    for part in (wrong_answers, references, code_generator):
+    for part in (wrong_answers, references, code_generator, whole_compiler):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from course_utils.compiler.layouts import Boxed
-from course_utils.graphs import aten, find_calls, source_of, tidy
+from course_utils.graphs import aten, example_value, find_calls, source_of, tidy
 from course_utils.graphs.capture import Partitioner
 from course_utils.torch_private import (
     aot_autograd,
@@ -81,6 +82,9 @@ def normalise(gm: GraphModule) -> None:
     # A reshape works whatever strides a pass leaves its input with. A view may not.
     for node in find_calls(gm, aten.view.default):
         node.target = aten.reshape.default
+    # PyTorch's formula for a group norm spells one so, and then no pass could change any strides.
+    for node in filter(_is_a_reshape, find_calls(gm, aten.as_strided.default)):
+        node.target, node.args, node.kwargs = aten.reshape.default, node.args[:2], {}
     # `x[:, :n]` leaves a slice of all the rows, if their number depends on the data.
     for node in find_calls(gm, aten.slice.Tensor):
         if node.args[2:] == (0, sys.maxsize):
@@ -90,6 +94,14 @@ def normalise(gm: GraphModule) -> None:
         if _only_about_split_sizes(node):
             gm.graph.erase_node(node)
     tidy(gm)
+
+
+def _is_a_reshape(node: Node) -> bool:
+    new, old = example_value(node), example_value(source_of(node))
+    if free_unbacked_symbols([new, old]):
+        return False
+    is_the_same_memory = new.numel() == old.numel() and new.storage_offset() == old.storage_offset()
+    return bool(is_the_same_memory) and new.is_contiguous() and old.is_contiguous()
 
 
 def _only_about_split_sizes(node: Node) -> bool:

@@ -77,6 +77,7 @@ def fresh_compiler() -> Iterator[None]:
     settings_for_log = "_scrubbed_inductor_config_for_logging"
     unlogged = patch.object(torch._dynamo.utils, settings_for_log, lambda: None, create=True)
     with default_settings("_dynamo.config"), stance_kept(), untimed, unlogged:
+        torch._dynamo.config.run_gc_after_compile = False  # small graphs leave little garbage
         torch.compiler.set_stance("default")
         yield
 

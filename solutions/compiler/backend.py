@@ -11,16 +11,16 @@ from torch.fx import GraphModule
 from course_utils.compiler.driver import Compiler
 from course_utils.compiler.notices import say_once
 from course_utils.compiler.packing import pack_weights
-from course_utils.graphs import aten, calls, dtype_of, example_value
+from course_utils.graphs import calls, dtype_of, example_value
 from course_utils.graphs.passes import NamedPass, Pass, Phase, named
 from course_utils.labs.freezing import fuse_int8_products
 from course_utils.loops.c_code import REQUIRES
 from course_utils.requirements import shortfall
 from course_utils.serving.tasks import Machine
-from course_utils.torch_private import inductor
 from solutions import backend_pipeline, collectives, freezing, moe_fusions
 from solutions.compiler import experts, parallel
 from solutions.compiler.codegen.stretches import generate_kernels
+from solutions.compiler.decompositions import decompositions
 from solutions.compiler.writes import write_in_place
 
 DEFAULTS = {
@@ -64,7 +64,7 @@ class CompilerBackend(Compiler):
         self.settings: Mapping[str, bool] = DEFAULTS | settings
         self._machine = machine or Machine()
         passes = _passes(self.settings, self._machine)
-        super().__init__(passes, _runner, _decompositions, freezing=self.settings["freezing"])
+        super().__init__(passes, _runner, decompositions, freezing=self.settings["freezing"])
 
     def __call__(self, captured: GraphModule, inputs: list[Any], **extras: Any) -> Any:
         if extras:
@@ -75,12 +75,6 @@ class CompilerBackend(Compiler):
         """The passes of labs 12 to 14 decide by sizes."""
         is_plain = not experts.has_experts(captured) and parallel.is_serial(captured, self._machine)
         return self.settings["generate_kernels"] and is_plain
-
-
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    """The code generator knows these norms, and tracing their formulas takes long."""
-    whole = aten.native_layer_norm.default, aten._native_batch_norm_legit_no_training.default
-    return {op: formula for op, formula in inductor.decompositions().items() if op not in whole}
 
 
 def _runner(gm: GraphModule) -> Callable[..., Any]:

@@ -18,9 +18,11 @@ _FOR_ANY = {op: FORMULAS[op] for op in (*COMPARISONS[:6], "clone", "logical_not"
 
 FOR_FLOATS = FORMULAS | {
     "ceil": "__builtin_ceilf({0})",
+    "expm1": "exponential_less_one({0})",
     "floor": "__builtin_floorf({0})",
     "isinf": "__builtin_fabsf({0}) == __builtin_inff()",
     "isnan": "{0} != {0}",
+    "log1p": "log_of_one_plus({0})",
     "round": "__builtin_rintf({0})",
     "trunc": "__builtin_truncf({0})",
 }

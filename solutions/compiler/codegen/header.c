@@ -14,6 +14,16 @@ INLINE long checked(long index, long size, long *fault) {
     return 0;
 }
 
+// These keep their digits near 0. There 1 + x is rounded, and the ratio makes up for that.
+INLINE float exponential_less_one(float x) {
+    Reduced e = reduce(x);
+    return __builtin_fabsf(x) < 0.34f ? x * e.ratio : exponential(x) - 1;
+}
+INLINE float log_of_one_plus(float x) {
+    float sum = 1 + x, result = logf(sum) * (x / (sum - 1));
+    return sum == 1 || x == __builtin_inff() ? x : result;
+}
+
 // Half precision is held in floats, which are rounded wherever eager would round.
 INLINE float from_bfloat16(unsigned bits) { return (Float){.bits = bits << 16}.number; }
 INLINE unsigned short as_bfloat16(float x) { return (unsigned)(Float){x}.bits >> 16; }

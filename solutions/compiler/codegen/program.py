@@ -185,7 +185,8 @@ def _as_a_function(symbols: Sequence[sympy.Symbol], nest: Any) -> Callable[..., 
             return f"({''.join(f'{text(each)}, ' for each in part)})"
         return str(part) if isinstance(part, int) else _Printer().doprint(part)
 
-    return eval(f"lambda {', '.join(map(str, symbols))}: {text(nest)}", {"math": math})
+    source = f"lambda {', '.join(map(str, symbols))}: {text(nest)}"
+    return eval(source, {"math": math, "torch": torch})
 
 
 class _Printer(PythonPrinter):

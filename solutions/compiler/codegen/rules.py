@@ -424,13 +424,30 @@ def _max_pool(
 
 @rule(RULES, aten.avg_pool2d.default)
 def _average_pool(
-    out: Out, x: Term, window: Any, stride: Any = (), padding: Any = 0, *options: Any
+    out: Out,
+    x: Term,
+    window: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
 ) -> Term:
     window, stride, padding = (_each(each, 2) for each in (window, stride or window, padding))
-    if options != (False, True, None)[: len(options)] or not x.dtype.is_floating_point:
-        raise LeftToAten("its windows do not all have the same divisor")
+    if not x.dtype.is_floating_point:
+        raise LeftToAten(f"it computes in {x.dtype}")
+    if divisor_override or (count_include_pad and not ceil_mode):
+        divisor = _as_a_term(divisor_override or count(window), torch.float32)
+    else:  # a window at the edge has fewer elements that count
+        counted = padding if count_include_pad else (0, 0)
+        sizes = [plain(size + 2 * n) for size, n in zip(x.shape[-2:], counted, strict=True)]
+        ones, uncounted = (
+            terms.full(sizes, 1, torch.float32),
+            (0, 0) if count_include_pad else padding,
+        )
+        divisor = products.pooled("add", ones, window, stride, uncounted, out.shape[-2:])
     total = products.pooled("add", x, window, stride, padding, out.shape[-2:])
-    return terms.pointwise("div", total, _as_a_term(count(window), torch.int64))
+    return terms.pointwise("div", total, divisor)
 
 
 def _each(setting: Any, rank: int) -> Index:

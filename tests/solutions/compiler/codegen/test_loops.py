@@ -59,6 +59,27 @@ def test_reductions_over_any_dimensions(dynamic, programs):
     assert len(programs) == 1
 
 
+@pytest.mark.parametrize("function", [torch.expm1, torch.log1p])
+def test_a_function_keeps_its_digits_near_zero(function):
+    sizes = torch.cat([torch.logspace(-40, 2, 20_000), torch.tensor([0, 1, math.inf, math.nan])])
+    x = torch.cat([sizes, -sizes])
+    exact = function(x.double()).float()
+    found = compiled(lambda x: function(x))(x)
+    torch.testing.assert_close(found, exact, rtol=6e-7, atol=0, equal_nan=True)
+
+
+def test_sizes_that_are_worked_out_in_floats():
+    def program(x):
+        return F.interpolate(x, scale_factor=1.5).sin() + 1
+
+    backend = CompilerBackend()
+    fast = torch.compile(program, backend=backend, dynamic=True)
+    with pytest.warns(NotCompiled, match="float64"):
+        for size in (5, 8):
+            assert compare(program, fast, [torch.randn(2, 3, size, 7)]) is None
+    assert len(backend.stages) == 1 and backend.rewrites["generate_kernels"]
+
+
 def test_a_long_sum_does_not_drift():
     x = torch.full((2, 3_000_000), 0.1)
     torch.testing.assert_close(compiled(lambda x: x.sum(1))(x), x.double().sum(1).float())

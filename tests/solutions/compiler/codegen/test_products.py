@@ -6,6 +6,7 @@ import math
 import shutil
 import subprocess
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -75,9 +76,12 @@ def test_convolutions(freezing, programs):
             nn.Sequential(
                 nn.Conv2d(24, 200, 1), nn.Conv2d(200, 1, 3, padding=2, padding_mode="reflect")
             ),
-            nn.Sequential(nn.Flatten(2), nn.Conv1d(24, 8, 4, stride=2, padding=1)),
+            nn.Sequential(
+                nn.GroupNorm(3, 24), nn.Flatten(2), nn.Conv1d(24, 8, 4, stride=2, padding=1)
+            ),
             nn.Sequential(nn.Unflatten(1, (1, 24)), nn.Conv3d(1, 5, 3, padding=1)),
             nn.Sequential(nn.MaxPool2d(3, 2, 1, ceil_mode=True), nn.AvgPool2d(2)),
+            *(nn.AvgPool2d(3, 2, 1, *options) for options in product([False, True], repeat=2)),
         ]
     )
     assert_as_exact_as_eager(model, compiled(model, freezing), torch.randn(2, 24, 14, 11))
@@ -95,6 +99,27 @@ def test_attention_under_masks(queries, keys):
 
     q, k, v = torch.randn(2, 4, queries, 24), *torch.randn(2, 2, 2, keys, 24)
     assert_as_exact_as_eager(model, compiled(model), q, k, v, torch.randn(queries, keys))
+
+
+@pytest.mark.parametrize(("norm_first", "activation"), [(False, "relu"), (True, "gelu")])
+def test_torchs_own_transformer_layer(norm_first, activation, programs):
+    options = {"batch_first": True, "norm_first": norm_first, "activation": activation}
+    layer = nn.TransformerEncoderLayer(16, 2, 24, **options).eval()
+
+    def model(x, padding, future):
+        by_itself = layer.self_attn(x, x, x, need_weights=False)[0]
+        return (
+            layer(x),
+            layer(x, future),
+            layer(x, None, padding),
+            layer(x, future, padding),
+            by_itself,
+        )
+
+    x, padding = torch.randn(3, 5, 16), torch.arange(5) >= torch.tensor([[5], [2], [0]])
+    inputs = x, padding, torch.ones(5, 5, dtype=torch.bool).triu(1)
+    torch.testing.assert_close(compiled(model)(*inputs), model(*inputs), equal_nan=True)
+    assert len(programs) == 1
 
 
 def test_nan_and_infinity_pass_through_products_as_in_eager():
