@@ -1,7 +1,6 @@
 
 // Lab 06's online softmax, for some queries of one head. Both products are tiles.
 
-#define MAX_QUERIES 48
 #define MAX_KEYS 256
 #define SCORES_APART (MAX_KEYS + 16)  // or the rows would fight over a few sets of the cache
 
@@ -30,9 +29,9 @@ static float weigh(float *scores, long seen, long padded, const float *mask, flo
         scale = 1;
     }
     for (long j = seen; j < padded; j++) scores[j] = -__builtin_inff();
-    #pragma omp simd reduction(max : highest)
+    #pragma omp simd simdlen(16) reduction(max : highest)
     for (long j = 0; j < padded; j++) highest = scores[j] > highest ? scores[j] : highest;
-    #pragma omp simd reduction(+ : sum)
+    #pragma omp simd simdlen(16) reduction(+ : sum)
     for (long j = 0; j < padded; j++) sum += scores[j] = weight_of((scores[j] - highest) * scale);
     float factor = *total == 0 ? 0 : weight_of((*top - highest) * scale);
     *top = highest, *total = *total * factor + sum;
@@ -49,9 +48,9 @@ static void attend(Head head, long height, const float **queries, const float **
     const long width = head.width, size = head.values.columns, most = MAX_KEYS / width * width;
     const long end = LESSER(head.keys.columns, head.diagonal + height);
     const long stride = (size + width - 1) / width * width;
-    ALIGNED float scores[MAX_QUERIES][SCORES_APART], sums[MAX_QUERIES * stride];
-    float tops[MAX_QUERIES], totals[MAX_QUERIES];
-    const float *weights[MAX_QUERIES];
+    ALIGNED float scores[height][SCORES_APART], sums[height * stride];
+    float tops[height], totals[height];
+    const float *weights[height];
     for (long r = 0; r < height; r++) tops[r] = -__FLT_MAX__, totals[r] = 0, weights[r] = scores[r];
     for (long first = 0; first < end; first += most) {
         long keys = LESSER(most, end - first), padded = (keys + width - 1) / width * width;

@@ -20,7 +20,7 @@ from solutions.compiler.codegen.indexing import (
 from solutions.compiler.codegen.loop_code import numbered, over_tasks
 from solutions.compiler.codegen.products import Attention, Product
 from solutions.compiler.codegen.terms import Lowering, Term
-from solutions.compiler.codegen.tiles import choose_task
+from solutions.compiler.codegen.tiles import choose_queries, choose_task
 from solutions.compiler.codegen.values import Fetch, Place
 from solutions.compiler.codegen.writer import Lanes, Named, Scope, Step, Writer, loop, over_lanes
 
@@ -28,7 +28,6 @@ ATTENTION = Path(__file__).with_name("attention.c").read_text("utf-8")
 SUM_IN_THE_TILE = Named("sums[r][lane]", frozenset({"m", "n"}))  # what an epilogue starts from
 
 MAX_CHUNK = 384  # as in tile.c
-MAX_QUERIES = 48  # as in attention.c
 MIN_WORK_TO_SHARE = 100_000  # multiply-adds
 
 Loop = tuple[Size, Size]  # its size and its stride
@@ -82,9 +81,9 @@ class TileKernel:
         term, writer, tile = self._term, self._writer, self._term.tile
         assert isinstance(term, Attention)
         q, keys, values, *masks = term.sources
-        queries, length, height = term.shape[2], keys.shape[3], MAX_QUERIES
-        if isinstance(queries, int):  # evenly, and in whole tiles
-            height = parts(parts(queries, parts(queries, MAX_QUERIES)), tile.rows) * tile.rows
+        queries, length = term.shape[2], keys.shape[3]
+        heads = estimate(count(term.shape[:2]))
+        height = choose_queries(heads, estimate(queries), tile, torch.get_num_threads())
         counts = self._batches | {"down": parts(queries, height)}
         target = self._operands.fetch(place, (*self._batch, self._row, 0))
         head = [

@@ -60,3 +60,12 @@ def choose_task(
     heights = range(tile.rows, MAX_HEIGHT + 1, tile.rows)
     widths = range(tile.width, 256 + 1, tile.width)
     return min(((h, w) for h, w in product(heights, widths) if h * w <= MAX_SUMS), key=time)
+
+
+def choose_queries(heads: int, queries: int, tile: Tile, threads: int) -> int:
+    """For one task of attention. Packing the keys and values takes as long as six queries do."""
+
+    def time(height: int) -> int:
+        return parts(heads * parts(queries, height), threads) * (min(height, queries) + 6)
+
+    return min(range(tile.rows, MAX_HEIGHT + 1, tile.rows), key=time)
