@@ -6,6 +6,7 @@ set of weights gets only its own copy of the last phases. A set that has changed
 
 import copy
 import ctypes
+import gc
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -39,19 +40,22 @@ def freezing(
 
     def compiled_for(inputs: Sequence[Any]) -> Callable[..., Any]:
         weights = [inputs[index] for index in positions]
-        known = versions.get(key := tuple(map(id, weights)))
-        if known is None or not known.still_has(weights):
-            known = versions.pop(key, None)
-            del known  # before its packed weights are made again
-            with (
-                compile_lock,
-                inductor.with_real_tensors(),
-                torch.inference_mode(False),
-                torch.no_grad(),
-            ):
-                run = finish(_with_constants(gm, dict(zip(positions, weights, strict=True))))
-            known = versions[key] = _Frozen(run, weights, lambda _: versions.pop(key, None))
-        return known.run
+        key = tuple(map(id, weights))
+        if (known := versions.get(key)) and known.still_has(weights):
+            return known.run
+        if known:
+            del known
+            versions.pop(key, None)
+            gc.collect()  # a graph is full of cycles, and holds the weights that it packed
+        with (
+            compile_lock,
+            inductor.with_real_tensors(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
+            run = finish(_with_constants(gm, dict(zip(positions, weights, strict=True))))
+        versions[key] = _Frozen(run, weights, on_loss=lambda _: versions.pop(key, None))
+        return run
 
     compiled_for(example_inputs)  # now, while a pass can still add a guard
     return lambda *inputs: compiled_for(inputs)(*[inputs[index] for index in others])

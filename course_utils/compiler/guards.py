@@ -18,8 +18,6 @@ Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 
 MAX_SIZES = 32  # for which one graph is compiled, by a compiler that needs fixed sizes
 
-_UNCOMPILED = "A graph runs uncompiled"
-
 
 def fix_sizes(inputs: list[Any]) -> None:
     """Inside a backend, add guards so that another size gets another graph."""
@@ -58,9 +56,9 @@ def guarded(
     def obstacle(given: Sequence[Any]) -> str:
         if is_in_a_transform():
             return "under vmap, grad or forward-mode differentiation"
-        return (
-            "where it writes to memory that two inputs share" if _are_shared(written, given) else ""
-        )
+        if _are_shared(written, given):
+            return "where it writes to memory that two inputs share"
+        return ""
 
     versions: dict[tuple[int, ...], Callable[..., Any]] = {}
     suits = not sizes or (takes_symbolic_sizes and has_hints)
@@ -76,7 +74,7 @@ def guarded(
                 elif key not in versions:
                     versions[key] = _for_this_call(backend, captured, given, sizes)
         if why_not:
-            say_once(f"{_UNCOMPILED} {why_not}.")
+            say_once(f"A graph runs uncompiled {why_not}.")
             return captured.forward(*given)
         return versions[key](*given)
 

@@ -74,7 +74,7 @@ def lower_with(
     given.clear()  # or the compiled graph would keep the first call's inputs alive
     if not torch.is_grad_enabled():
         return compiled
-    return lambda *inputs: list(map(viewed_again, compiled(*inputs)))
+    return lambda *inputs: [viewed_again(result, inputs) for result in compiled(*inputs)]
 
 
 def normalise(gm: GraphModule) -> None:

@@ -16,15 +16,13 @@ from typing import ParamSpec, TypeVar
 import platformdirs
 import torch
 
-from course_utils.errors import CourseError
-
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _temporary_folders: list[Path] = []
 
 
-class DamagedLibrary(CourseError):
+class DamagedLibrary(OSError):
     """It has been removed, so that the next attempt compiles it again."""
 
 

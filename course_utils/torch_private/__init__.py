@@ -105,12 +105,13 @@ def function_modes() -> list[tuple[type, Any]]:
     return [(type(mode), getattr(mode, "device", None)) for mode in modes]
 
 
-def viewed_again(value: Any) -> Any:
+def viewed_again(value: Any, inputs: Iterable[Any]) -> Any:
     """A graph makes its views with grad mode off, and autograd would refuse a write to one."""
     if type(value) is not torch.Tensor or value.requires_grad or (base := value._base) is None:
         return value
-    is_plain = value.dtype == base.dtype and not (value.is_conj() or value.is_neg())
-    if not is_plain or base.requires_grad or value.layout != torch.strided:
+    is_alike = (value.dtype, value.layout) == (base.dtype, torch.strided)
+    is_plain = is_alike and not (value.is_conj() or value.is_neg())
+    if not is_plain or base.requires_grad or any(value is each for each in inputs):
         return value
     return base.as_strided(value.shape, value.stride(), value.storage_offset())
 

@@ -408,11 +408,11 @@ with needs("generate_kernels"):
 
 # %% [markdown]
 # Expect a modest gain, since the products take most of the time, and you left those alone. On a
-# few tokens expect a loss: there the cost is that of your guards, which are Python.
+# few tokens expect less: there the cost is that of your guards, which are Python.
 #
 # Unlike `torch.compile`, your `compile` returns a plain function, so keep `model` for its
-# parameters. To see where your tracer breaks, and why, pass
-# `report=lambda segment: print(segment.reason)`.
+# parameters. Where your tracer breaks, a warning says why. If that is at a function which it cannot
+# follow, Dynamo captures that function for your backend.
 #
 # If the table of stages says "yours" for the tracer and the code generator, neither Dynamo nor
 # Inductor took part in that. Your code read the bytecode, and your code wrote the C. What is left

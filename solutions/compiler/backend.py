@@ -99,6 +99,7 @@ def _passes(settings: Mapping[str, bool], machine: Machine) -> list[NamedPass]:
         return _only_if(lambda gm: not gets_kernels(gm), run)
 
     gates = _only_if(wants_gates, backend_pipeline.fuse_swiglu)
+    all_reduces = _only_if(parallel.has_collectives, collectives.fuse_matmul_all_reduce)
     lowered: list[tuple[str, Pass]] = [
         # `sink_views` would move the casts of half precision away from the pattern.
         ("patterns", _only_if(_has_half_precision, gates)),
@@ -120,10 +121,7 @@ def _passes(settings: Mapping[str, bool], machine: Machine) -> list[NamedPass]:
         ("constant_folding", freezing.fold_constants),
         ("redundant_nodes", backend_pipeline.remove_redundant),
         ("sink_split", _only_if(wants_gates, experts.group_experts)),
-        (
-            "matmul_all_reduce",
-            _only_if(parallel.has_collectives, collectives.fuse_matmul_all_reduce),
-        ),
+        ("matmul_all_reduce", all_reduces),
         ("grouped_swiglu", _only_if(wants_gates, moe_fusions.fuse_grouped_swiglu)),
         ("fused_experts", _only_if(wants_gates, experts.fuse_experts)),
         ("packed_weights", without_kernels(pack_weights)),
@@ -131,8 +129,7 @@ def _passes(settings: Mapping[str, bool], machine: Machine) -> list[NamedPass]:
     final: list[tuple[str, Pass]] = [
         ("multistream", partial(parallel.schedule_lanes, machine=machine)),
         ("writes_in_place", write_in_place),
-        # It computes nodes later than they stand, which would upset a schedule.
-        ("generate_kernels", _only_if(parallel.is_on_one_lane, generate_kernels)),
+        ("generate_kernels", _only_if(_has_no_schedule, generate_kernels)),
     ]
     phases = {Phase.LOWERED: lowered, Phase.FROZEN: frozen, Phase.FINAL: final}
     return [
@@ -145,6 +142,13 @@ def _passes(settings: Mapping[str, bool], machine: Machine) -> list[NamedPass]:
 
 def _only_if(test: Callable[[GraphModule], bool], run: Pass) -> Pass:
     return wraps(run)(lambda gm: run(gm) if test(gm) else 0)
+
+
+def _has_no_schedule(gm: GraphModule) -> bool:
+    """Kernels compute nodes later than they stand, which would upset one."""
+    if not (is_serial := parallel.is_on_one_lane(gm)):
+        say_once("A graph that is spread over lanes gets no kernels.")
+    return is_serial
 
 
 def _has_half_precision(gm: GraphModule) -> bool:

@@ -1,12 +1,12 @@
 """A stretch of kernels as one Python function, which makes one call of C."""
 
 import math
-import struct
 import weakref
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -45,6 +45,16 @@ class Signature:
         return [each.place.buffer for each in self.inputs] + [r.place.buffer for r in self.results]
 
 
+class _Facts(NamedTuple):
+    """All that depends on the symbols: as expressions, or for one call as numbers."""
+
+    sizes: Sequence[Any]  # that the kernels take
+    unguarded: Sequence[Any]  # the shape and the strides of each such input
+    results: Sequence[Any]  # and of each result
+    needs: Sequence[Any]  # the distinct numbers of bytes among the arena's buffers
+    work: Any
+
+
 class Program:
     """Kernels that read only constants run once, now. Their results are shared between graphs."""
 
@@ -52,42 +62,35 @@ class Program:
         self._signature, self._built = signature, built
         self._constants = dict(signature.constants)
         self.steps = self._run_those_on_constants(steps)
-        passed = signature.passed
-        self.lives = _lives(self.steps, {*passed, *self._constants, FAULT})
-        sizes = dict.fromkeys(
-            a for s in self.steps for a in s.arguments if isinstance(a, sympy.Expr)
+        self._lives = _lives(self.steps, {*signature.passed, *self._constants, FAULT})
+        arguments = dict.fromkeys(each for step in self.steps for each in step.arguments)
+        unguarded = (signature.inputs[number] for number in signature.unguarded)
+        self._facts = _Facts(
+            sizes=[each for each in arguments if isinstance(each, sympy.Expr)],
+            unguarded=[(each.shape, each.place.strides) for each in unguarded],
+            results=[(each.shape, each.place.strides) for each in signature.results],
+            needs=list(dict.fromkeys(map(_bytes_of, self._lives))),
+            work=plain(sum(step.work for step in self.steps)),
         )
-        self._bases = {each: number for number, each in enumerate([*passed, *sizes], _ARENA + 1)}
-        self._bytes = list(dict.fromkeys(map(_bytes_of, self.lives)))
-        facts = (
-            list(sizes),
-            [(each.shape, each.place.strides) for each in signature.results],
-            [
-                (signature.inputs[n].shape, signature.inputs[n].place.strides)
-                for n in signature.unguarded
-            ],
-            self._bytes,
-            plain(sum(step.work for step in self.steps)),
-        )
-        self._facts_for = _as_a_function(signature.symbols, facts)
-        self._pack = struct.Struct(f"{len(self._bases) + _ARENA + 1}q").pack
+        evaluate = _as_a_function(signature.symbols, self._facts)
+        self._facts_for = lru_cache(64)(lambda *values: _Facts(*evaluate(*values)))
         self._plan_for = lru_cache(16)(self._plan)
-        self._layout_for = lru_cache(64)(self._layout)
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
-        signature = self._signature
-        values, tensors = (
-            arguments[: len(signature.symbols)],
-            [*arguments[len(signature.symbols) :]],
+        signature, count = self._signature, len(self._signature.symbols)
+        facts, tensors = self._facts_for(*arguments[:count]), list(arguments[count:])
+        for n, (shape, strides) in zip(signature.unguarded, facts.unguarded, strict=True):
+            tensors[n] = laid_out(tensors[n], shape, strides, signature.inputs[n].dtype)
+        pairs = zip(signature.results, facts.results, strict=True)
+        results = [allocate(shape, strides, each.dtype) for each, (shape, strides) in pairs]
+        # A cache that grows should not be planned anew for each token.
+        table, size = self._plan_for(tuple(map(_rounded_up, facts.needs)) if count else facts.needs)
+        arena = Arena.take(size)
+        bases = array(
+            "q", [0, arena.address, *map(Tensor.data_ptr, tensors + results), *facts.sizes]
         )
-        sizes, results, expected, (table, needed), is_worth_threads = self._layout_for(*values)
-        for number, layout in expected:
-            tensors[number] = laid_out(tensors[number], *layout)
-        results = [allocate(*layout) for layout in results]
-        arena = Arena.take(needed)
-        bases = self._pack(0, arena.address, *map(Tensor.data_ptr, tensors + results), *sizes)
-        threads = torch.get_num_threads() if is_worth_threads else 1
-        self._built.run(table, len(table) // 8, bases, threads)
+        threads = torch.get_num_threads() if facts.work >= MIN_WORK_FOR_THREADS else 1
+        self._built.run(table, len(table) // 8, bases.tobytes(), threads)
         arena.give_back()
         return results
 
@@ -99,48 +102,34 @@ class Program:
 
         return run_kernels
 
-    def arena_bytes(self, *values: int) -> int:
-        return self._layout_for(*values)[3][1]
+    def arena_bytes(self) -> int:
+        """For a program of fixed sizes, as is the next."""
+        return self._plan_for(self._facts_for().needs)[1]
 
-    def most_live_bytes(self, *values: int) -> int:
+    def most_live_bytes(self) -> int:
         """No plan could do with a smaller arena."""
-        needs = dict(zip(self._bytes, self._facts_for(*values)[3], strict=True))
-        live = ([b for b in self.lives if now in self.lives[b]] for now in range(len(self.steps)))
-        return max(sum(needs[_bytes_of(buffer)] for buffer in buffers) for buffers in live)
-
-    def _layout(self, *values: int) -> tuple[Any, ...]:
-        """All that depends on the sizes."""
-        signature = self._signature
-        sizes, results, inputs, needs, work = self._facts_for(*values)
-        if values:  # rounded up, so that a cache that grows is not planned anew for each token
-            needs = tuple(-(-n >> (cut := max(n.bit_length() - 4, 0))) << cut for n in needs)
-        results = [
-            (*pair, each.dtype) for pair, each in zip(results, signature.results, strict=True)
-        ]
-        expected = [
-            (number, (*pair, signature.inputs[number].dtype))
-            for number, pair in zip(signature.unguarded, inputs, strict=True)
-        ]
-        return sizes, results, expected, self._plan_for(needs), work >= MIN_WORK_FOR_THREADS
+        return max(
+            sum(_bytes_of(buffer) for buffer, life in self._lives.items() if moment in life)
+            for moment in range(len(self.steps))
+        )
 
     def _plan(self, needs: tuple[int, ...]) -> tuple[bytes, int]:
         """The table of team.c, and the size of its arena."""
-        known = dict(zip(self._bytes, needs, strict=True))
-        offsets, size = plan_memory({b: known[_bytes_of(b)] for b in self.lives}, self.lives)
+        known = dict(zip(self._facts.needs, needs, strict=True))
+        offsets, size = plan_memory({b: known[_bytes_of(b)] for b in self._lives}, self._lives)
         places = {buffer: (_ARENA, ALIGNMENT + start) for buffer, start in offsets.items()}
-        places |= {each: (base, 0) for each, base in self._bases.items()}
+        bases = enumerate([*self._signature.passed, *self._facts.sizes], _ARENA + 1)
+        places |= {each: (base, 0) for base, each in bases}
         return self._table(self.steps, places), ALIGNMENT + size
 
     def _table(self, steps: Sequence[Step], places: dict[Any, tuple[int, int]]) -> bytes:
-        places = places | {
-            b: (_NOWHERE, tensor.data_ptr()) for b, tensor in self._constants.items()
-        }
-        places[FAULT], addresses, words = (_ARENA, 0), self._built.addresses, list[int]()
+        addresses, words = self._built.addresses, array("q")
+        fixed = addresses | {buffer: each.data_ptr() for buffer, each in self._constants.items()}
+        places = {key: (_NOWHERE, at) for key, at in fixed.items()} | places | {FAULT: (_ARENA, 0)}
         for step in steps:
-            words += addresses[step.name], step.is_shared, len(step.arguments)
-            for each in step.arguments:
-                words += (_NOWHERE, addresses[each]) if isinstance(each, Tile) else places[each]
-        return struct.pack(f"{len(words)}q", *words)
+            words.extend([addresses[step.name], step.is_shared, len(step.arguments)])
+            words.extend(word for argument in step.arguments for word in places[argument])
+        return words.tobytes()
 
     def _run_those_on_constants(self, steps: list[Step]) -> list[Step]:
         """Return the others."""
@@ -162,6 +151,12 @@ class Program:
                 self._built.run(table, len(table) // 8, bytes(8), torch.get_num_threads())
             constants[step.written] = _prepared[key] = result
         return left
+
+
+def _rounded_up(size: int) -> int:
+    """By an eighth at most."""
+    unit = 1 << max(size.bit_length() - 4, 0)
+    return -(-size // unit) * unit
 
 
 def _bytes_of(buffer: Buffer) -> Any:

@@ -176,6 +176,26 @@ def test_a_size_that_is_marked(compile, mark, said):
     assert not said()
 
 
+@each_of(ALL)
+def test_a_dtype_that_gets_no_kernels_is_named(compile, said):
+    x = torch.randn(3, dtype=torch.float64)
+    assert torch.equal(compile(lambda x: x * x)(x), x * x)
+    assert said().count("float64") == 1
+
+
+def test_what_needs_gradients_is_not_served_in_silence(said):
+    with torch.enable_grad():
+        BEHIND_DYNAMO["served"](lambda x: x.sin())(torch.ones(2, requires_grad=True))
+    assert mentions(said(), "gradients", "no_grad")
+
+
+@each_of(ALL)
+def test_one_tensor_as_two_inputs_at_first(compile):
+    fast, (x, y) = compile(lambda a, b: a.sin() * b.sin()), torch.randn(2, 3)
+    for a, b in ((x, x), (x, y)):
+        torch.testing.assert_close(fast(a, b), a.sin() * b.sin())
+
+
 def test_past_its_limit_a_compiler_for_fixed_sizes_says_so(said, monkeypatch):
     monkeypatch.setattr(guards, "MAX_SIZES", 2)
     backend = Students()

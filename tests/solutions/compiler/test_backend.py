@@ -256,6 +256,17 @@ def test_a_write_on_another_lane_than_what_it_overwrites():
     assert compare(program, torch.compile(program, backend=backend), inputs) is None
 
 
+def test_a_cache_that_is_written_on_one_of_two_lanes():
+    def program(cache, x, w):
+        cache[torch.arange(2)] = (x @ w @ w)[:2]
+        return cache @ w, x @ x @ x
+
+    backend = CompilerBackend(machine=Machine(lanes=(COMPUTE, COMPUTE), handover=0))
+    inputs = [torch.randn(128, 128) / 12 for _ in range(3)]
+    assert compare(program, torch.compile(program, backend=backend), inputs) is None
+    assert backend.rewrites["schedule_lanes"] > 0 == backend.rewrites["write_in_place"]
+
+
 def gated(x):
     return nn.functional.silu(x) * x
 

@@ -161,9 +161,9 @@ def test_a_model_is_one_call_of_c_in_little_more_memory_than_is_live(make, x, pr
 
 def test_graphs_for_other_sizes_share_one_packed_copy_which_goes_with_the_model():
     def packed():
-        gc.collect()
         return sum(tensor.nbytes for tensor in program._prepared.values())
 
+    gc.collect()
     model, before = nn.Sequential(nn.Linear(192, 384, False), nn.Linear(384, 192, False)), packed()
     fast = compiled(model)
     for rows in (1, 30, 31):
@@ -171,7 +171,19 @@ def test_graphs_for_other_sizes_share_one_packed_copy_which_goes_with_the_model(
     assert packed() - before == sum(weight.nbytes for weight in model.parameters())
     del model, fast
     torch.compiler.reset()
+    gc.collect()
     assert packed() == before
+
+
+def test_the_packed_copy_of_weights_that_have_changed_goes_at_once():
+    model, x = nn.Linear(192, 384), torch.randn(3, 192)
+    fast, counts = compiled(model), set()
+    gc.collect()
+    for _ in range(3):
+        model.weight.neg_()
+        fast(x)
+        counts.add(len(program._prepared))
+    assert len(counts) == 1
 
 
 @pytest.mark.filterwarnings("ignore::course_utils.compiler.notices.NotCompiled")
