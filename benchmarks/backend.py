@@ -124,7 +124,7 @@ def measure(model: nn.Module, x: Tensor, peak: float) -> list[float | None]:
     programs = [call.args[0] for call in spy.call_args_list]
     inductor, their_start = first_call(model, x, "inductor")
     unfrozen, onnx = first_call(model, x, CompilerBackend())[0], onnx_runtime(model, x)
-    runs = [ours, unfrozen, partial(model, x), inductor, *filter(None, [onnx])]
+    runs: list[Run] = [ours, unfrozen, partial(model, x), inductor, *filter(None, [onnx])]
     own, own_unfrozen, eager, theirs, *onnx_time = typical_times(runs)
     exact = copy.deepcopy(model).double()(x.double() if x.is_floating_point() else x)
     return [

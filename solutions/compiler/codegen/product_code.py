@@ -69,7 +69,7 @@ class TileKernel:
             *_for_each_row([f"rows[r] = {self._row_of(left)};"]),
             *self._multiplying(depth, width),
         ]
-        lanes = Lanes(variable("n", columns), "first_column", "width", width)
+        lanes = Lanes(variable("n", columns), "first_column", width)
         row = Scope(frozenset("m"), tasks * min(height, estimate(rows)))
         inner = Scope(frozenset("n"), estimate(count(term.shape)), lanes)
         writer.store(target, epilogue, [top, task, row, inner])

@@ -18,7 +18,8 @@ from solutions.compiler.codegen.terms import AtenIsFaster, Lowering, Term
 from solutions.compiler.codegen.tiles import Tile, choose_tile
 
 FEW = 2  # rows or columns, with which most of a tile would be wasted
-SMALL_MATRIX = 2**16  # elements. On one like that, the library's start takes longer than its work
+MANY_ROWS = 1024  # for which a matrix is packed whole, since each task would do it again
+SMALL_MATRIX = 2**16  # elements. On one like that, no library is worth ending a stretch for
 MAX_HEAD = 256  # attention's sums for a head of values live on the stack
 
 
@@ -49,7 +50,8 @@ def matmul(left: Term, right: Term) -> Term:
     rows, columns = left.shape[-2], right.shape[-1]
     if estimate(columns) <= FEW or (rows == 1 and not right.is_constant):
         return _dots(left, right)
-    return _tiled(_as_rows(left, strided=1), right, range(len(left.shape)), right.is_constant)
+    is_packed = right.is_constant or estimate(rows) >= MANY_ROWS
+    return _tiled(_as_rows(left, strided=1), right, range(len(left.shape)), is_packed)
 
 
 def convolution(

@@ -102,9 +102,8 @@ class _Schedule:
         lowering, writer = Lowering(self._places), Writer()
         if isinstance(term, Attention):  # by tokens, as the next product will read it
             place = _new_place(term, (0, 2, 1, 3))
-            return _Draft(
-                TileKernel(term, writer, lowering).attention(place), place, lowering, writer
-            )
+            made = TileKernel(term, writer, lowering).attention(place)
+            return _Draft(made, place, lowering, writer)
         if isinstance(term, Product):
             return self._draft_product(term, term, term.order)
         index = _index_for(term)

@@ -4,6 +4,7 @@ Views, `cat` and indexing change the index that they ask their source for, so th
 pointwise operations do. Nothing here says what is stored.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, count, pairwise
@@ -94,6 +95,7 @@ class Lowering:
         self.fetches: list[Fetch] = []
         self.positions: list[Position] = []
         self.reductions: list[Reduce] = []
+        self.seams: dict[Size, set[int]] = defaultdict(set)  # where an entry enters a new part
         self._places, self._known = places, known or {}
         self._fetched: dict[tuple[Term, Index], Value] = {}
         self._gathered: dict[Variable, Value] = {}
@@ -105,11 +107,14 @@ class Lowering:
             return self._known[term]
         index = tuple(0 if n == 1 else entry for n, entry in zip(term.shape, index, strict=True))
         place = term.place if isinstance(term, Given) else self._places.get(term)
-        made = self._fetched if place else self.inlined
-        if (term, index) not in made:
-            assert place or term.element
-            made[term, index] = self.fetch(place, index) if place else term.element(self, index)  # type: ignore[misc]
-        return made[term, index]
+        if place:
+            if (term, index) not in self._fetched:
+                self._fetched[term, index] = self.fetch(place, index)
+            return self._fetched[term, index]
+        assert term.element
+        if (term, index) not in self.inlined:
+            self.inlined[term, index] = term.element(self, index)
+        return self.inlined[term, index]
 
     def fetch(self, place: Place, index: Index) -> Fetch:
         position = self.position(offset(index, place.strides))
@@ -138,9 +143,8 @@ class Lowering:
         total, fetches = item(index), self.fetches[before:]
 
         def stride(name: Variable) -> int:
-            return max(
-                (abs(estimate(step(f.position.index, name) or 0)) for f in fetches), default=0
-            )
+            steps = (step(fetch.position.index, name) or 0 for fetch in fetches)
+            return max((abs(estimate(each)) for each in steps), default=0)
 
         for name in sorted(filter(None, index), key=stride):  # the innermost first
             self.reductions.append(total := Reduce(op, name.name, name.size, total, dtype))
@@ -199,7 +203,6 @@ def from_index(shape: Sequence[Size], number_of: Callable[..., Size]) -> Term:
 
 
 def cast(source: Term, dtype: torch.dtype) -> Term:
-
     def element(lowering: Lowering, index: Index) -> Value:
         return converted(lowering.at(source, index), dtype)
 
@@ -239,10 +242,13 @@ def cat(sources: Sequence[Term], dim: int) -> Term:
     ends = [plain(end) for end in accumulate((s.shape[dim] for s in sources), initial=0)]
 
     def element(lowering: Lowering, index: Index) -> Value:
-        result = None
+        result, entry = None, index[dim]
+        if isinstance(entry, Variable) and isinstance(entry.size, int):
+            seams = (end for end in ends if isinstance(end, int) and 0 < end < entry.size)
+            lowering.seams[entry].update(seams)
         for source, (start, end) in reversed(list(zip(sources, pairwise(ends), strict=True))):
-            value = lowering.at(source, _with(index, dim, index[dim] - start))
-            is_before = Apply("lt", (lowering.position(index[dim]), Position(end)), torch.bool)
+            value = lowering.at(source, _with(index, dim, entry - start))
+            is_before = Apply("lt", (lowering.position(entry), Position(end)), torch.bool)
             result = value if result is None else Choice(is_before, value, result, source.dtype)
         assert result is not None
         return result

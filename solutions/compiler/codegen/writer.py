@@ -47,11 +47,10 @@ class Step:
 
 @dataclass(frozen=True)
 class Lanes:
-    """A run of one loop's turns that go together, on vectors."""
+    """A run of one loop's turns that go together, on vectors. In C their number is `width`."""
 
     variable: Variable
     first: str
-    width: str
     most: int  # that the width may be
 
 
@@ -235,13 +234,15 @@ def indented(lines: Sequence[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
-def loop(name: str, size: str, lines: Sequence[str]) -> list[str]:
-    return [f"for (long {name} = 0; {name} < {size}; {name}++) {{", *indented(lines), "}"]
+def loop(name: str, end: str, lines: Sequence[str], start: str = "0") -> list[str]:
+    return [f"for (long {name} = {start}; {name} < {end}; {name}++) {{", *indented(lines), "}"]
 
 
-def over_lanes(lanes: Lanes, lines: Sequence[str]) -> list[str]:
+def over_lanes(
+    lanes: Lanes, lines: Sequence[str], start: str = "0", end: str = "width"
+) -> list[str]:
     own = f"const long {lanes.variable.name} = {lanes.first} + lane;"
-    return ["#pragma omp simd", *loop("lane", lanes.width, [own, *lines])]
+    return ["#pragma omp simd", *loop("lane", end, [own, *lines], start)]
 
 
 def _nest(total: Reduce, turns: int) -> tuple[list[tuple[Reduce, Scope]], Value]:

@@ -80,6 +80,16 @@ def test_sizes_that_are_worked_out_in_floats():
     assert len(backend.stages) == 1 and backend.rewrites["generate_kernels"]
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_transposes_parts_and_products_of_many_rows_or_one(dynamic):
+    def program(x, y):
+        parts = torch.cat([x[:, :9].sin(), y.T, x], 1)
+        return x.T.contiguous(), parts[:, :30] + parts[:, -30:], x @ y[:, :70], y[:1] @ x
+
+    inputs = [torch.randn(1100, 150), torch.randn(150, 1100)]
+    assert compare(program, compiled(program, dynamic=dynamic), inputs) is None
+
+
 def test_a_long_sum_does_not_drift():
     x = torch.full((2, 3_000_000), 0.1)
     torch.testing.assert_close(compiled(lambda x: x.sum(1))(x), x.double().sum(1).float())
