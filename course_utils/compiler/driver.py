@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from course_utils.compiler.freezing import freezing
-from course_utils.compiler.guards import guarded
+from course_utils.compiler.guards import guarded, symbolic_sizes
 from course_utils.compiler.layouts import (
     Boxed,
     copy_complex_views,
@@ -65,7 +65,7 @@ class Compiler:
         return guarded(compile_graph, captured, inputs, self.takes_symbolic_sizes(captured))
 
     def takes_symbolic_sizes(self, captured: GraphModule) -> bool:
-        """If not, the graph is compiled again for each size that it is called with."""
+        """Then it gets no `LOWERED` or `FROZEN` pass. If not, it is compiled for each size."""
         return False
 
     @property
@@ -101,7 +101,10 @@ class Compiler:
         layouts = output_layouts(gm)
         note_layouts(gm)
         record += _run([named(copy_complex_views, Phase.LOWERED, changes_shapes=True)], gm)
-        may_change_strides = not any(map(reads_raw_memory, calls(gm)))
+        # Only fixed strides can be put back.
+        may_change_strides = not symbolic_sizes(inputs) and not any(
+            map(reads_raw_memory, calls(gm))
+        )
         record += _run(self.passes_in(Phase.LOWERED), gm) if may_change_strides else []
         last = [*self.passes_in(Phase.FROZEN)] if may_change_strides else []
         last += [named(restore_layouts, Phase.FINAL), *self.passes_in(Phase.FINAL)]

@@ -34,6 +34,13 @@ def fix_floats(captured: GraphModule) -> None:
             float(value)
 
 
+def symbolic_sizes(inputs: list[Any]) -> list[int]:
+    """The positions of the inputs that are sizes, and that no guard has fixed."""
+    return [
+        n for n, size in enumerate(inputs) if isinstance(size, torch.SymInt) and free_symbols(size)
+    ]
+
+
 def guarded(
     backend: Backend, captured: GraphModule, inputs: list[Any], takes_symbolic_sizes: bool = False
 ) -> Callable[..., Any]:
@@ -48,9 +55,7 @@ def guarded(
     targets = (target for node in calls(captured) for target in written_by(node))
     written = _inputs_under(captured, targets)
     returned = _inputs_under(captured, captured.graph.output_node().all_input_nodes)
-    sizes = [
-        n for n, each in enumerate(inputs) if isinstance(each, torch.SymInt) and free_symbols(each)
-    ]
+    sizes = symbolic_sizes(inputs)
     has_hints = all(has_guarding_hint(inputs[n]) for n in sizes)
 
     def obstacle(given: Sequence[Any]) -> str:

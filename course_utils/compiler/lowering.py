@@ -1,7 +1,7 @@
 """The one way from a captured graph to ATen's ops, which is through aot_autograd.
 
-A *lowered* graph has ATen ops, and a fake tensor in each node's `meta["val"]`. It
-writes to nothing until its end, where a `copy_` updates each input that the program changed.
+A *lowered* graph has ATen ops, and a fake tensor in each node's `meta["val"]`. It writes to
+nothing until its end, where a `copy_` updates each input that the program changed.
 """
 
 import sys

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from course_utils.compiler.driver import Compiler
 from course_utils.compiler.notices import say_once
 from course_utils.compiler.packing import pack_weights
-from course_utils.graphs import calls, dtype_of, example_value
+from course_utils.graphs import calls, dtype_of, example_value, op_name
 from course_utils.graphs.passes import NamedPass, Pass, Phase, named
 from course_utils.labs.freezing import fuse_int8_products
 from course_utils.loops.c_code import REQUIRES
@@ -72,9 +72,11 @@ class CompilerBackend(Compiler):
         return super().__call__(captured, inputs)
 
     def takes_symbolic_sizes(self, captured: GraphModule) -> bool:
-        """The passes of labs 12 to 14 decide by sizes."""
-        is_plain = not experts.has_experts(captured) and parallel.is_serial(captured, self._machine)
-        return self.settings["generate_kernels"] and is_plain
+        """If it needs the code generator alone, and none of the passes of labs 11 to 14."""
+        is_quantized = any("quantize" in op_name(node) for node in calls(captured))
+        needs_passes = is_quantized or experts.has_experts(captured)
+        is_plain = not needs_passes and parallel.is_serial(captured, self._machine)
+        return self.settings["generate_kernels"] and _suits_kernels(captured) and is_plain
 
 
 def _runner(gm: GraphModule) -> Callable[..., Any]:
@@ -157,7 +159,7 @@ def _has_half_precision(gm: GraphModule) -> bool:
 
 def _suits_kernels(gm: GraphModule) -> bool:
     """By what it is given. On the way, a table of angles may be worked out in float64."""
-    values = (
-        example_value(node) for node in gm.graph.nodes if node.op in ("placeholder", "get_attr")
-    )
-    return all(v.is_cpu and v.dtype != torch.float64 for v in values if isinstance(v, Tensor))
+    given = (example_value(n) for n in gm.graph.nodes if n.op in ("placeholder", "get_attr"))
+    # Dynamo passes a float that has changed as a tensor with no dimensions.
+    tensors = (value for value in given if isinstance(value, Tensor) and value.dim())
+    return all(tensor.is_cpu and tensor.dtype != torch.float64 for tensor in tensors)

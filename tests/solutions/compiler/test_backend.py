@@ -267,6 +267,16 @@ def test_a_cache_that_is_written_on_one_of_two_lanes():
     assert backend.rewrites["schedule_lanes"] > 0 == backend.rewrites["write_in_place"]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_strides_are_eagers_at_every_size(dtype):
+    def program(x):
+        return by_pointer(gated(x.t()).t().contiguous()), gated(x.t())
+
+    compiled = torch.compile(program, backend=CompilerBackend(), dynamic=True)
+    for x in (torch.randn(3, 5, dtype=dtype), torch.randn(6, 4, dtype=dtype)):
+        torch.testing.assert_close(compiled(x), program(x), check_stride=True)
+
+
 def gated(x):
     return nn.functional.silu(x) * x
 
@@ -363,12 +373,14 @@ class Awkward(nn.Module):
         return x + torch.rand_like(self.a.weight) - torch.rand_like(self.a.weight)
 
 
-@pytest.mark.parametrize("on", ["generate_kernels", "freezing", "freezing generate_kernels"])
+@pytest.mark.parametrize(
+    "on", ["generate_kernels dynamic", "freezing", "freezing generate_kernels"]
+)
 @pytest.mark.parametrize("name", [name for name in vars(Awkward) if not name.startswith("_")])
 def test_awkward_programs(name, on):
     program, x = getattr(Awkward(), name), torch.randn(4, 4)
     backend = CompilerBackend(**{name: name in on for name in ("freezing", "generate_kernels")})
-    compiled = torch.compile(program, backend=backend, fullgraph=True)
+    compiled = torch.compile(program, backend=backend, fullgraph=True, dynamic="dynamic" in on)
     for _ in range(2):
         assert compare(program, compiled, [x]) is None
         for ours, theirs in zip(_tensors(compiled(x)), _tensors(program(x)), strict=True):
