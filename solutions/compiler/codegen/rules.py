@@ -203,6 +203,7 @@ def _index(out: Out, x: Term, indices: list[Term | None]) -> Term:
 def _gather(out: Out, x: Term, dim: int, numbers: Term, **_: Any) -> Term:
     if not x.shape or not numbers.shape:
         raise LeftToAten("an operand has no dimensions")
+    terms.expect_a_choice(x, [dim])
 
     def element(lowering: terms.Lowering, index: Index) -> Any:
         entries = list(index)

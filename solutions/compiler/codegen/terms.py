@@ -5,7 +5,7 @@ pointwise operations do. Nothing here says what is stored.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, count, pairwise
 
@@ -276,6 +276,7 @@ def pad(source: Term, margins: dict[int, tuple[Size, Size]], number: float = 0) 
 
 def gather(source: Term, numbers: dict[int, Term], may_wrap: bool) -> Term:
     """Along some dimensions, the entries come from tensors, as in `source[:, numbers]`."""
+    expect_a_choice(source, numbers)
     dims, picked = list(numbers), pointwise("", *numbers.values()).shape
     others = [dim for dim in range(len(source.shape)) if dim not in dims]
     # The picked dimensions take the place of those that they replace, unless those lie apart.
@@ -292,6 +293,12 @@ def gather(source: Term, numbers: dict[int, Term], may_wrap: bool) -> Term:
     sizes = [source.shape[dim] for dim in others]
     shape = (*sizes[:first], *picked, *sizes[first:])
     return Term(shape, source.dtype, [source, *numbers.values()], element)
+
+
+def expect_a_choice(source: Term, dims: Iterable[int]) -> None:
+    """Along a dimension of size 1 no index is ever read, so a bad one would pass unnoticed."""
+    if any(source.shape[dim] == 1 for dim in dims):
+        raise AtenIsFaster("all that there is to do is to check its index")
 
 
 def kept(source: Term, strided: int | None = 1, in_any_order: bool = False) -> Term:

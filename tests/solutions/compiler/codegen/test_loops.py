@@ -130,6 +130,9 @@ def test_an_index_out_of_range_is_an_error_and_nothing_else_is_harmed(bad):
         look_up(table, torch.tensor([0, bad]))
     assert torch.equal(look_up(table, torch.tensor([3, 1])), table[[3, 1]] * 2)
 
+    with pytest.raises(IndexError):
+        look_up(table[:1], torch.tensor([0, bad]))
+
     def write(cache, at):
         cache[at] = 7.0
 
