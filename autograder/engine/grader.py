@@ -16,7 +16,16 @@ from course_utils import __version__
 from course_utils.errors import CourseError
 from course_utils.harness.catalogue import all_labs
 from course_utils.harness.labs import Case, Exercise, Lab
-from course_utils.harness.outcomes import STOPPED, Fault, Outcome, Outcomes, Status, score
+from course_utils.harness.outcomes import (
+    STOPPED,
+    Costs,
+    Fault,
+    Outcome,
+    Outcomes,
+    Status,
+    costs_of,
+    score,
+)
 from course_utils.harness.report import Report
 from course_utils.notebook.notes import Note, NoteKind, notes_on
 from course_utils.notebook.reading import Notebook
@@ -136,9 +145,15 @@ class Grader:
 
 
 def held_to_reference(case: Case, outcome: Outcome, reference: Outcome) -> Outcome:
-    """A pass stands only if each of its numbers is within the case's margin of the reference's."""
+    """A pass stands only if each of its numbers is within the case's margin of the reference's.
+
+    A design stands whatever it costs, and gets the scale on which it is marked.
+    """
     if not outcome.passed:
         return outcome
+    if scale := costs_of(case, reference):
+        cost = outcome.numbers.get("cost", scale.naive)
+        return replace(outcome, numbers=Costs(cost, scale.naive, scale.cost)._asdict())
     for name, expected in reference.numbers.items():
         actual = outcome.numbers.get(name)
         if actual is None or not abs(actual - expected) <= case.margin * abs(expected):

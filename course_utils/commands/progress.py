@@ -99,7 +99,7 @@ def _show(notebook: Notebook, details: bool, workers: Workers) -> None:
             )
         if report.cause and not details:
             typer.echo(f"    {report.cause}")
-        if details and report.failures:
+        if details and (report.failures or report.costs):
             typer.echo(textwrap.indent(repr(report).partition("\n")[2], "    "))
     for question in lab.questions:
         text = notebook.written_answer(question)

@@ -40,6 +40,7 @@ class Judge:
     pays_after: str = ""
     caption: str = ""  # shown above the program, where its role would not be plain
     prepare: Callable[[Program], Any] = lambda program: None
+    unit: str = ""  # of the cost by which it marks a design, if it does. See judges/costs.py
     direct: bool = False  # the function's first parameter is the answer, and has no maker
 
     @property

@@ -4,11 +4,25 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
+from typing import NamedTuple
 
 from course_utils.harness.labs import Case, Exercise, Numbers
 
 SHARE_FOR_KNOWN_PROGRAMS = 0.25
 MIN_NEW_PROGRAMS = 3  # one slip in an honest answer often fails a pair of them
+
+
+class Costs(NamedTuple):
+    """The numbers of a case that marks a design."""
+
+    cost: float
+    naive: float
+    reference: float
+
+    @property
+    def credit(self) -> float:
+        """Nothing at the naive answer's cost, all at the reference's, and a line between them."""
+        return min(max((self.naive - self.cost) / (self.naive - self.reference), 0), 1)
 
 
 class Status(StrEnum):
@@ -83,11 +97,18 @@ def score(exercise: Exercise, outcomes: Outcomes) -> float:
     def share_passed(kind: str) -> float:
         return _weight(passed, kind) / _weight(exercise.cases, kind) if kind else 1
 
-    paid = sum(case.weight * share_passed(case.judge.pays_after) for case in passed)
+    def credit(case: Case) -> float:
+        return costs.credit if (costs := costs_of(case, outcomes[case.id])) else 1
+
+    paid = sum(c.weight * credit(c) * share_passed(c.judge.pays_after) for c in passed)
     share = paid / sum(case.weight for case in exercise.cases)
     if new_cases_all_failed(exercise, outcomes):
         share = min(share, SHARE_FOR_KNOWN_PROGRAMS)
     return math.floor(round(100 * exercise.points * share, 6)) / 100
+
+
+def costs_of(case: Case, outcome: Outcome) -> Costs | None:
+    return Costs(**outcome.numbers) if case.judge.unit and outcome.numbers else None
 
 
 def new_cases_all_failed(exercise: Exercise, outcomes: Outcomes) -> list[Case]:

@@ -2,12 +2,14 @@
 
 import ast
 import inspect
+import math
 import re
 import textwrap
 from dataclasses import dataclass
 
 from jinja2 import Template
 from markupsafe import Markup, escape
+from tabulate import tabulate
 
 from course_utils.harness.labs import Case, Exercise
 from course_utils.harness.outcomes import (
@@ -15,6 +17,7 @@ from course_utils.harness.outcomes import (
     Outcome,
     Outcomes,
     Status,
+    costs_of,
     new_cases_all_failed,
     score,
     status,
@@ -31,6 +34,10 @@ _HTML = Template(
 {% if report.warning %}<div><b>{{ report.warning }}</b></div>{% endif %}
 <b>{{ report.headline }}</b>
 {% if report.advice %}<div>{{ prose(report.advice) }}</div>{% endif %}
+{% if report.costs %}<table style="margin: 0.4em 0">{% for row in report.costs %}
+{% set tag = "th" if loop.first else "td" %}<tr>{% for cell in row %}
+<{{ tag }} style="text-align: {{ 'left' if loop.first else 'right' }}">{{ cell }}</{{ tag }}>
+{% endfor %}</tr>{% endfor %}</table>{% endif %}
 {% for case, outcome in report.failures %}
 <details {{ "open" if loop.index <= report.in_full }} style="margin-top: 0.5em">
 <summary style="cursor: pointer"><b style="color: #D55E00">FAILED</b> {{ case.name }}</summary>
@@ -69,7 +76,10 @@ class Report:
         passed = sum(outcome.passed for outcome in self.outcomes.values())
         total = len(self.exercise.cases)
         if passed == total:
-            return "the case passes" if total == 1 else f"all {total} cases pass"
+            tally = "the case passes" if total == 1 else f"all {total} cases pass"
+            share = score(self.exercise, self.outcomes) / self.exercise.points
+            costly = f". It costs more than the reference, and earns {math.floor(100 * share)}%"
+            return tally + costly * (share < 1)
         tally = f"{passed} of {total} cases pass"
         if self.status in STOPPED:
             return f"{tally}, and it {'hangs' if self.status == Status.TIMEOUT else 'crashes'}"
@@ -111,6 +121,18 @@ class Report:
         return [(case, outcome) for case, outcome in tried if not outcome.passed]
 
     @property
+    def costs(self) -> list[tuple[str, ...]]:
+        """For a design, a table with its header. Lower is better."""
+        found = [(case, costs_of(case, self.outcomes[case.id])) for case in self.exercise.cases]
+        rows = [
+            (case.name, *(f"{n:,.6g}" if n % 1 else f"{n:,.0f}" for n in costs))
+            for case, costs in found
+            if costs
+        ]
+        unit = next((case.judge.unit for case, costs in found if costs), "")
+        return [(f"Cost, in {unit}", "yours", "naive", "reference"), *rows] if rows else []
+
+    @property
     def in_full(self) -> int:
         """How many failures to unfold. The first case is the plainest: if it fails, start there."""
         if self.cause:
@@ -120,6 +142,7 @@ class Report:
 
     def __repr__(self) -> str:
         lines = [self.warning, self.headline, self.advice]
+        lines += [tabulate(self.costs, "firstrow", disable_numparse=True)] if self.costs else []
         for index, (case, outcome) in enumerate(self.failures):
             lines.append(f"FAILED  {case.name}")
             if index < self.in_full:

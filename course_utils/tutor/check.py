@@ -149,7 +149,7 @@ def _report(name: str, namespace: Namespace) -> Report:
 
 
 def _passes(name: str, namespace: Namespace) -> bool:
-    return _report(name, namespace).status == Status.PASSED
+    return all(outcome.passed for outcome in _report(name, namespace).outcomes.values())
 
 
 def _with_its_cause(report: Report, namespace: Namespace) -> Report:

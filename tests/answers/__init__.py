@@ -19,6 +19,7 @@ class Answer:
     fails: str | None = None  # the id of the case that is meant to catch a wrong answer
     textbook: bool = False  # the version that is usually published, which earns at most 60%
     calls: str | None = None  # of a shortcut: the name of what does its job. It earns nothing
+    earns: tuple[float, float] | None = None  # of a costly design: its least and greatest share
 
     @property
     def source(self):
@@ -43,6 +44,11 @@ def shortcut(exercise, calls, source, *, fails=None):
 
 def right(exercise, name, change):
     return Answer(exercise, name, change)
+
+
+def costly(exercise, name, change, *, earns):
+    """A valid design that costs more than the reference's."""
+    return Answer(exercise, name, change, earns=earns)
 
 
 def answers_of(lab):

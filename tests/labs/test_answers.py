@@ -11,7 +11,7 @@ import pytest
 from autograder.engine.contracts import sentences_with
 from autograder.stock import outcome_beside_reference, outcomes_beside_reference
 from course_utils.harness.catalogue import all_labs, lab_of
-from course_utils.harness.outcomes import Fault, Outcome, Status, score
+from course_utils.harness.outcomes import Fault, Outcome, Status, costs_of, score
 from course_utils.harness.running import PreparedCase, run_case
 from course_utils.harness.shortcuts import forbidden_functions
 from tests.answers import answers_of, namespace_with
@@ -57,7 +57,7 @@ def share_earned(lab, answer):
 def test_there_are_enough_answers(lab, exercise):
     answers = [answer for answer in answers_of(lab) if answer.exercise == exercise.name]
     assert sum(answer.fails is not None for answer in answers) >= 3
-    assert any(answer.fails is None for answer in answers)
+    assert any(answer.fails is answer.earns is None for answer in answers)
 
 
 @each_answer(lambda answer: answer.fails)
@@ -122,9 +122,23 @@ def op_histogram(gm):
     assert namespace["renamed"].__code__ is code and namespace["renamed"].__kwdefaults__ is None
 
 
-@each_answer(lambda answer: not answer.fails)
+@each_answer(lambda answer: not answer.fails and not answer.earns)
 def test_a_right_answer_in_another_style_earns_full_marks(lab, answer):
     assert share_earned(lab, answer) == (1, {})
+
+
+@each_exercise(lambda lab, exercise: any(case.judge.unit for case in exercise.cases))
+def test_a_design_is_marked_on_a_scale_that_the_check_shows_truly(lab, exercise):
+    for case in (case for case in exercise.cases if case.judge.unit):
+        costs = costs_of(case, run_case(exercise.name, case, namespace_with(lab), SEED))
+        assert costs.cost < costs.naive, case.name
+        assert case.hidden or costs.cost == costs.reference, f"{case.name}: it is {costs.cost}"
+
+
+@each_answer(lambda answer: answer.earns)
+def test_a_valid_design_earns_by_its_cost(lab, answer):
+    share, failed = share_earned(lab, answer)
+    assert not failed and answer.earns[0] <= share <= answer.earns[1]
 
 
 @each_exercise()
