@@ -23,14 +23,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.models import MODELS, OTHERS
+from course_utils.codegen.program import Program
+from course_utils.codegen.tiles import registers
 from course_utils.loops.c_code import compiler_command
 from course_utils.loops.libraries import empty_kernel_folder, kernel_folder, open_library
 from course_utils.timing import best_times
 from course_utils.torch_private.inductor import config as inductor_config
 from course_utils.torch_private.inductor import empty_cache
 from solutions import CompilerBackend
-from solutions.compiler.codegen.program import Program
-from solutions.compiler.codegen.tiles import registers
 from solutions.loop_codegen import compile_c
 
 Run = Callable[[], Any]

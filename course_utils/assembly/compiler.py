@@ -4,7 +4,7 @@ import hashlib
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +13,7 @@ from jinja2 import Template
 from tabulate import tabulate
 
 from course_utils.assembly.excerpts import Excerpt, Import, excerpt_of, import_lines, kept_apart
+from course_utils.codegen.parts import Products
 from course_utils.errors import CourseError
 from course_utils.files import decode, write_atomically
 from course_utils.harness.outcomes import Status, status
@@ -32,6 +33,8 @@ _GLUE = (
     *(Import("", "functools"), Import("", "torch")),
     Import("course_utils.loops.backend", "through_autograd"),
     Import("course_utils.tracing.fallback", "with_dynamo_behind"),
+    *(Import("course_utils.codegen.parts", name) for name in ("Parts", "Products")),
+    Import("course_utils.codegen.target", "full_generator"),
 )
 
 
@@ -58,7 +61,14 @@ COMPONENTS = [
     Component("inference pass", "remove_noops", "10_backend_pipeline"),
     Component("inference pass", "remove_redundant", "10_backend_pipeline"),
     Component("code generator", "generate_kernels", "21_loop_codegen", "ATen's own kernels"),
+    *(
+        Component("products", part.name, "22_products", "the library's")
+        for part in fields(Products)
+    ),
+    Component("cache of kernels", "compile_c", "21_loop_codegen"),
 ]
+# These are parts of the full code generator, which takes over once lab 22's are all finished.
+_WITH_PRODUCTS = "products", "memory plan"
 
 
 def assemble(work: Path, module: Path | None = None) -> str:
@@ -74,6 +84,9 @@ def assemble(work: Path, module: Path | None = None) -> str:
             lacks |= _what_each_lacks(stages, latest[lab], workers)
             if finished := [stage.answer for stage in stages if not lacks[stage]]:
                 excerpts[lab] = excerpt_of(latest[lab], finished)
+    if unfinished := next((s for s in COMPONENTS if s.role == "products" and lacks[s]), None):
+        waiting = (s for s in COMPONENTS if s.role in _WITH_PRODUCTS and not lacks[s])
+        lacks |= dict.fromkeys(waiting, f"it waits for lab 22's {unfinished.answer}")
     rows = [
         (s.role, s.answer, s.lab[:2], f"{s.instead} ({lacks[s]})" if lacks[s] else "yours")
         for s in COMPONENTS
@@ -119,10 +132,12 @@ def _what_each_lacks(
         {1: source}, helpers=notebook.helpers
     )
     statuses = {name: status(each, run.outcomes[name]) for name, each in lab.exercises.items()}
+    # A design that costs more than the reference's is still a right one.
+    failing = [n for n, cases in run.outcomes.items() if not all(c.passed for c in cases.values())]
     lacks = dict.fromkeys(stages, "")
     for stage in stages:
         parts = {stage.answer} | excerpt_of(notebook, [stage.answer]).defines
-        if name := next((n for n in statuses if n in parts and statuses[n] != Status.PASSED), None):
+        if name := next((n for n in failing if n in parts), None):
             is_blank = statuses[name] == Status.NOT_ATTEMPTED
             lacks[stage] = f"{name} {'is not written' if is_blank else 'fails its check'}"
     return lacks

@@ -37,7 +37,8 @@ class Compiler:
 
     A graph that needs gradients is cut in two. Given a `partitioner`, each half gets the final
     passes. Any other graph goes through every phase, and the `runner` makes a function of it.
-    `stages` gets a list for each graph that met a pass.
+    If it `takes_symbolic_sizes` for a graph, that gets no `LOWERED` or `FROZEN` pass. If not, the
+    graph is compiled for each size. `stages` gets a list for each graph that met a pass.
     """
 
     def __init__(
@@ -47,9 +48,11 @@ class Compiler:
         decompositions: Decompositions = inductor.decompositions,
         partitioner: Partitioner | None = None,
         freezing: bool = False,
+        takes_symbolic_sizes: Callable[[GraphModule], bool] = lambda captured: False,
     ) -> None:
         self.passes, self.runner, self.decompositions = list(passes), runner, decompositions
         self.partitioner, self.freezing = partitioner, freezing
+        self.takes_symbolic_sizes = takes_symbolic_sizes
         self.stages: list[list[Stage]] = []
 
     def __call__(self, captured: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
@@ -63,10 +66,6 @@ class Compiler:
             return compiled
 
         return guarded(compile_graph, captured, inputs, self.takes_symbolic_sizes(captured))
-
-    def takes_symbolic_sizes(self, captured: GraphModule) -> bool:
-        """Then it gets no `LOWERED` or `FROZEN` pass. If not, it is compiled for each size."""
-        return False
 
     @property
     def rewrites(self) -> Counter[str]:

@@ -5,6 +5,7 @@ import hashlib
 import os
 import platform
 import struct
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -15,6 +16,8 @@ from typing import ParamSpec, TypeVar
 
 import platformdirs
 import torch
+
+from course_utils.errors import CourseError
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -50,6 +53,15 @@ def empty_kernel_folder() -> Iterator[Path]:
             yield Path(folder)
         finally:
             _temporary_folders.pop()
+
+
+def compile_afresh(source: str, command: list[str], folder: Path) -> Path:
+    """For whoever lacks lab 21's cache. It uses no `folder`, and keeps nothing for another day."""
+    library = Path(tempfile.mkdtemp(dir=_for_this_process().name)) / "kernels.so"
+    done = subprocess.run([*command, "-o", library], input=source.encode(), capture_output=True)
+    if done.returncode:
+        raise CourseError(f"The C compiler says:\n{done.stderr.decode(errors='replace')}")
+    return library
 
 
 def open_library(path: Path) -> ctypes.CDLL:

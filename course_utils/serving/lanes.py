@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import has_side_effect, map_arg
 
 from course_utils.compiler.ops import custom_op
-from course_utils.graphs import attribute_of, tidy
+from course_utils.graphs import attribute_of, calls, tidy
 from course_utils.serving.tasks import Slot
 
 
@@ -30,6 +30,10 @@ def wait_event(event: str) -> None:
 def lane_of(node: Node) -> int:
     """The lane that runs a call."""
     return node.meta.get("custom", {}).get("lane", 0)
+
+
+def is_on_one_lane(gm: GraphModule) -> bool:
+    return not any(map(lane_of, calls(gm)))
 
 
 def set_lane(node: Node, lane: int) -> None:

@@ -1,27 +1,38 @@
-"""The course's driver with the references of labs 10 to 14 and a code generator, for inference."""
+"""The course's driver with the references of labs 10 to 14 and 21 to 23, for inference."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import fields
 from functools import partial, wraps
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import GraphModule
 
+from course_utils.codegen.decompositions import decompositions
+from course_utils.codegen.parts import Parts, Products
+from course_utils.codegen.stretches import generate_kernels
+from course_utils.codegen.target import suits_kernels
+from course_utils.codegen.writes import write_in_place
 from course_utils.compiler.driver import Compiler
 from course_utils.compiler.notices import say_once
 from course_utils.compiler.packing import pack_weights
-from course_utils.graphs import calls, dtype_of, example_value, op_name
+from course_utils.graphs import calls, dtype_of, op_name
 from course_utils.graphs.passes import NamedPass, Pass, Phase, named
 from course_utils.labs.freezing import fuse_int8_products
 from course_utils.loops.c_code import REQUIRES
 from course_utils.requirements import shortfall
+from course_utils.serving.lanes import is_on_one_lane
 from course_utils.serving.tasks import Machine
-from solutions import backend_pipeline, collectives, freezing, moe_fusions
+from solutions import (
+    backend_pipeline,
+    collectives,
+    decoding,
+    freezing,
+    loop_codegen,
+    moe_fusions,
+    products,
+)
 from solutions.compiler import experts, parallel
-from solutions.compiler.codegen.stretches import generate_kernels
-from solutions.compiler.decompositions import decompositions
-from solutions.compiler.writes import write_in_place
 
 DEFAULTS = {
     "freezing": False,  # it keeps a packed copy of the weights
@@ -41,6 +52,12 @@ DEFAULTS = {
     "writes_in_place": True,
     "generate_kernels": True,  # where there is a C compiler
 }
+
+PARTS = Parts(
+    Products(**{part.name: getattr(products, part.name) for part in fields(Products)}),
+    decoding.plan_memory,
+    loop_codegen.compile_c,
+)
 
 
 class CompilerBackend(Compiler):
@@ -64,23 +81,24 @@ class CompilerBackend(Compiler):
         self.settings: Mapping[str, bool] = DEFAULTS | settings
         self._machine = machine or Machine()
         passes = _passes(self.settings, self._machine)
-        super().__init__(passes, _runner, decompositions, freezing=self.settings["freezing"])
+        freezes = self.settings["freezing"]
+        super().__init__(passes, _runner, decompositions, None, freezes, self._needs_only_kernels)
 
     def __call__(self, captured: GraphModule, inputs: list[Any], **extras: Any) -> Any:
         if extras:
             raise ValueError(f"Give settings to CompilerBackend(...), not as {', '.join(extras)}.")
         return super().__call__(captured, inputs)
 
-    def takes_symbolic_sizes(self, captured: GraphModule) -> bool:
-        """If it needs the code generator alone, and none of the passes of labs 11 to 14."""
+    def _needs_only_kernels(self, captured: GraphModule) -> bool:
+        """The passes of labs 11 to 14 need fixed sizes."""
         is_quantized = any("quantize" in op_name(node) for node in calls(captured))
         needs_passes = is_quantized or experts.has_experts(captured)
         is_plain = not needs_passes and parallel.is_serial(captured, self._machine)
-        return self.settings["generate_kernels"] and _suits_kernels(captured) and is_plain
+        return self.settings["generate_kernels"] and suits_kernels(captured) and is_plain
 
 
 def _runner(gm: GraphModule) -> Callable[..., Any]:
-    return gm.forward if parallel.is_on_one_lane(gm) else partial(parallel.run_on_lanes, gm)
+    return gm.forward if is_on_one_lane(gm) else partial(parallel.run_on_lanes, gm)
 
 
 def _passes(settings: Mapping[str, bool], machine: Machine) -> list[NamedPass]:
@@ -95,13 +113,14 @@ def _passes(settings: Mapping[str, bool], machine: Machine) -> list[NamedPass]:
         return experts.has_experts(gm) or not gets_kernels(gm)
 
     def gets_kernels(gm: GraphModule) -> bool:
-        return settings["generate_kernels"] and _suits_kernels(gm)
+        return settings["generate_kernels"] and suits_kernels(gm)
 
     def without_kernels(run: Pass) -> Pass:
         return _only_if(lambda gm: not gets_kernels(gm), run)
 
     gates = _only_if(wants_gates, backend_pipeline.fuse_swiglu)
     all_reduces = _only_if(parallel.has_collectives, collectives.fuse_matmul_all_reduce)
+    kernels = wraps(generate_kernels)(partial(generate_kernels, parts=PARTS))
     lowered: list[tuple[str, Pass]] = [
         # `sink_views` would move the casts of half precision away from the pattern.
         ("patterns", _only_if(_has_half_precision, gates)),
@@ -131,7 +150,7 @@ def _passes(settings: Mapping[str, bool], machine: Machine) -> list[NamedPass]:
     final: list[tuple[str, Pass]] = [
         ("multistream", partial(parallel.schedule_lanes, machine=machine)),
         ("writes_in_place", write_in_place),
-        ("generate_kernels", _only_if(_has_no_schedule, generate_kernels)),
+        ("generate_kernels", _only_if(_has_no_schedule, kernels)),
     ]
     phases = {Phase.LOWERED: lowered, Phase.FROZEN: frozen, Phase.FINAL: final}
     return [
@@ -148,18 +167,10 @@ def _only_if(test: Callable[[GraphModule], bool], run: Pass) -> Pass:
 
 def _has_no_schedule(gm: GraphModule) -> bool:
     """Kernels compute nodes later than they stand, which would upset one."""
-    if not (is_serial := parallel.is_on_one_lane(gm)):
+    if not (is_serial := is_on_one_lane(gm)):
         say_once("A graph that is spread over lanes gets no kernels.")
     return is_serial
 
 
 def _has_half_precision(gm: GraphModule) -> bool:
     return any(dtype_of(node) in (torch.bfloat16, torch.float16) for node in calls(gm))
-
-
-def _suits_kernels(gm: GraphModule) -> bool:
-    """By what it is given. On the way, a table of angles may be worked out in float64."""
-    given = (example_value(n) for n in gm.graph.nodes if n.op in ("placeholder", "get_attr"))
-    # Dynamo passes a float that has changed as a tensor with no dimensions.
-    tensors = (value for value in given if isinstance(value, Tensor) and value.dim())
-    return all(tensor.is_cpu and tensor.dtype != torch.float64 for tensor in tensors)

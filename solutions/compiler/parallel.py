@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.fx import GraphModule
 
 from course_utils.graphs import Pass, calls, communicates, propagate
-from course_utils.serving.lanes import Execution, assign_lanes, lane_of
+from course_utils.serving.lanes import Execution, assign_lanes
 from course_utils.serving.tasks import COMPUTE, Machine, tasks_of
 from solutions import multistream
 
@@ -43,10 +43,6 @@ def _has_a_choice(gm: GraphModule, machine: Machine) -> bool:
 
 def has_collectives(gm: GraphModule) -> bool:
     return any(map(communicates, calls(gm)))
-
-
-def is_on_one_lane(gm: GraphModule) -> bool:
-    return not any(map(lane_of, calls(gm)))
 
 
 def run_on_lanes(gm: GraphModule, *inputs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Which ops the reference takes apart while it lowers a graph."""
+"""Which ops are taken apart while a graph is lowered for this code generator."""
 
 from collections.abc import Callable
 from typing import Any

@@ -4,20 +4,20 @@ import ctypes
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
+from course_utils.codegen.formulas import HEADER
+from course_utils.codegen.parts import Parts
+from course_utils.codegen.product_code import ATTENTION
+from course_utils.codegen.tiles import Tile
+from course_utils.codegen.writer import Step
 from course_utils.loops.c_code import compiler_command
 from course_utils.loops.libraries import again_if_damaged, kernel_folder, open_library
-from solutions.compiler.codegen.formulas import HEADER
-from solutions.compiler.codegen.product_code import ATTENTION
-from solutions.compiler.codegen.tiles import Tile
-from solutions.compiler.codegen.writer import Step
-from solutions.loop_codegen import compile_c
 
 KERNELS_IN_A_LIBRARY = 6  # at least. With fewer, starting the compiler costs too much
 
@@ -31,7 +31,7 @@ class Built:
     addresses: dict[Any, Any]  # of each tile's function, and of each kernel by its name
 
 
-def build(steps: Sequence[Step]) -> Built:
+def build(steps: Sequence[Step], parts: Parts) -> Built:
     kernels = list({step.name: step for step in steps}.values())
     tiles = list({each for step in kernels for each in step.arguments if isinstance(each, Tile)})
     cores = psutil.cpu_count(logical=False) or 1
@@ -39,7 +39,8 @@ def build(steps: Sequence[Step]) -> Built:
     kernels.sort(key=lambda kernel: len(kernel.body))
     groups = [kernels[share::shares] for share in range(shares)]
     with ThreadPoolExecutor(cores) as pool:
-        libraries, products = pool.map(_library, map(_source, groups)), pool.map(_multiply, tiles)
+        libraries = pool.map(partial(_library, parts), map(_source, groups))
+        products = pool.map(partial(_multiply, parts), tiles)
         functions: dict[Any, Any] = dict(zip(tiles, products, strict=True))
         for group, library in zip(groups, libraries, strict=True):
             functions |= {kernel.name: library[kernel.name] for kernel in group}
@@ -50,8 +51,8 @@ def build(steps: Sequence[Step]) -> Built:
 
 
 @cache
-def _multiply(tile: Tile) -> Any:
-    return _library(_TILE, *_tile_options(tile)).multiply
+def _multiply(parts: Parts, tile: Tile) -> Any:
+    return _library(parts, _TILE, *_tile_options(tile)).multiply
 
 
 def _source(kernels: list[Step]) -> str:
@@ -68,6 +69,6 @@ def _tile_options(tile: Tile) -> list[str]:
 
 
 @again_if_damaged
-def _library(source: str, *options: str) -> ctypes.CDLL:
+def _library(parts: Parts, source: str, *options: str) -> ctypes.CDLL:
     command = [*compiler_command(), "-fno-strict-aliasing", "-funswitch-loops", *options]
-    return open_library(compile_c(source, command, kernel_folder()))
+    return open_library(parts.compile_c(source, command, kernel_folder()))

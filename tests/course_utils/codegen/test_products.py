@@ -15,10 +15,10 @@ from torch import nn
 from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 
 from course_utils.capstone.models import small_resnet
+from course_utils.codegen import building, program, tiles
+from course_utils.codegen.tiles import Tile
 from course_utils.models import TinyTransformer
 from solutions import CompilerBackend
-from solutions.compiler.codegen import building, program, tiles
-from solutions.compiler.codegen.tiles import Tile
 
 pytestmark = pytest.mark.slow
 

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 
 import torch
 
+from course_utils.codegen import terms
+from course_utils.codegen.indexing import Index, Size, count, divided, estimate
+from course_utils.codegen.parts import PARTS
+from course_utils.codegen.terms import AtenIsFaster, Lowering, Term
+from course_utils.codegen.tiles import Tile, choose_tile
 from course_utils.loops.bodies import Apply, Value
 from course_utils.loops.c_code import has_threads
-from solutions.compiler.codegen import terms
-from solutions.compiler.codegen.indexing import Index, Size, count, divided, estimate, parts
-from solutions.compiler.codegen.terms import AtenIsFaster, Lowering, Term
-from solutions.compiler.codegen.tiles import Tile, choose_tile
 
 FEW = 2  # rows or columns, with which most of a tile would be wasted
 MANY_ROWS = 1024  # for which a matrix is packed whole, since each task would do it again
@@ -147,7 +148,10 @@ def _tiled(rows: Term, right: Term, order: Sequence[int], is_packed: bool) -> Te
     if estimate(shape[-2]) > FEW:
         _expect_tiles_to_win(right)
     tile = choose_tile(shape[-1], right.dtype)
-    right = _packed(right, tile) if is_packed else terms.kept(right, strided=2, in_any_order=True)
+    if is_packed:
+        right = terms.kept(PARTS.get().products.pack_panels(right, tile.width), strided=None)
+    else:
+        right = terms.kept(right, strided=2, in_any_order=True)
     return Product(shape, torch.float32, [rows, right], tile=tile, is_packed=is_packed, order=order)
 
 
@@ -165,20 +169,6 @@ def _as_rows(term: Term, strided: int) -> Term:
     if strided not in term.as_rows:
         term.as_rows[strided] = terms.kept(terms.cast(term, torch.float32), strided)
     return term.as_rows[strided]
-
-
-def _packed(right: Term, tile: Tile) -> Term:
-    """`[*batch, K, N]` as `[*batch, panels, K, width]`, padded with zeros."""
-    *batch, depth, columns = right.shape
-    panels, last = parts(columns, tile.width), len(right.shape) - 1
-    padded = terms.pad(right, {last: (0, panels * tile.width - columns)})
-
-    def index_of(*index: Size) -> list[Size]:
-        *outer, panel, k, column = index
-        return [*outer, k, panel * tile.width + column]
-
-    view = terms.view(padded, [*batch, panels, depth, tile.width], index_of)
-    return terms.kept(view, strided=None)
 
 
 def pooled(op: str, x: Term, window: Index, stride: Index, padding: Index, sizes: Index) -> Term:

@@ -6,7 +6,7 @@ from itertools import product
 
 import torch
 
-from solutions.compiler.codegen.indexing import Size, estimate, parts
+from course_utils.codegen.indexing import Size, estimate, parts
 
 MAX_HEIGHT = 144  # of a task
 MAX_SUMS = 12_288  # floats in a task, which live on its thread's stack

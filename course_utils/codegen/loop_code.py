@@ -5,11 +5,11 @@ from itertools import pairwise
 
 import torch
 
+from course_utils.codegen.indexing import Size, Variable, count, estimate, parts, plain, step
+from course_utils.codegen.terms import Lowering
+from course_utils.codegen.values import Fetch
+from course_utils.codegen.writer import Lanes, Scope, Step, Writer, loop, over_lanes
 from course_utils.loops.bodies import Value
-from solutions.compiler.codegen.indexing import Size, Variable, count, estimate, parts, plain, step
-from solutions.compiler.codegen.terms import Lowering
-from solutions.compiler.codegen.values import Fetch
-from solutions.compiler.codegen.writer import Lanes, Scope, Step, Writer, loop, over_lanes
 
 MIN_WORK_TO_SHARE = 20_000  # operations. The team is awake, so this is far less than lab 21's
 MIN_ROWS = 32  # with fewer, threads also share each row

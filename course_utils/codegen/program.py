@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 from torch.utils._sympy.printers import PythonPrinter
 
+from course_utils.codegen.building import Built
+from course_utils.codegen.indexing import Quotient, parts, plain
+from course_utils.codegen.memory import ALIGNMENT, Arena, MemoryPlanner, allocate, lives_of
+from course_utils.codegen.terms import Given, Result
+from course_utils.codegen.tiles import Tile
+from course_utils.codegen.values import Buffer
+from course_utils.codegen.writer import FAULT, Step
 from course_utils.compiler.freezing import fingerprint
 from course_utils.loops.bodies import MIN_WORK_FOR_THREADS
 from course_utils.loops.launching import laid_out
-from solutions.compiler.codegen.building import Built
-from solutions.compiler.codegen.indexing import Quotient, plain
-from solutions.compiler.codegen.memory import ALIGNMENT, Arena, allocate, plan_memory
-from solutions.compiler.codegen.terms import Given, Result
-from solutions.compiler.codegen.tiles import Tile
-from solutions.compiler.codegen.values import Buffer
-from solutions.compiler.codegen.writer import FAULT, Step
 
 _NOWHERE, _ARENA = 0, 1  # the first two bases, which the tensors and the sizes follow
 
@@ -58,11 +58,14 @@ class _Facts(NamedTuple):
 class Program:
     """Kernels that read only constants run once, now. Their results are shared between graphs."""
 
-    def __init__(self, steps: list[Step], signature: Signature, built: Built) -> None:
-        self._signature, self._built = signature, built
+    def __init__(
+        self, steps: list[Step], signature: Signature, built: Built, plan_memory: MemoryPlanner
+    ) -> None:
+        self._signature, self._built, self._plan_memory = signature, built, plan_memory
         self._constants = dict(signature.constants)
         self.steps = self._run_those_on_constants(steps)
-        self._lives = _lives(self.steps, {*signature.passed, *self._constants, FAULT})
+        elsewhere = {*signature.passed, *self._constants, FAULT}
+        self._lives = lives_of([[b for b in s.buffers if b not in elsewhere] for s in self.steps])
         arguments = dict.fromkeys(each for step in self.steps for each in step.arguments)
         unguarded = (signature.inputs[number] for number in signature.unguarded)
         self._facts = _Facts(
@@ -116,7 +119,9 @@ class Program:
     def _plan(self, needs: tuple[int, ...]) -> tuple[bytes, int]:
         """The table of team.c, and the size of its arena."""
         known = dict(zip(self._facts.needs, needs, strict=True))
-        offsets, size = plan_memory({b: known[_bytes_of(b)] for b in self._lives}, self._lives)
+        sizes = {b: parts(known[_bytes_of(b)], ALIGNMENT) * ALIGNMENT for b in self._lives}
+        offsets = self._plan_memory(dict(sizes), dict(self._lives))
+        size = max((offsets[buffer] + sizes[buffer] for buffer in sizes), default=0)
         places = {buffer: (_ARENA, ALIGNMENT + start) for buffer, start in offsets.items()}
         bases = enumerate([*self._signature.passed, *self._facts.sizes], _ARENA + 1)
         places |= {each: (base, 0) for base, each in bases}
@@ -161,15 +166,6 @@ def _rounded_up(size: int) -> int:
 
 def _bytes_of(buffer: Buffer) -> Any:
     return plain(buffer.elements * buffer.dtype.itemsize)
-
-
-def _lives(steps: list[Step], elsewhere: set[Buffer]) -> dict[Buffer, range]:
-    """For each buffer of the arena, the steps from the one that writes it to its last reader."""
-    lives: dict[Buffer, range] = {}
-    for moment, step in enumerate(steps):
-        for buffer in (each for each in step.buffers if each not in elsewhere):
-            lives[buffer] = range(lives[buffer].start if buffer in lives else moment, moment + 1)
-    return lives
 
 
 def _as_a_function(symbols: Sequence[sympy.Symbol], nest: Any) -> Callable[..., Any]:

@@ -9,6 +9,15 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from course_utils.codegen.building import build
+from course_utils.codegen.fusion import in_order
+from course_utils.codegen.parts import PARTS, Parts
+from course_utils.codegen.program import Program, Signature
+from course_utils.codegen.reading import Reader, is_guarded, overlaps_itself
+from course_utils.codegen.rules import VIEWS, WRITES, find
+from course_utils.codegen.schedule import schedule
+from course_utils.codegen.terms import AtenIsFaster, Given, LeftToAten, Term
+from course_utils.codegen.writer import Step
 from course_utils.compiler.notices import say_once
 from course_utils.graphs import (
     attribute_of,
@@ -20,21 +29,21 @@ from course_utils.graphs import (
     written_by,
 )
 from course_utils.torch_private import tree_leaves
-from solutions.compiler.codegen.building import build
-from solutions.compiler.codegen.fusion import in_order
-from solutions.compiler.codegen.program import Program, Signature
-from solutions.compiler.codegen.reading import Reader, is_guarded, overlaps_itself
-from solutions.compiler.codegen.rules import VIEWS, WRITES, find
-from solutions.compiler.codegen.schedule import schedule
-from solutions.compiler.codegen.terms import AtenIsFaster, Given, LeftToAten, Term
-from solutions.compiler.codegen.writer import Step
 
 
-def generate_kernels(gm: GraphModule) -> int:
+def generate_kernels(gm: GraphModule, parts: Parts) -> int:
     """Replace each stretch with one call of C, and return the number of kernels in them.
 
     A call that stays gets the reason in `meta["left_to_aten"]`.
     """
+    before = PARTS.set(parts)
+    try:
+        return _generate(gm, parts)
+    finally:
+        PARTS.reset(before)
+
+
+def _generate(gm: GraphModule, parts: Parts) -> int:
     symbols = {
         value.node.expr: node
         for node in gm.graph.find_nodes(op="placeholder")
@@ -51,8 +60,8 @@ def generate_kernels(gm: GraphModule) -> int:
     _say_what_is_left(gm)
     if not closed:
         return 0
-    built = build([step for each in closed for step in each.steps])
-    programs = {each.call: Program(each.steps, each.signature, built) for each in closed}
+    built = build([step for each in closed for step in each.steps], parts)
+    programs = {c.call: Program(c.steps, c.signature, built, parts.plan_memory) for c in closed}
     for call, program in programs.items():
         call.target = program.as_a_function()
     tidy(gm)

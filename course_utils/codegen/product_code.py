@@ -5,24 +5,15 @@ from pathlib import Path
 
 import torch
 
+from course_utils.codegen.indexing import Index, Size, count, estimate, parts, plain, step, variable
+from course_utils.codegen.loop_code import numbered, over_tasks
+from course_utils.codegen.products import Attention, Product
+from course_utils.codegen.terms import Lowering, Term
+from course_utils.codegen.tiles import choose_queries, choose_task
+from course_utils.codegen.values import Fetch, Place
+from course_utils.codegen.writer import Lanes, Named, Scope, Step, Writer, loop, over_lanes
 from course_utils.loops.bodies import Value
 from course_utils.loops.c_code import c_float
-from solutions.compiler.codegen.indexing import (
-    Index,
-    Size,
-    count,
-    estimate,
-    parts,
-    plain,
-    step,
-    variable,
-)
-from solutions.compiler.codegen.loop_code import numbered, over_tasks
-from solutions.compiler.codegen.products import Attention, Product
-from solutions.compiler.codegen.terms import Lowering, Term
-from solutions.compiler.codegen.tiles import choose_queries, choose_task
-from solutions.compiler.codegen.values import Fetch, Place
-from solutions.compiler.codegen.writer import Lanes, Named, Scope, Step, Writer, loop, over_lanes
 
 ATTENTION = Path(__file__).with_name("attention.c").read_text("utf-8")
 SUM_IN_THE_TILE = Named("sums[r][lane]", frozenset({"m", "n"}))  # what an epilogue starts from

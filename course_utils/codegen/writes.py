@@ -16,8 +16,8 @@ from course_utils.graphs import (
     propagate,
     tidy,
 )
+from course_utils.serving.lanes import is_on_one_lane
 from course_utils.torch_private import inductor, tree_leaves
-from solutions.compiler.parallel import is_on_one_lane
 
 _VIEWS: dict[Any, Any] = {
     aten.slice_scatter.default: aten.slice.Tensor,

@@ -11,8 +11,7 @@ from itertools import accumulate, count, pairwise
 
 import torch
 
-from course_utils.loops.bodies import Apply, Constant, Reduce, Value
-from solutions.compiler.codegen.indexing import (
+from course_utils.codegen.indexing import (
     Index,
     Size,
     Variable,
@@ -24,7 +23,8 @@ from solutions.compiler.codegen.indexing import (
     variable,
     variables_in,
 )
-from solutions.compiler.codegen.values import Choice, Fetch, Place, Position, converted
+from course_utils.codegen.values import Choice, Fetch, Place, Position, converted
+from course_utils.loops.bodies import Apply, Constant, Reduce, Value
 
 Element = Callable[["Lowering", Index], Value]
 

@@ -2,9 +2,9 @@
 
 import ctypes
 import mmap
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import ClassVar, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,21 +16,22 @@ MIN_BYTES_FOR_HUGE_PAGES = 2**22
 
 Key = TypeVar("Key")
 
+# From each buffer's bytes, a multiple of ALIGNMENT, and the steps in which it is live: its offset.
+MemoryPlanner = Callable[[Mapping[Any, int], Mapping[Any, range]], Mapping[Any, int]]
 
-def plan_memory(sizes: Mapping[Key, int], lives: Mapping[Key, range]) -> tuple[dict[Key, int], int]:
-    """The offset of each, and the arena's size. The largest go first, each as low as it fits."""
-    offsets: dict[Key, int] = {}
-    taken: dict[int, list[tuple[int, int]]] = defaultdict(list)  # by the step
-    for key in sorted(sizes, key=lambda key: -sizes[key]):
-        size, start = -(-sizes[key] // ALIGNMENT) * ALIGNMENT, 0
-        for low, high in sorted({span for moment in lives[key] for span in taken[moment]}):
-            if start + size <= low:
-                break
-            start = max(start, high)
-        offsets[key] = start
-        for moment in lives[key]:
-            taken[moment].append((start, start + size))
-    return offsets, max((offsets[key] + sizes[key] for key in sizes), default=0)
+
+def side_by_side(sizes: Mapping[Key, int], lives: Mapping[Key, range]) -> dict[Key, int]:
+    """The plan in which no byte is used twice."""
+    return dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+
+
+def lives_of(steps: Sequence[Sequence[Key]]) -> dict[Key, range]:
+    """From the buffers of each step, the steps from the first to the last that has each buffer."""
+    lives: dict[Key, range] = {}
+    for moment, buffers in enumerate(steps):
+        for buffer in buffers:
+            lives[buffer] = range(lives[buffer].start if buffer in lives else moment, moment + 1)
+    return lives
 
 
 class Arena:

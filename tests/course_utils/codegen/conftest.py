@@ -3,9 +3,9 @@ import warnings
 import pytest
 import torch
 
+from course_utils.codegen.program import Program
 from course_utils.compiler.notices import NotCompiled, forget_what_was_said
 from course_utils.torch_private import fresh_compiler
-from solutions.compiler.codegen.program import Program
 
 
 @pytest.fixture(autouse=True)

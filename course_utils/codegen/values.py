@@ -5,8 +5,8 @@ from functools import cached_property
 
 import torch
 
+from course_utils.codegen.indexing import Index, Size, Variable, variables_in
 from course_utils.loops.bodies import Apply, Value
-from solutions.compiler.codegen.indexing import Index, Size, Variable, variables_in
 
 
 @dataclass(eq=False)

@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from course_utils.loops.bodies import Reduce
-from solutions.compiler.codegen.fusion import choose_stored
-from solutions.compiler.codegen.indexing import (
+from course_utils.codegen.fusion import choose_stored
+from course_utils.codegen.indexing import (
     Index,
     Quotient,
     Variable,
@@ -18,12 +17,13 @@ from solutions.compiler.codegen.indexing import (
     strides_for,
     variable,
 )
-from solutions.compiler.codegen.loop_code import write_loops
-from solutions.compiler.codegen.product_code import SUM_IN_THE_TILE, TileKernel, product_index
-from solutions.compiler.codegen.products import Attention, Product
-from solutions.compiler.codegen.terms import Kept, Lowering, Result, Term, Write
-from solutions.compiler.codegen.values import Buffer, Fetch, Place
-from solutions.compiler.codegen.writer import Step, Writer
+from course_utils.codegen.loop_code import write_loops
+from course_utils.codegen.product_code import SUM_IN_THE_TILE, TileKernel, product_index
+from course_utils.codegen.products import Attention, Product
+from course_utils.codegen.terms import Kept, Lowering, Result, Term, Write
+from course_utils.codegen.values import Buffer, Fetch, Place
+from course_utils.codegen.writer import Step, Writer
+from course_utils.loops.bodies import Reduce
 
 MAX_REPEATS = 3  # of a term's work. A norm reads its row three times
 NEGLIGIBLE = 64  # operations, for which no kernel is worth starting

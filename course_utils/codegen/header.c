@@ -1,5 +1,5 @@
 
-// What the reference's kernels may call, besides lab 21's header.
+// What these kernels may call, besides lab 21's header.
 
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
 #define ALIGNED __attribute__((aligned(64)))

@@ -1,15 +1,13 @@
-"""The arithmetic of indices and the memory plan, on random cases."""
+"""The arithmetic of indices, on random cases."""
 
 import math
 import random
-from itertools import combinations
 
 import pytest
 import sympy
 import torch
 
-from solutions.compiler.codegen.indexing import Quotient, offset, reshaped, strides_for, variable
-from solutions.compiler.codegen.memory import ALIGNMENT, plan_memory
+from course_utils.codegen.indexing import Quotient, offset, reshaped, strides_for, variable
 
 N = sympy.Symbol("n", integer=True, positive=True)
 
@@ -48,15 +46,3 @@ def test_reshapes_that_keep_the_order_leave_no_division(rows):
     index = variable("m", flat[0]), variable("k", 8)
     inner = reshaped(index, flat, split)
     assert offset(inner, strides_for(split, range(4))) == 8 * index[0] + index[1]
-
-
-def test_buffers_that_are_live_together_do_not_overlap():
-    rng = random.Random(0)
-    for _ in range(50):
-        sizes = {key: rng.randint(1, 2000) for key in range(20)}
-        lives = {key: range(start := rng.randrange(20), start + rng.randint(1, 6)) for key in sizes}
-        offsets, total = plan_memory(sizes, lives)
-        assert all(at % ALIGNMENT == 0 and at + sizes[key] <= total for key, at in offsets.items())
-        for a, b in combinations(sizes, 2):
-            are_apart = offsets[a] + sizes[a] <= offsets[b] or offsets[b] + sizes[b] <= offsets[a]
-            assert are_apart or set(lives[a]).isdisjoint(lives[b])

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from course_utils.codegen import terms
+from course_utils.codegen.formulas import DTYPES
+from course_utils.codegen.indexing import Size, count, size_of
+from course_utils.codegen.rules import RULES, VIEWS, WRITES, Out, find
+from course_utils.codegen.terms import AtenIsFaster, Given, LeftToAten, Result, Term
+from course_utils.codegen.values import Buffer, Place
 from course_utils.graphs import constant_of, example_value
-from solutions.compiler.codegen import terms
-from solutions.compiler.codegen.formulas import DTYPES
-from solutions.compiler.codegen.indexing import Size, count, size_of
-from solutions.compiler.codegen.rules import RULES, VIEWS, WRITES, Out, find
-from solutions.compiler.codegen.terms import AtenIsFaster, Given, LeftToAten, Result, Term
-from solutions.compiler.codegen.values import Buffer, Place
 
 
 class Reader:

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
+from course_utils.codegen.formulas import DTYPES, formula, reduction, type_of
+from course_utils.codegen.indexing import Quotient, Size, Variable, estimate
+from course_utils.codegen.tiles import Tile
+from course_utils.codegen.values import Buffer, Choice, Fetch, Position
 from course_utils.loops.bodies import Apply, Constant, Reduce, Value
 from course_utils.loops.c_code import c_float
-from solutions.compiler.codegen.formulas import DTYPES, formula, reduction, type_of
-from solutions.compiler.codegen.indexing import Quotient, Size, Variable, estimate
-from solutions.compiler.codegen.tiles import Tile
-from solutions.compiler.codegen.values import Buffer, Choice, Fetch, Position
 
 FAULT = Buffer(torch.int64, 2)  # where kernels note a bad index: the size, and the index
 

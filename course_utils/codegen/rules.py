@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
+from course_utils.codegen import products, terms
+from course_utils.codegen.formulas import COMPARISONS, FOR_FLOATS, FOR_INTEGERS
+from course_utils.codegen.indexing import Index, Size, count, divided, estimate, plain
+from course_utils.codegen.terms import AtenIsFaster, LeftToAten, Term, Write
 from course_utils.graphs import CAST, RESHAPE, aten
 from course_utils.graphs.calls import prims
 from course_utils.serving.kernels import write_cache
-from solutions.compiler.codegen import products, terms
-from solutions.compiler.codegen.formulas import COMPARISONS, FOR_FLOATS, FOR_INTEGERS
-from solutions.compiler.codegen.indexing import Index, Size, count, divided, estimate, plain
-from solutions.compiler.codegen.terms import AtenIsFaster, LeftToAten, Term, Write
 
 MAX_JOINED = 8  # each part of a `cat` is a branch in the loop
 MAX_SERIAL_SUM = 2**17

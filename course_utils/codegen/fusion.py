@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from solutions.compiler.codegen.indexing import count
-from solutions.compiler.codegen.products import Dots, Product
-from solutions.compiler.codegen.terms import Given, Kept, Term
+from course_utils.codegen.indexing import count
+from course_utils.codegen.products import Dots, Product
+from course_utils.codegen.terms import Given, Kept, Term
 
 MAX_INLINED = 120  # terms in one expression, which keeps kernels and our recursion small
 
