@@ -124,11 +124,7 @@ class Report:
     def costs(self) -> list[tuple[str, ...]]:
         """For a design, a table with its header. Lower is better."""
         found = [(case, costs_of(case, self.outcomes[case.id])) for case in self.exercise.cases]
-        rows = [
-            (case.name, *(f"{n:,.6g}" if n % 1 else f"{n:,.0f}" for n in costs))
-            for case, costs in found
-            if costs
-        ]
+        rows = [(case.name, *map(_figure, costs)) for case, costs in found if costs]
         unit = next((case.judge.unit for case, costs in found if costs), "")
         return [(f"Cost, in {unit}", "yours", "naive", "reference"), *rows] if rows else []
 
@@ -156,6 +152,10 @@ class Report:
         colour = _COLOURS.get(Status.FAILED if self.warning else self.status, "#D55E00")
         tools = {"program": shown_program, "prose": with_code_spans}
         return _HTML.render(report=self, colour=colour, **tools)
+
+
+def _figure(number: float) -> str:
+    return f"{number:,.3f}" if number % 1 else f"{number:,.0f}"
 
 
 def shown_program(case: Case, outcome: Outcome) -> str:

@@ -22,6 +22,11 @@ class Answer:
     earns: tuple[float, float] | None = None  # of a costly design: its least and greatest share
 
     @property
+    def is_right(self):
+        """It earns full marks."""
+        return not self.fails and not self.earns
+
+    @property
     def source(self):
         if isinstance(self.change, str):
             return textwrap.dedent(self.change).strip()

@@ -57,7 +57,7 @@ def share_earned(lab, answer):
 def test_there_are_enough_answers(lab, exercise):
     answers = [answer for answer in answers_of(lab) if answer.exercise == exercise.name]
     assert sum(answer.fails is not None for answer in answers) >= 3
-    assert any(answer.fails is answer.earns is None for answer in answers)
+    assert any(answer.is_right for answer in answers)
 
 
 @each_answer(lambda answer: answer.fails)
@@ -122,7 +122,7 @@ def op_histogram(gm):
     assert namespace["renamed"].__code__ is code and namespace["renamed"].__kwdefaults__ is None
 
 
-@each_answer(lambda answer: not answer.fails and not answer.earns)
+@each_answer(lambda answer: answer.is_right)
 def test_a_right_answer_in_another_style_earns_full_marks(lab, answer):
     assert share_earned(lab, answer) == (1, {})
 

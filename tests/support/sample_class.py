@@ -12,7 +12,7 @@ from tests.support.notebooks import cell_of, handed_in, save
 def sample_notebooks(lab):
     """One notebook for each kind of work, named after it."""
     answers = answers_of(lab)
-    other_style = {answer.exercise: answer.source for answer in answers if not answer.fails}
+    other_style = {answer.exercise: answer.source for answer in answers if answer.is_right}
     mistaken = {answer.exercise: answer.source for answer in reversed(answers) if answer.fails}
     first, *later = lab.exercises
     return {
@@ -31,7 +31,7 @@ def distinct_answers(lab, count):
     chance, choices, students = random.Random(0), {}, {}
     for name in lab.exercises:
         answers = [answer for answer in answers_of(lab) if answer.exercise == name]
-        right = [cell_of(handed_in(lab), name).source, *(a.source for a in answers if not a.fails)]
+        right = [cell_of(handed_in(lab), name).source, *(a.source for a in answers if a.is_right)]
         choices[name] = right, [answer.source for answer in answers if answer.fails]
     while len(students) < count:
         own = {name: chance.choice(kinds[chance.random() > 0.7]) for name, kinds in choices.items()}
