@@ -1,7 +1,7 @@
 """Compile kernels, on as many cores as there are."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from course_utils.codegen.formulas import HEADER
-from course_utils.codegen.parts import Parts
+from course_utils.codegen.parts import CompileC, Parts
 from course_utils.codegen.product_code import ATTENTION
 from course_utils.codegen.tiles import Tile
 from course_utils.codegen.writer import Step
@@ -39,8 +39,9 @@ def build(steps: Sequence[Step], parts: Parts) -> Built:
     kernels.sort(key=lambda kernel: len(kernel.body))
     groups = [kernels[share::shares] for share in range(shares)]
     with ThreadPoolExecutor(cores) as pool:
-        libraries = pool.map(partial(_library, parts), map(_source, groups))
-        products = pool.map(partial(_multiply, parts), tiles)
+        libraries = pool.map(partial(_library, parts.compile_c), map(_source, groups))
+        sources = [_tile_source(tile, parts.products.write_tile) for tile in tiles]
+        products = pool.map(partial(_multiply, parts.compile_c), sources, tiles)
         functions: dict[Any, Any] = dict(zip(tiles, products, strict=True))
         for group, library in zip(groups, libraries, strict=True):
             functions |= {kernel.name: library[kernel.name] for kernel in group}
@@ -51,8 +52,17 @@ def build(steps: Sequence[Step], parts: Parts) -> Built:
 
 
 @cache
-def _multiply(parts: Parts, tile: Tile) -> Any:
-    return _library(parts, _TILE, *_tile_options(tile)).multiply
+def _multiply(compile_c: CompileC, source: str, tile: Tile) -> Any:
+    return _library(compile_c, source, *_tile_options(tile)).multiply
+
+
+def _tile_source(tile: Tile, write_tile: Callable[[int, int], str]) -> str:
+    """Rows that are left over need lower tiles, so there is one of each height."""
+    cases = (
+        f"case {rows}: {{ FIND_ROWS({rows}) {{\n{write_tile(rows, tile.vectors)}\n}} break; }}"
+        for rows in range(1, tile.rows + 1)
+    )
+    return _TILE.replace("A_CASE_FOR_EACH_HEIGHT", "\n".join(cases))
 
 
 def _source(kernels: list[Step]) -> str:
@@ -69,6 +79,6 @@ def _tile_options(tile: Tile) -> list[str]:
 
 
 @again_if_damaged
-def _library(parts: Parts, source: str, *options: str) -> ctypes.CDLL:
+def _library(compile_c: CompileC, source: str, *options: str) -> ctypes.CDLL:
     command = [*compiler_command(), "-fno-strict-aliasing", "-funswitch-loops", *options]
-    return open_library(parts.compile_c(source, command, kernel_folder()))
+    return open_library(compile_c(source, command, kernel_folder()))

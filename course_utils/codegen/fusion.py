@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from course_utils.codegen.indexing import count
+from course_utils.codegen.parts import PARTS
 from course_utils.codegen.products import Dots, Product
 from course_utils.codegen.terms import Given, Kept, Term
 
@@ -26,7 +26,8 @@ def choose_stored(roots: Sequence[Term]) -> tuple[list[Term], dict[Term, Product
     for term in terms:
         for source in term.sources:
             users[source].append(term)
-    ends = {_end_of_chain(t, users): t for t in terms if isinstance(t, Product | Dots)}
+    end_of_epilogue = PARTS.get().products.end_of_epilogue
+    ends = {end_of_epilogue(t, users): t for t in terms if isinstance(t, Product | Dots)}
     epilogues = {end: start for end, start in ends.items() if isinstance(start, Product)}
     stored = {*roots, *ends}
     stored |= {t for t in terms if isinstance(t, Kept) or not t.element}
@@ -44,17 +45,3 @@ def choose_stored(roots: Sequence[Term]) -> tuple[list[Term], dict[Term, Product
         if sizes[term] > MAX_INLINED:
             stored.add(term)
     return [t for t in terms if t in stored and not isinstance(t, Given)], epilogues
-
-
-def _end_of_chain(product: Term, users: dict[Term, list[Term]]) -> Term:
-    """The last term through which all uses of the product pass, one element for one."""
-    end, waiting = product, set(users[product])
-    while waiting:
-        term = min(waiting, key=lambda each: each.number)
-        if not term.is_one_to_one or count(term.shape) != count(product.shape):
-            break
-        waiting.remove(term)
-        if not waiting and not term.is_view:
-            end = term
-        waiting.update(users[term])
-    return end

@@ -9,7 +9,7 @@ from course_utils.codegen.indexing import Index, Size, count, estimate, parts, p
 from course_utils.codegen.loop_code import numbered, over_tasks
 from course_utils.codegen.products import Attention, Product
 from course_utils.codegen.terms import Lowering, Term
-from course_utils.codegen.tiles import choose_queries, choose_task
+from course_utils.codegen.tiles import MAX_CHUNK, choose_queries
 from course_utils.codegen.values import Fetch, Place
 from course_utils.codegen.writer import Lanes, Named, Scope, Step, Writer, loop, over_lanes
 from course_utils.loops.bodies import Value
@@ -18,7 +18,6 @@ from course_utils.loops.c_code import c_float
 ATTENTION = Path(__file__).with_name("attention.c").read_text("utf-8")
 SUM_IN_THE_TILE = Named("sums[r][lane]", frozenset({"m", "n"}))  # what an epilogue starts from
 
-MAX_CHUNK = 384  # as in tile.c
 MIN_WORK_TO_SHARE = 100_000  # multiply-adds
 
 Loop = tuple[Size, Size]  # its size and its stride
@@ -42,10 +41,9 @@ class TileKernel:
     def product(self, target: Fetch, epilogue: Value) -> Step:
         """A task multiplies its rows by some panels, and stores the epilogue of each sum."""
         term, writer, left = self._term, self._writer, self._term.sources[0]
-        *batches, rows, columns = term.shape
+        assert isinstance(term, Product)
+        (*batches, rows, columns), (height, width) = term.shape, term.task
         depth = count(left.shape[len(batches) + 1 :])
-        sizes = map(estimate, (count(batches), rows, depth, columns))
-        height, width = choose_task(*sizes, term.tile, torch.get_num_threads())
         counts = self._batches | {"down": parts(rows, height), "across": parts(columns, width)}
         tasks = estimate(count(counts.values()))
 

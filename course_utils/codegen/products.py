@@ -14,7 +14,7 @@ from course_utils.codegen import terms
 from course_utils.codegen.indexing import Index, Size, count, divided, estimate
 from course_utils.codegen.parts import PARTS
 from course_utils.codegen.terms import AtenIsFaster, Lowering, Term
-from course_utils.codegen.tiles import Tile, choose_tile
+from course_utils.codegen.tiles import Sizes, Tile, blocking_by, this_processor
 from course_utils.loops.bodies import Apply, Value
 from course_utils.loops.c_code import has_threads
 
@@ -29,6 +29,7 @@ class Product(Term):
     """Of rows `[*batch, M, *depth]` and a matrix. It is `[*batch, M, N]`, in float32."""
 
     tile: Tile
+    task: tuple[int, int]  # its rows and its columns
     is_packed: bool  # if not, each task packs what it needs of the matrix
     order: Sequence[int]  # of its dimensions in memory
 
@@ -67,13 +68,8 @@ def convolution(
     x = terms.permute(terms.pad(x, {d: (padding[d - 2],) * 2 for d in space}), [0, *space, 1])
     x = _as_rows(x, strided=len(x.shape))
     weight = terms.permute(weight, [*space, 1, 0])
-
-    def index_of(group: Size, image: Size, *rest: Size) -> list[Size]:
-        pixel, taps, channel = rest[: len(sizes)], rest[len(sizes) : -1], rest[-1]
-        at = (p * s + t * d for p, s, t, d in zip(pixel, stride, taps, dilation, strict=True))
-        return [image, *at, group * inputs + channel]
-
-    windows = terms.view(x, [groups, batch, *sizes, *window, inputs], index_of)
+    window_rows = PARTS.get().products.window_rows
+    windows = window_rows(x, sizes, (*window, inputs), stride, dilation, groups)
     windows = terms.reshape(windows, [groups, count([batch, *sizes]), *window, inputs])
     if inputs == 1 and groups > 1:
         weight = terms.kept(terms.cast(weight, torch.float32))
@@ -100,7 +96,7 @@ def attention(q: Term, k: Term, v: Term, mask: Term | None, is_causal: bool, sca
     if not isinstance(v.shape[-1], int) or v.shape[-1] > MAX_HEAD:
         raise terms.LeftToAten(f"its heads may have more than {MAX_HEAD} channels")
     _expect_tiles_to_win(q)
-    tile = choose_tile(v.shape[-1], torch.float32)
+    tile, _ = _cut_up([queries, *v.shape[-2:], batch * heads], torch.float32)
     sources = [_as_rows(q, strided=1), k, v]
     if mask is not None:
         wide = _as_rows(terms.expand(mask, [*mask.shape[:-1], k.shape[-1]]), strided=1)
@@ -147,12 +143,22 @@ def _tiled(rows: Term, right: Term, order: Sequence[int], is_packed: bool) -> Te
     shape = (*rows.shape[: len(right.shape) - 1], right.shape[-1])
     if estimate(shape[-2]) > FEW:
         _expect_tiles_to_win(right)
-    tile = choose_tile(shape[-1], right.dtype)
+    tile, task = _cut_up([shape[-2], *right.shape[-2:], count(shape[:-2])], right.dtype)
     if is_packed:
         right = terms.kept(PARTS.get().products.pack_panels(right, tile.width), strided=None)
     else:
         right = terms.kept(right, strided=2, in_any_order=True)
-    return Product(shape, torch.float32, [rows, right], tile=tile, is_packed=is_packed, order=order)
+    return Product(
+        shape, torch.float32, [rows, right], tile=tile, task=task, is_packed=is_packed, order=order
+    )
+
+
+def _cut_up(sizes: Sequence[Size], weights: torch.dtype) -> tuple[Tile, tuple[int, int]]:
+    """The tile for a product of these `Sizes`, and the rows and the columns of a task."""
+    choose, processor = PARTS.get().products.choose_blocking, this_processor()
+    blocking = blocking_by(choose, Sizes(*map(estimate, sizes)), processor)
+    tile = Tile(blocking.tile_rows, blocking.vectors, processor.lanes, weights)
+    return tile, (blocking.task_rows, blocking.panels * tile.width)
 
 
 def _expect_tiles_to_win(operand: Term) -> None:
@@ -181,11 +187,12 @@ def pooled(op: str, x: Term, window: Index, stride: Index, padding: Index, sizes
         )
     }
     padded = terms.pad(x, margins, 0 if op == "add" else -math.inf)
-
-    def index_of(*index: Size) -> list[Size]:
-        pixel, taps = index[first : len(x.shape)], index[len(x.shape) :]
-        return [*index[:first], *(p * s + t for p, s, t in zip(pixel, stride, taps, strict=True))]
-
-    windows = terms.view(padded, [*x.shape[:first], *sizes, *window], index_of)
-    total = terms.reduced(op, windows, range(len(x.shape), len(windows.shape)))
-    return terms.reshape(total, total.shape[: len(x.shape)])
+    # The windows are those of a convolution with a group for each channel.
+    batch, channels = (1, 1, *x.shape[:first])[-2:]
+    image = terms.reshape(padded, [batch, channels, *padded.shape[first:]])
+    image = terms.permute(image, [0, *range(2, len(image.shape)), 1])
+    window_rows, adjacent = PARTS.get().products.window_rows, (1,) * len(window)
+    windows = window_rows(image, sizes, (*window, 1), stride, adjacent, channels)
+    windows = terms.permute(windows, [1, 0, *range(2, len(windows.shape))])
+    total = terms.reduced(op, windows, range(2 + len(sizes), len(windows.shape)))
+    return terms.reshape(total, [*x.shape[:first], *sizes])

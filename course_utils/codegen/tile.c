@@ -1,6 +1,6 @@
 
 // Rows times a matrix. Whoever builds this defines ROWS, VECTORS and LANES, and for a matrix in
-// half precision WIDEN, which makes a float of an element.
+// half precision WIDEN, which makes a float of an element. They also fill in `tile`.
 
 #define WIDTH (VECTORS * LANES)
 #define CHUNK 256  // rows of a panel. They stay in the cache, and their sum does not drift
@@ -34,31 +34,32 @@ typedef struct {
     int adds;
 } Work;
 
-// With `height` known, the totals are registers. Each weight is loaded once for all the rows.
-INLINE void tile(const int height, const float *const *rows, const Work *work, float *sums) {
-    Vector totals[ROWS][VECTORS], weights[VECTORS];
-    const float *row[ROWS], *panel = work->panel;
-    const char *ahead = work->ahead;
-    const long pace = work->pace, length = work->runs.length;
-    UNROLLED for (int r = 0; r < height; r++) {
-        row[r] = rows[r];
-        UNROLLED for (int v = 0; v < VECTORS; v++) totals[r][v] = (Vector){0};
-    }
-    for (long run = 0; run < work->runs.count; run++) {
-        long first = work->runs.start + run * work->runs.jump;
-        for (long k = first; k < first + length; k++, panel += WIDTH, ahead += pace) {
-            UNROLLED for (unsigned line = 0; line < WIDTH * sizeof(Weight); line += 64)
-                __builtin_prefetch(ahead + line, 0, 2);
-            UNROLLED for (int v = 0; v < VECTORS; v++) weights[v] = ((const Vector *)panel)[v];
-            UNROLLED for (int r = 0; r < height; r++)
-                UNROLLED for (int v = 0; v < VECTORS; v++) totals[r][v] += row[r][k] * weights[v];
-        }
-    }
-    const long stride = work->stride, adds = work->adds;
-    UNROLLED for (int r = 0; r < height; r++) {
-        Vector *out = (Vector *)(sums + r * stride);
-        UNROLLED for (int v = 0; v < VECTORS; v++)
-            out[v] = adds ? out[v] + totals[r][v] : totals[r][v];
+INLINE _Bool prefetch(const char *ahead) {
+    UNROLLED for (unsigned line = 0; line < WIDTH * sizeof(Weight); line += 64)
+        __builtin_prefetch(ahead + line, 0, 2);
+    return 1;
+}
+
+// The words in which lab 22's `write_tile` writes. Our variables begin with an underscore, so
+// that none of its own can hide them.
+#define FOR_EACH_STEP \
+    for (long _run = 0; _run < _work->runs.count; _run++) \
+        for (long _first = _work->runs.start + _run * _work->runs.jump, _k = _first; \
+             _k < _first + _length; _k++, _panel += WIDTH, _ahead += _pace) \
+            if (prefetch(_ahead))
+#define LEFT(r) (_row[r][_k])
+#define RIGHT(v) (((const Vector *)_panel)[v])
+#define SUMS(r, v) (((Vector *)(_sums + (r) * _work->stride))[v])
+#define ADDS (_work->adds)
+
+#define FIND_ROWS(height) UNROLLED for (int r = 0; r < height; r++) _row[r] = _rows[r];
+
+INLINE void tile(int _height, const float *const *_rows, const Work *_work, float *_sums) {
+    const float *_row[ROWS], *_panel = _work->panel;
+    const char *_ahead = _work->ahead;
+    const long _pace = _work->pace, _length = _work->runs.length;
+    switch (_height) {
+        A_CASE_FOR_EACH_HEIGHT
     }
 }
 
@@ -68,9 +69,7 @@ INLINE void tiles(const float *const *rows, int height, Work work, float *sums, 
     const int count = (height + ROWS - 1) / ROWS, low = height / count, higher = height % count;
     if (in_one_piece) work.pace = (WIDTH * sizeof(Weight) + count - 1) / count;
     for (int t = 0, r = 0; t < count; r += low + (t++ < higher)) {
-#define TILE(n) case n: if (n <= ROWS) \
-            tile(LESSER(n, ROWS), rows + r, &work, sums + r * work.stride); break;
-        switch (low + (t < higher)) { TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6) TILE(7) TILE(8) }
+        tile(low + (t < higher), rows + r, &work, sums + r * work.stride);
         if (in_one_piece) work.ahead += work.pace * work.runs.count * work.runs.length;
     }
 }

@@ -1,15 +1,45 @@
-"""How a product is cut up: into tiles for this processor's registers, and tasks for threads."""
+"""How a product is cut up: into tiles for a processor's registers, and tasks for its threads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from itertools import product
+from functools import cache, lru_cache
+from typing import NamedTuple
 
 import torch
 
-from course_utils.codegen.indexing import Size, estimate, parts
+from course_utils.codegen.indexing import parts
+from course_utils.errors import CourseError
 
-MAX_HEIGHT = 144  # of a task
+CHUNK, MAX_CHUNK = 256, 384  # as in tile.c
+MAX_ROWS, MAX_VECTORS = 8, 6  # of a tile
 MAX_SUMS = 12_288  # floats in a task, which live on its thread's stack
+MAX_QUERIES = 144  # in a task of attention, whose scores live there too
+
+
+@dataclass(frozen=True)
+class Processor:
+    registers: int  # for vectors. There are 16 or more
+    lanes: int  # floats in a vector
+    cache: int  # bytes that each core has to itself
+    threads: int
+
+
+class Sizes(NamedTuple):
+    """Of `[batches, rows, depth]` times `[batches, depth, columns]`."""
+
+    rows: int
+    depth: int
+    columns: int
+    batches: int = 1
+
+
+class Blocking(NamedTuple):
+    """A tile has `tile_rows` rows of `vectors` vectors. A task has `task_rows` rows of `panels`."""
+
+    tile_rows: int
+    vectors: int
+    task_rows: int
+    panels: int
 
 
 @dataclass(frozen=True)
@@ -26,6 +56,9 @@ class Tile:
         return self.vectors * self.lanes
 
 
+ChooseBlocking = Callable[[Sizes, Processor], Blocking]
+
+
 @cache
 def registers() -> tuple[int, int]:
     """How many vector registers there are, and the floats in each."""
@@ -35,31 +68,29 @@ def registers() -> tuple[int, int]:
     return (16, 8 if has.get("avx") else 4) if has["architecture"] == "x86_64" else (32, 4)
 
 
-def choose_tile(columns: Size, weights: torch.dtype) -> Tile:
-    """The widest that wastes little on padding. Each shape about fills the registers."""
-    number, lanes = registers()
-    shapes = [(6, 4), (8, 3), (8, 2)] if number == 32 else [(6, 2)]
-    tiles = [Tile(rows, vectors, lanes, weights) for rows, vectors in shapes]
-    return min(tiles, key=lambda t: parts(estimate(columns), t.width) * (t.vectors + 0.4))
+def this_processor() -> Processor:
+    """Not every system tells the size of its cache, and few are below this one."""
+    size = max(torch.cpu.get_capabilities().get("l2_cache_size", 0), 256 * 1024)
+    return Processor(*registers(), size, torch.get_num_threads())
 
 
-@cache
-def choose_task(
-    batches: int, rows: int, depth: int, columns: int, tile: Tile, threads: int
-) -> tuple[int, int]:
-    """The rows and the columns of one task, so that the threads finish together and soon."""
+def fault_in(blocking: object, processor: Processor) -> str:
+    """Why no kernel can be written for it. Empty if one can."""
+    if not isinstance(blocking, Blocking) or not all(type(n) is int and n > 0 for n in blocking):
+        return f"Expected a Blocking of whole numbers above 0, got {blocking!r}."
+    if blocking.tile_rows > MAX_ROWS or blocking.vectors > MAX_VECTORS:
+        return f"The tile of {blocking} is over {MAX_ROWS} rows or {MAX_VECTORS} vectors."
+    sums = blocking.task_rows * blocking.panels * blocking.vectors * processor.lanes
+    return f"A task of {blocking} has {sums} sums, over {MAX_SUMS}." if sums > MAX_SUMS else ""
 
-    def time(task: tuple[int, int]) -> float:
-        height, width = task
-        tasks = batches * parts(rows, height) * parts(columns, width)
-        sums = min(height, rows) * width
-        # A task fetches its weights and its rows once, and starts and ends each row.
-        overhead = depth * (3 * width + height) + 400 * min(height, rows)
-        return parts(tasks, threads) * (sums * depth + overhead)
 
-    heights = range(tile.rows, MAX_HEIGHT + 1, tile.rows)
-    widths = range(tile.width, 256 + 1, tile.width)
-    return min(((h, w) for h, w in product(heights, widths) if h * w <= MAX_SUMS), key=time)
+@lru_cache(1024)
+def blocking_by(choose: ChooseBlocking, sizes: Sizes, processor: Processor) -> Blocking:
+    """A model's layers repeat their sizes, so most of them need no search."""
+    blocking = choose(sizes, processor)
+    if fault := fault_in(blocking, processor):
+        raise CourseError(f"For {sizes}: {fault}")
+    return blocking
 
 
 def choose_queries(heads: int, queries: int, tile: Tile, threads: int) -> int:
@@ -68,4 +99,4 @@ def choose_queries(heads: int, queries: int, tile: Tile, threads: int) -> int:
     def time(height: int) -> int:
         return parts(heads * parts(queries, height), threads) * (min(height, queries) + 6)
 
-    return min(range(tile.rows, MAX_HEIGHT + 1, tile.rows), key=time)
+    return min(range(tile.rows, MAX_QUERIES + 1, tile.rows), key=time)

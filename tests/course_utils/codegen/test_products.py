@@ -19,6 +19,7 @@ from course_utils.codegen import building, program, tiles
 from course_utils.codegen.tiles import Tile
 from course_utils.models import TinyTransformer
 from solutions import CompilerBackend
+from solutions.products import write_tile
 
 pytestmark = pytest.mark.slow
 
@@ -207,8 +208,9 @@ def test_other_compilers_accept_the_c(compiler, programs, tmp_path):
     model = TinyTransformer().bfloat16()
     compiled(lambda x: F.scaled_dot_product_attention(*[model(x)[None]] * 3))(torch.arange(9)[None])
     kernels = list({step.name: step for step in programs[0].steps}.values())
-    tile = building._tile_options(Tile(6, 4, 4, torch.bfloat16))
-    for source, options in ((building._source(kernels), []), (building._TILE, tile)):
+    tile = Tile(6, 4, 4, torch.bfloat16)
+    multiply = building._tile_source(tile, write_tile), building._tile_options(tile)
+    for source, options in ((building._source(kernels), []), multiply):
         command = [
             compiler,
             "-xc",
