@@ -1,8 +1,10 @@
-"""Mark a design. Any valid one passes, and earns by what it costs."""
+"""Mark a design by what it costs, beside a naive answer and the reference."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+from course_utils.harness.expect import expect
 from course_utils.harness.labs import Judge, Numbers, Program
 from course_utils.harness.outcomes import Costs
 
@@ -25,3 +27,18 @@ def by_cost(
         return Costs(cost_of(answer, program), naive_cost, reference)._asdict()
 
     return Judge(try_on, prepare=prepare, unit=unit)
+
+
+def all_or_nothing(judge: Judge) -> Judge:
+    """A `by_cost` judge that fails a design which costs more than the reference's.
+
+    Hidden cases must then state the reference's cost too.
+    """
+
+    def try_on(answer: Any, program: Program) -> Numbers:
+        costs = Costs(**judge.try_on(answer, program) or {})
+        both = f"It costs {costs.cost:,} {judge.unit}, and the reference {costs.reference:,}."
+        expect(costs.cost <= costs.reference, both)
+        return costs._asdict()
+
+    return replace(judge, try_on=try_on)
