@@ -23,13 +23,13 @@ class TinyShapeEnv:
         self.guards = [N >= 2 if hint >= 2 else sympy.Eq(N, hint)]
 
     def decide(self, condition: Any) -> bool:
-        """Return whether the condition holds for the hint, and guard on that."""
+        """Whether the condition holds, in the call that is being traced."""
         holds = bool(condition.subs(N, self.hint))
         self.guards.append(condition if holds else sympy.Not(condition))
         return holds
 
     def specialise(self, expression: Any) -> int:
-        """Return the expression's value for the hint, and guard on that."""
+        """The expression's value, in the call that is being traced."""
         value = int(expression.subs(N, self.hint))
         self.guards.append(sympy.Eq(expression, value))
         return value

@@ -10,10 +10,10 @@ from course_utils.checks.loop_codegen import (
     apply,
     compiling,
     computes,
+    costs_at_most,
     fills,
     generates,
     load,
-    stores,
 )
 from course_utils.harness.expect import expect_error
 from course_utils.loops.bodies import Reduce
@@ -63,24 +63,24 @@ def the_mean_of_rows_of_one(column):
     return column.mean(1).exp()
 
 
-@choose_stored.like(visible.a_product_and_a_view, stores("sin", "add"))
+@choose_stored.like(visible.a_product_and_a_view, costs_at_most(384))
 def a_result_that_is_also_read(x):
     y = x.sin()
     return y, y.cos() + y
 
 
-@choose_stored.like(visible.many_users_in_one_kernel, stores("add"))
+@choose_stored.like(visible.many_users_in_one_kernel, costs_at_most(408))
 def a_norm_is_one_kernel(batch, bias):
     return F.layer_norm(batch.sin(), (6,), bias, bias)
 
 
-@choose_stored.like(visible.users_in_two_kernels, stores("exp", "neg", "mul"))
+@choose_stored.like(visible.users_in_two_kernels, costs_at_most(672))
 def a_user_on_each_side_of_a_product(x, square):
     y = x.exp()
     return ((-y) @ square + 1) * y.sin()
 
 
-@choose_stored.like(visible.a_value_that_every_row_reads, stores("tanh", "add"))
+@choose_stored.like(visible.a_value_that_every_row_reads, costs_at_most(672))
 def a_matrix_that_each_of_a_batch_reads(batch, x):
     return batch.amax(-1, keepdim=True) + x.tanh()
 
@@ -147,7 +147,7 @@ def a_gate_on_strided_inputs(x, square):
 
 @generate_kernels.like(visible.one_kernel_reads_another, generates(3))
 def three_kernels_in_a_row(batch, bias):
-    scaled = batch * bias.exp()
+    scaled = batch * bias.abs()
     return scaled, scaled.log_softmax(-1)
 
 
@@ -175,13 +175,13 @@ lower_node.rule(
     visible.a_sum_of_each_row,
     visible.a_mean_that_keeps_its_dimension,
 )
-choose_stored.rule("is stored if any of these holds")
-emit_value.rule("outermost loop that allows")
-emit_kernel.rule("stores the element")
+choose_stored.rule("no more than the reference")
+emit_value.rule("inside a loop that it does not need")
+emit_kernel.rule("must set each element")
 emit_kernel.rule("Only the outermost loop", visible.enough_work_for_threads)
 compile_c.rule("same source and command")
 compile_c.rule("must not pass for a library", visible.a_failure_is_not_cached)
-generate_kernels.rule("Replace each stored node")
+generate_kernels.rule("no call that could be generated")
 generate_kernels.rule(
-    "run the compiler once", visible.two_kernels_with_one_name, visible.nothing_to_generate
+    "runs the compiler once", visible.two_kernels_with_one_name, visible.nothing_to_generate
 )

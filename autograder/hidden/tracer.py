@@ -237,13 +237,13 @@ step.rule("Your `step` must never use a value itself")
 step.rule("If the call gives a `Frame`", visible.a_call_that_gives_a_frame)
 guard_for.rule("exactly the same type")
 look.rule("Each source gets one guard")
-record_op.rule("Its symbolic result has the form")
+record_op.rule("has the form of the real one")
 record_op.rule(
     "leave the graph as it was",
     visible.a_shape_that_depends_on_data,
     visible.a_result_that_is_no_tensor,
 )
-trace_call.rule("carry out the plan")
+trace_call.rule("in the way that the plan says")
 trace_call.rule(
     "a variable for each parameter", visible.a_call_is_inlined, visible.defaults_come_from_outside
 )
@@ -251,9 +251,9 @@ trace_call.rule(
     "must become a `GraphBreak`", visible.a_fold_that_raises, visible.a_function_with_a_try
 )
 trace_segment.rule("as it was before that instruction")
-tiny_compile.rule("the first that accepts")
+tiny_compile.rule("no segment that was ever made")
 tiny_compile.rule(
-    "finish this call with `step` alone",
+    "runs eagerly from there to its end",
     visible.past_the_limit,
     visible.the_limit_is_reached_after_a_break,
 )

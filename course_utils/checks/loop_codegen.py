@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from course_utils.graphs import calls, op_name
 from course_utils.graphs.behaviour import zeros_differ
@@ -27,6 +27,7 @@ from course_utils.harness.expect import (
 )
 from course_utils.harness.inputs import normal
 from course_utils.harness.labs import Judge, Lab, Program
+from course_utils.judges.costs import all_or_nothing, by_cost
 from course_utils.judges.passes import apply_pass
 from course_utils.loops.bodies import (
     Apply,
@@ -35,6 +36,7 @@ from course_utils.loops.bodies import (
     Load,
     Reduce,
     Value,
+    fusion_cost,
     make_kernels,
     traffic,
 )
@@ -217,53 +219,66 @@ def one_reduction_inside_another(batch):
 # choose_stored
 
 
-def stores(*ops: str) -> Judge:
-    def try_on(answer, program: Program) -> None:
-        gm = program.prepared
-        code, found = str(gm.graph), answer(gm)
-        is_nodes = type(found) in (set, frozenset) and all(isinstance(n, Node) for n in found)
-        require(is_nodes, f"Expected a set of nodes, got {found!r}.")
-        require(str(gm.graph) == code, "The graph was changed.")
-        chosen = [node for node in gm.graph.nodes if node in found]
-        for node in chosen:
-            require(can_generate(node), f"{node} cannot be generated, so it needs no kernel.")
-        expect_equal([op_name(node) for node in chosen], list(ops), "the stored operations")
-
-    return Judge(try_on, prepare=_decomposed)
+def _cost_of_choice(answer, program: Program) -> int:
+    gm = program.prepared
+    code, found = str(gm.graph), answer(gm)
+    is_a_set = type(found) in (set, frozenset)
+    is_nodes = is_a_set and all(isinstance(n, Node) and n.graph is gm.graph for n in found)
+    require(is_nodes, f"Expected a set of the graph's nodes, got {found!r}.")
+    require(str(gm.graph) == code, "The graph was changed.")
+    try:
+        return fusion_cost(gm, found)
+    except ValueError as error:
+        raise Failure(f"The choice is not valid: {error}") from None
 
 
-@choose_stored.case(stores("tanh"))
+def _worse_extreme(gm: GraphModule) -> set[Node]:
+    """The naive answer: to store everything or to inline all that can be, whichever costs more."""
+    every = set(filter(can_generate, calls(gm)))
+    fewest = {node for node in every if not every.issuperset(node.users)}
+    return max(every, fewest, key=lambda stored: fusion_cost(gm, stored))
+
+
+def costs_at_most(reference: int) -> Judge:
+    return all_or_nothing(by_cost(_cost_of_choice, _worse_extreme, "bytes", reference, _decomposed))
+
+
+def _is_valid(answer, program: Program) -> None:
+    _cost_of_choice(answer, program)
+
+
+@choose_stored.case(costs_at_most(216))
 def a_chain(x, bias):
-    """Only the result needs memory."""
+    """A stored value is written once and read again. What does that buy here?"""
     return (x * 2 + bias).tanh()
 
 
-@choose_stored.case(stores("exp", "relu", "neg"))
+@choose_stored.case(Judge(_is_valid, prepare=_decomposed))
 def a_product_and_a_view(x, square):
-    """Neither is ours, so what they read must be in memory."""
+    """Neither is ours, so what they read must be in memory. Only one choice is valid."""
     return -(x.exp() @ square).relu().T
 
 
-@choose_stored.case(stores("div"))
+@choose_stored.case(costs_at_most(192))
 def many_users_in_one_kernel(x):
-    """A softmax reads its exponential twice, and both users end up in the same loops."""
+    """A softmax reads its exponential twice. How many kernels need it?"""
     return x.softmax(-1)
 
 
-@choose_stored.case(stores("exp", "sin", "cos"))
+@choose_stored.case(costs_at_most(576))
 def users_in_two_kernels(x):
-    """Ask where each user is computed, and not only whether it is stored."""
+    """Neither user of the exponential is stored. How often is it computed, if it is inlined?"""
     y = x.exp()
     return (y + 1).sin(), (y - 1).cos()
 
 
-@choose_stored.case(stores("exp", "mul"))
+@choose_stored.case(costs_at_most(352))
 def a_value_that_every_row_reads(x, bias, column):
-    """Inlined, the exponential would be computed for each row. The sine is once for each anyway."""
-    return (x + bias.exp()) * column.sin()
+    """Which of the three small values would be computed again for each row, and at what price?"""
+    return (x + bias.exp()) * column.sin() - bias.abs()
 
 
-@choose_stored.case(stores("sum", "sub"))
+@choose_stored.case(costs_at_most(3200), square=normal(16, 16))
 def sums_of_rows_that_are_read_as_a_row(square):
     """With no keepdim, the sums make one row, which each row of the result reads."""
     return square - square.sum(-1)
@@ -341,7 +356,7 @@ def infinity_and_a_negative_zero(x):
 
 @emit_value.case(computes(exponentials=24))
 def a_value_that_is_used_twice(x):
-    """`loop.names` is there to remember it in."""
+    """It should be computed once for each element, and not once for each use."""
     shared = apply("exp", load(0, x, "i0", "i1"))
     return apply("add", shared, apply("neg", apply("square", shared)))
 
@@ -393,7 +408,7 @@ def _uses_threads(answer, program: Program) -> None:
 
 @emit_kernel.case(fills(exponentials=8))
 def three_loops(batch):
-    """Write each loop into the one around it, from the inside out."""
+    """One line belongs in the middle loop. Is it there by the time that loop becomes text?"""
     row = apply("exp", load(0, batch, "i0", "i1", 0))
     return torch.zeros(2, 4, 6), apply("add", load(0, batch, "i0", "i1", "i2"), row)
 
@@ -452,14 +467,14 @@ def compiling(runs: int) -> Judge:
 
 @compile_c.case(compiling(runs=2))
 def each_source_is_compiled_once(build):
-    """Name the file after a hash of what went into it."""
+    """The folder is all that lasts between calls. How does the third find the first's library?"""
     for source in ("one", "two", "one"):
         build(source)
 
 
 @compile_c.case(compiling(runs=2))
 def other_options_give_other_code(build):
-    """The command belongs in the key too."""
+    """The source is the same, and the library is not."""
     build("one", "-O0")
     build("one", "-O2")
 
@@ -478,19 +493,22 @@ def a_failure_is_not_cached(build):
 
 
 def generates(kernels: int, floats: int | None = None) -> Judge:
+    """The figures are the reference's. A cheaper choice of what to store may stay below them."""
+
     def try_on(answer, program: Program) -> None:
         gm = program.prepared
         with empty_kernel_folder() as folder:
             said = apply_pass(answer, gm, program.args)
             libraries = len(list(folder.iterdir()))
         made = sum(kernel_launched_by(node) is not None for node in calls(gm))
-        expect_equal(made, kernels, "the number of kernels")
+        expect(made <= kernels, f"It made {made} kernels, where {kernels} would do.")
         require(said == made, f"It made {made} kernels, and returned {said}.")
         expect(libraries <= min(kernels, 1), f"It compiled {libraries} libraries.")
         left = [node for node in calls(gm) if can_generate(node) or not node.users]
         expect(not any(op_name(node) != "copy_" for node in left), f"It left {left} behind.")
         if floats is not None:
-            expect_equal(traffic(gm), 4 * floats, "the bytes moved")
+            moved = traffic(gm)
+            expect(moved <= 4 * floats, f"It moves {moved} bytes, where {4 * floats} would do.")
         expected, found = (run(*copy.deepcopy(program.args)) for run in (program.function, gm))
         expect(not zeros_differ(expected, found), "The result has a zero of the other sign.")
 
@@ -499,7 +517,7 @@ def generates(kernels: int, floats: int | None = None) -> Judge:
 
 @generate_kernels.case(generates(1, floats=54))
 def bias_and_gelu(x, bias):
-    """The launcher takes the node's place, and the inlined nodes become dead code."""
+    """One kernel does it all. Is anything else left in the graph?"""
     return F.gelu(x + bias)
 
 

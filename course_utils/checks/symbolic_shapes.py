@@ -249,7 +249,7 @@ DESCRIBES = Judge(_describes, caption="x, width and step")
 
 @windows_fake.case(DESCRIBES)
 def windows_that_overlap():
-    """Work the count out with `//`. `range` and `len` want a plain number."""
+    """`range` and `len` want a plain number. Can the count be a formula?"""
     return torch.zeros(12), 2, 1
 
 
@@ -278,7 +278,7 @@ def a_length_of_one():
     return torch.zeros(1), 4, 1
 
 
-# The programs to mend
+# The programs to fix
 
 
 def expect_one_graph(answer, original, arguments: list[tuple]) -> Tracker:

@@ -147,7 +147,7 @@ def nested_loops(x):
 
 @step.case(INTERPRETS)
 def a_call_that_gives_a_frame(x):
-    """Go on in the new frame. Its return must find the way back."""
+    """The new frame runs next. How will its return find the way back?"""
     return 1 - affine(affine(x, 3), shift=1)
 
 
@@ -267,7 +267,7 @@ def looks(guards: int) -> Judge:
 
 @look.case(looks(guards=1))
 def a_tensor_becomes_an_input(x):
-    """`trace.add_input` makes the placeholder. The guard is yours to add."""
+    """The graph must get each call's own tensor, and is right only for tensors like this."""
     return x
 
 
@@ -285,7 +285,7 @@ def an_object_stays_a_source():
 
 @look.case(looks(guards=6))
 def a_nest_of_sequences(x, y):
-    """Each item has a source of its own, and is looked at in turn."""
+    """A sequence's guard holds only its length. What watches the items?"""
     return [x, (y, 2), torch.sin]
 
 
@@ -324,25 +324,25 @@ def records(nodes: int | None) -> Judge:
 
 @record_op.case(records(nodes=1))
 def one_result(x, y):
-    """The node takes nodes, and the call that finds its example value takes fake tensors."""
+    """The next instruction may ask for the result's shape. Where would it find that?"""
     return operator.sub, (x, y), {}
 
 
 @record_op.case(records(nodes=1))
 def nodes_inside_a_list_and_a_keyword(x, y):
-    """`map_arg` finds them wherever they are."""
+    """A node need not be an argument by itself."""
     return torch.cat, (), {"tensors": [x, y], "dim": 1}
 
 
 @record_op.case(records(nodes=1))
 def no_tensor_among_the_arguments():
-    """Outside `trace.faking()`, this would really be drawn."""
+    """No argument is fake. What keeps this from really being drawn?"""
     return torch.rand, (2, 5), {}
 
 
 @record_op.case(records(nodes=3))
 def several_results(x):
-    """Keep the type of the result, so that `.values` still works."""
+    """The program may go on to ask the result for its `.values`."""
     return Method("max"), (x, 1), {}
 
 
@@ -413,13 +413,13 @@ BREAKS = Judge(_breaks, pays_after="call", caption="function, args and kwargs")
 
 @trace_call.case(gives(float))
 def a_call_is_folded():
-    """Use the plan's function and arguments, which have been looked at."""
+    """The arguments arrive as sources. Which ones have been looked at?"""
     return round, (2.718,), {"ndigits": 1}
 
 
 @trace_call.case(gives(Node))
 def a_call_is_recorded(x):
-    """That is your record_op's job."""
+    """Its result is not known until the graph runs."""
     return F.softmax, (x,), {"dim": 0}
 
 
@@ -502,7 +502,7 @@ def traces(ops: int, stops_at: str = "", operand: Callable[..., Any] | None = No
 
 @trace_segment.case(traces(ops=6))
 def a_loop_is_unrolled(x):
-    """Step until the frame is done."""
+    """Nothing here breaks, so one segment reaches the end."""
     for scale in (2, 3):
         x = affine(x, scale).sin()
     return x
@@ -555,7 +555,7 @@ def compiles(graphs: int, segments: int, runs: int, **options: Any) -> Judge:
 
 @tiny_compile.case(compiles(graphs=1, segments=1, runs=2))
 def the_second_call_is_cached(watch, x, y):
-    """Trace only if no segment accepts the frame's values."""
+    """The second call passes all the guards of the first."""
     f = watch(affine)
     f(x, shift=1)
     f(y, shift=1)
@@ -563,7 +563,7 @@ def the_second_call_is_cached(watch, x, y):
 
 @tiny_compile.case(compiles(graphs=2, segments=2, runs=4))
 def two_shapes_take_turns(watch, x):
-    """Keep the old segment when you add a new one."""
+    """The first shape comes back, and has been traced before."""
     f = watch(affine)
     for rows in (2, 3, 2, 3):
         f(x[:rows])
@@ -584,7 +584,7 @@ def a_layer_is_changed(watch, x):
 
 @tiny_compile.case(compiles(graphs=3, segments=3, runs=8))
 def both_sides_of_a_branch(watch, x):
-    """Run the branch for real. Each place where you then arrive has a cache of its own."""
+    """Both sides would pass the same guards. What tells their segments apart?"""
     f = watch(lambda x: x.sin() if x.sum() > 0 else x.cos())
     for sign in (1, -1, 1, -1):
         f(sign * x.abs())
@@ -614,7 +614,7 @@ def past_the_limit(watch, x):
 
 @tiny_compile.case(compiles(graphs=3, segments=3, runs=6, limit=2))
 def the_limit_is_reached_after_a_break(watch, x):
-    """The first graph has run, so do not start again. Step on from where you are."""
+    """By then the first graph has run, and has written to `count`."""
     f = watch(lambda x, count: int(count.add_(1)) * x.add_(1) - 1)
     for count in range(4):
         f(x, torch.tensor(count))

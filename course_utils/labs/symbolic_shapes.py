@@ -1,4 +1,4 @@
-"""Lab 18: a small stand-in for `SymInt`, and the code that its exercises mend or call."""
+"""Lab 18: a small stand-in for `SymInt`, and the code that its exercises fix or call."""
 
 import operator
 from collections.abc import Callable, Sequence

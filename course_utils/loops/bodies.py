@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,13 +12,16 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from course_utils.graphs import bytes_of, calls, example_value, is_view, written_by
-from course_utils.loops.operators import can_generate
+from course_utils.graphs import bytes_of, calls, example_value, is_view, source_of, written_by
+from course_utils.loops.operators import can_generate, is_reduction, pointwise_form
 
 Index = tuple[str | int, ...]  # for each dimension, a loop's variable or 0
 
 MIN_WORK_FOR_THREADS = 100_000  # operations. Waking a thread costs about as much as doing these
 MAX_DEPTH = 100  # of one expression, so that recursing over it stays within Python's limit
+
+# The instructions that an operation takes for one element, roughly. Any other takes one.
+INSTRUCTIONS = dict.fromkeys(("cos", "erf", "exp", "log", "sigmoid", "sin", "tanh"), 20)
 
 
 class Value:
@@ -199,6 +203,55 @@ def bytes_moved(node: Node) -> int:
 
 def traffic(gm: GraphModule) -> int:
     return sum(map(bytes_moved, calls(gm)))
+
+
+def fusion_cost(gm: GraphModule, stored: Collection[Node]) -> int:
+    """The bytes that the kernels move, plus one for each instruction that inlining repeats.
+
+    It raises a `ValueError` if these nodes are no valid choice.
+    """
+    for node in gm.graph.nodes:
+        if node in stored and not can_generate(node):
+            raise ValueError(f"{node} cannot be generated, so it can have no kernel.")
+        if node not in stored and can_generate(node):
+            for user in (user for user in node.users if not can_generate(user)):
+                raise ValueError(
+                    f"{user} cannot be generated, and reads {node}, which is not stored."
+                )
+    stored = {*stored, *_too_deep_or_too_early(gm, stored)}
+    moved, runs = 0, Counter[Node]()
+    for root in stored:
+        computed, loaded = _contents_of_kernel(root, stored)
+        moved += bytes_of(root) + sum(map(_bytes_held, loaded))
+        runs.update(computed)
+    return moved + sum((times - 1) * _instructions(node) for node, times in runs.items())
+
+
+def _contents_of_kernel(root: Node, stored: Collection[Node]) -> tuple[dict[Node, int], set[Node]]:
+    """How many times over the root's kernel computes each node, and the nodes that it loads."""
+    computed, loaded, waiting = {root: 1}, set(), {root}
+    while waiting:
+        waiting.remove(user := max(waiting))  # the latest, whose own count is complete
+        for node in user.all_input_nodes:
+            if node in stored or not can_generate(node):
+                loaded.add(node)
+            else:
+                times = computed[user] * max(_rows(user) // _rows(node), 1)
+                computed[node] = max(computed.get(node, 0), times)
+                waiting.add(node)
+    return computed, loaded
+
+
+def _rows(node: Node) -> int:
+    return example_value(node).shape[:-1].numel()
+
+
+def _instructions(node: Node) -> int:
+    """For computing all of it once."""
+    if is_reduction(node):
+        return example_value(source_of(node)).numel()
+    op, _ = pointwise_form(node)
+    return INSTRUCTIONS.get(op, 1) * example_value(node).numel()
 
 
 def _bytes_held(node: Node) -> int:

@@ -70,8 +70,9 @@ for function in (first, second, third):
 # Only for the first. The identity holds for numbers, but a program is not a formula: its tensors
 # change under it, and its results carry gradients.
 #
-# `compare` is this course's definition of **behaves as before**. It runs two functions on copies of
-# the same inputs, and compares their outputs, dtypes, gradients, writes and random draws.
+# `compare` is this course's definition of **behaves as before**, which compiler writers call
+# *preserving semantics*. It runs two functions on copies of the same inputs, and compares their
+# outputs, dtypes, gradients, writes and random draws.
 #
 # A function that rewrites a graph is called a **pass**. You will write this one in three steps:
 # recognise the pattern, decide whether it is safe, and rewrite. Then you will write the pass that
@@ -126,7 +127,8 @@ show_rewrite(before, gm)
 #
 # ## One operation, many spellings
 #
-# Dynamo records each call the way the user wrote it.
+# Dynamo records each call the way the user wrote it, so one operation has many **spellings**. To
+# reduce them to one is called *canonicalisation*.
 
 
 # %%
@@ -194,7 +196,8 @@ show_code(gm)
 # on when you look. Our `F.silu(y)` will stand where the product stood, so it will compute the
 # sigmoid later than the program did. That is safe only if nothing relevant happens in between.
 #
-# What a node does besides returning a value is called an **effect**. These helpers report them:
+# What a node does besides returning a value is called an **effect**, or *side effect*. PyTorch
+# calls a write a *mutation*, and tensors that share memory *aliases*. These helpers report them:
 #
 # | Helper | Tells you |
 # |---|---|
@@ -450,10 +453,11 @@ with needs("break_squares"):
     print("After the pass, the graph", compare(before, gm, inputs) or "behaves as before")
 
 # %% [markdown]
-# A machine can do such hunting too. `find_miscompile` writes small programs around the pattern of a
-# pass, with writes, views and odd dtypes thrown in, and compares each with eager. If one differs, it
-# shrinks that program and prints it, ready to paste into a cell. It works on your own passes, and no
-# mark depends on it. Without `most_programs` it goes on for 20 seconds. To find nothing is no proof.
+# A machine can do such hunting too. `find_miscompile` is a **fuzzer**: it writes small programs
+# around the pattern of a pass, with writes, views and odd dtypes thrown in, and compares each with
+# eager. If one differs, it shrinks that program and prints it, ready to paste into a cell. It works
+# on your own passes, and no mark depends on it. Without `most_programs` it goes on for 20 seconds.
+# To find nothing is no proof.
 
 # %%
 from course_utils import find_miscompile

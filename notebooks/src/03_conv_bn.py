@@ -262,13 +262,14 @@ with needs("rewrite_conv_bn"):
 # ## Folding once
 #
 # For deployment the weights really are final, and folding on every call is a waste. Then we can
-# **bake** the result in: compute it once, and store it in a new layer. That is most natural on a
-# symbolic trace, where layers are still modules and hold their own tensors.
+# **bake** the result in: compute it once, and store it in a new layer. The usual words are
+# *freezing* and *constant folding*. That is most natural on a symbolic trace, where layers are
+# still modules and hold their own tensors.
 #
-# A batch norm has two spellings there, a module and `F.batch_norm`. The helper
-# `batch_norm_arguments` reads both into one dictionary. It gives `None` for any other node, and for
-# a batch norm that cannot be trusted: one with hooks (see below), or whose tensors the graph
-# changes.
+# A batch norm has two spellings there, or ways to be written: a module and `F.batch_norm`. The
+# helper `batch_norm_arguments` reads both into one dictionary. It gives `None` for any other node,
+# and for a batch norm that cannot be trusted: one with hooks (see below), or whose tensors the
+# graph changes.
 
 
 # %%
@@ -506,7 +507,7 @@ with needs("rewrite_conv_bn", "fold_modules"), torch.no_grad():
 # the fold in the graph is likely to be slower than doing nothing.
 
 # %% [markdown]
-# Before you trust your two folds, let the miscompile finder of lab 02 try them on programs that
+# Before you trust your two folds, let the fuzzer of lab 02 try them on programs that
 # neither of us thought of.
 
 # %%

@@ -98,9 +98,9 @@ for op in (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor, torch.ops.aten
     print(f"{op.namespace}  is_mutable={op._schema.is_mutable!s:5}  {op._schema}")
 
 # %% [markdown]
-# On the way, aot_autograd makes two more changes. **Functionalisation** replaces each write with an
-# operation that returns a new tensor. Here is a write through a view, which gave so much trouble in
-# lab 02, before and after.
+# On the way, aot_autograd makes two more changes. **Functionalisation** replaces each write, or
+# *mutation*, with an operation that returns a new tensor. Here is a write through a view, which
+# gave so much trouble in lab 02, before and after.
 
 
 # %%
@@ -205,8 +205,9 @@ from solutions.aot_autograd import AotRecorder
 # %% [markdown] minutes=10
 # ### Hold it to its promises
 #
-# We have claimed that these graphs have no writes and call only ATen. Write the function that would
-# notice if they did not. For any FX graph, return a dictionary with exactly these keys:
+# We have claimed that these graphs have no writes and call only ATen. Such promises are called
+# *invariants*. Write the function that would notice if they did not. For any FX graph, return a
+# dictionary with exactly these keys:
 #
 # - `"calls"`: the number of nodes of the three `call_` kinds, which `calls(gm)` lists;
 # - `"in_place"`: how many of them call an `OpOverload` that writes to an argument;
@@ -434,9 +435,10 @@ from solutions.aot_autograd import predict_saved
 # ## Saving less
 #
 # A saved value could be **recomputed** in the backward graph instead, from other values that are
-# saved. Eager autograd cannot weigh that choice, since it sees one operation at a time. A
-# partitioner sees the whole joint graph. PyTorch's **min-cut** partitioner recomputes only
-# operations that are cheap, and looks for the cut with the least traffic to and from memory.
+# saved. That is also called *rematerialisation*. Eager autograd cannot weigh that choice, since it
+# sees one operation at a time. A partitioner sees the whole joint graph. PyTorch's **min-cut**
+# partitioner recomputes only operations that are cheap, and looks for the cut with the least
+# traffic to and from memory.
 #
 # That is not always the cut with the fewest bytes. A value that is in memory anyway, such as an
 # input, has only to be read back. One that a fused kernel would never have stored must be written
@@ -457,9 +459,9 @@ assert len(part.forward.graph.output_node().args[0]) - part.results == 1
 # One tensor is saved in place of three, and the first two sines now run in both graphs.
 #
 # The user can go further by hand. `checkpoint(f, x)` tells the partitioner to save the inputs of
-# `f` and nothing from inside it, however dear that is to recompute. (If `f` draws random numbers,
-# the generator's state is saved too.) We compare the three on half a layer of a Llama-style model,
-# and count the multiply-adds in the matrix products of each backward graph too.
+# `f` and nothing from inside it, however expensive that is to recompute. (If `f` draws random
+# numbers, the generator's state is saved too.) We compare the three on half a layer of a
+# Llama-style model, and count the multiply-adds in the matrix products of each backward graph too.
 
 # %%
 show_source(GatedBlock)

@@ -111,10 +111,11 @@ for name, attempt in attempts.items():
 # It runs, but it cannot be compiled or differentiated. Hiding the inside of a function means taking
 # over what others used to learn by looking there.
 #
-# The compiler needs a **fake kernel**, which gives the result's shape, dtype, device and **layout**
-# (the order of its elements in memory, as its strides describe it) from those of the inputs.
-# Autograd needs a formula in two halves: `setup_context` runs after the kernel and saves things on
-# `ctx`, and `backward` turns the gradient of the result into one gradient for each input.
+# The compiler needs a **fake kernel**, or *meta function*, which gives the result's shape, dtype,
+# device and **layout** (the order of its elements in memory, as its strides describe it) from those
+# of the inputs. Autograd needs a formula in two halves: `setup_context` runs after the kernel and
+# saves things on `ctx`, and `backward` turns the gradient of the result into one gradient for each
+# input.
 
 
 # %%

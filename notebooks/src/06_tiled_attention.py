@@ -71,7 +71,7 @@ assert dense_usage.peak_bytes > 100 * fused_usage.peak_bytes
 # have seen them all.
 #
 # So let each set of keys $A$ use its own largest score, and describe it by a **summary** of three
-# parts:
+# parts, which kernels call their *running statistics* and *accumulator*:
 #
 # $$m_A = \max_{j \in A} s_j \qquad \ell_A = \sum_{j \in A} e^{s_j - m_A} \qquad
 #   u_A = \sum_{j \in A} e^{s_j - m_A} \, v_j$$

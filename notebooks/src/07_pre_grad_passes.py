@@ -57,8 +57,8 @@ assert kept[seeded_dropout] == 8
 #
 # Inductor, the default backend of `torch.compile`, has a stage for such rewrites: the **pre-grad
 # passes**, which run on Dynamo's graph just before `aot_autograd`. You will write four such passes
-# and the driver that runs them. Then you will find a program that PyTorch's own version of one gets
-# wrong.
+# and the driver, or *pass manager*, that runs them. Then you will find a program that PyTorch's own
+# version of one gets wrong.
 #
 # ## Random numbers that can be drawn again
 #
@@ -295,9 +295,10 @@ with needs("sink_cat_after_pointwise"):
 #
 # ## Swaps beside matrix products
 #
-# Call it a **swap** when an op exchanges the last two dimensions of a tensor. A swap is free, since
-# it only changes the strides. The cost comes later, when something needs the elements in their new
-# order and has to copy them. After a linear layer that copy can be avoided, because
+# Call it a **swap** when an op exchanges the last two dimensions of a tensor: a *transpose* of each
+# matrix in it. A swap is free, since it only changes the strides. The cost comes later, when
+# something needs the elements in their new order and has to copy them. After a linear layer that
+# copy can be avoided, because
 #
 # $$(X W^\top + b)^\top = W X^\top + b^\top$$
 #
@@ -564,10 +565,10 @@ with needs("break_sinking", "sink_cat_after_pointwise"):
 
 # %% [markdown]
 # If the middle row shows a difference, you have found a miscompile in the PyTorch that you have
-# installed. If not, that fault has been mended: try another kind. Such faults last because the
+# installed. If not, that fault has been fixed: try another kind. Such faults last because the
 # programs that meet them are rare, and because the result is a wrong number and not an error.
 #
-# Lab 02's finder can look for programs that break your own passes.
+# Lab 02's fuzzer can look for programs that break your own passes.
 
 # %%
 from course_utils import find_miscompile

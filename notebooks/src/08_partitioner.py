@@ -32,8 +32,9 @@ _ = torch.manual_seed(0)
 
 # %% [markdown]
 # In lab 04, `aot_autograd` traced the forward and backward passes as one **joint graph**, and a
-# **partitioner** split it in two. Whatever the backward half needs from the forward half is saved,
-# and waits in memory until then. In a deep model that is most of the memory that training uses.
+# **partitioner** split it in two halves, the *forward graph* and the *backward graph*. Whatever the
+# backward half needs from the forward half is saved, and waits in memory until then. In a deep
+# model that is most of the memory that training uses.
 #
 # Here is a small function, and three lists of tensors to save for it. All three give the right
 # gradients, because the backward half computes again whatever it was not given. `split_joint` makes
@@ -135,10 +136,10 @@ assert [torch.Tag.nondeterministic_seeded in op.tags for op in ops] == [True, Tr
 
 # %% [markdown]
 # The other question is cost. A pointwise op, a view or a sum does a few operations for each
-# element. A matrix product does as many as its inner dimension is long, often thousands. So to
-# begin with we call the first kind free, and forbid the second. `multiply_adds(node)` gives the
-# work of a matrix product or a convolution, and 0 for any other node. Later we will allow chosen
-# products.
+# element. A matrix product, or *matmul*, does as many as its inner dimension is long, often
+# thousands. So to begin with we call the first kind free, and forbid the second.
+# `multiply_adds(node)` gives the work of a matrix product or a convolution, and 0 for any other
+# node. Later we will allow chosen products.
 
 # %% [markdown] minutes=10
 # ### Decide what may be recomputed
@@ -245,7 +246,7 @@ assert total == 3
 # An input may not be recomputed, but it may be saved. So does the source lead to its `"in"` or to
 # its `"out"`? Ask the same about the sink.
 #
-# Hint: the cut is too dear
+# Hint: the cut costs too much
 # The output node is not a forward node. If the results lead to the sink, they count as needed.
 
 # %%
@@ -367,9 +368,10 @@ with needs("within_budget"):
     assert yours[-1][0] < swept[0][0] < default[0] and yours[-1][1] == default[1]
 
 # %% [markdown]
-# Your line is the **frontier**: no partition lies below it or to its left. (A multiply-add counts
-# as two floating-point operations, or FLOPs.) Along the bottom, memory is freed with no product
-# repeated. Each step up repeats one of the two wide products. The third is never needed again.
+# Your line is the **Pareto frontier**: no partition lies below it or to its left. (A multiply-add
+# counts as two floating-point operations, or FLOPs.) Along the bottom, memory is freed with no
+# product repeated. Each step up repeats one of the two wide products. The third is never needed
+# again.
 #
 # Your min-cut keeps fewer bytes than PyTorch's, which is no oversight. PyTorch recomputes an
 # op only where it expects Inductor to fuse it, so that the step gets no slower. Given a budget, it

@@ -87,10 +87,11 @@ assert not any("placements" in node.meta for node in traced.graph.nodes)
 # | fake tensors | works out shapes, with no data | `run_fake` |
 # | the kernel | computes, when the tensors are real | `run_eagerly` |
 #
-# Every layer knows the ATen ops. None knows ours, so we must give each a **rule**. torch accepts a
-# rule only once, which would stop you from running a cell twice. So our factory makes a new
-# operator each time. Its `Operator` is a bare subclass of `torch._ops.HigherOrderOperator`, and the
-# calls that register the rules are PyTorch's own.
+# Every layer knows the ATen ops. None knows ours, so we must give each a **rule**, which PyTorch
+# calls an *implementation* for that key or mode. torch accepts a rule only once, which would stop
+# you from running a cell twice. So our factory makes a new operator each time. Its `Operator` is a
+# bare subclass of `torch._ops.HigherOrderOperator`, and the calls that register the rules are
+# PyTorch's own.
 
 # %%
 show_source(make_operator)
@@ -113,10 +114,10 @@ show_failure(lambda: make_operator()(subgraph, x, w))
 # %% [markdown]
 # ## The kernel
 #
-# We start at the bottom. The kernel has only to run the subgraph, but there is a promise to keep.
-# The layers above cannot see inside an operator, so they assume that its results are new tensors.
-# A subgraph may well return one of its inputs, or a view. A later write to that result would then
-# change the input too, and functionalisation would not know.
+# We start at the bottom. The kernel has only to run the subgraph, but its results must not *alias*
+# its inputs, or each other. The layers above cannot see inside an operator, so they assume that its
+# results are new tensors. A subgraph may well return one of its inputs, or a view. A later write to
+# that result would then change the input too, and functionalisation would not know.
 #
 # As in lab 04, `storage_id(tensor)` is a number that identifies `tensor.untyped_storage()`.
 
@@ -180,9 +181,9 @@ from solutions.higher_order_ops import run_fake
 # %% [markdown]
 # ## Functionalisation
 #
-# This layer removes writes, as you saw in lab 04. It wraps each tensor in a box. `y.add_(1)` puts a
-# new tensor in y's box, and a view of y catches up when it is next read. PyTorch's
-# `dispatch_functionalize` runs a function under this layer alone.
+# This layer removes writes, as you saw in lab 04. It wraps each tensor in a box, a
+# `FunctionalTensor`. `y.add_(1)` puts a new tensor in y's box, and a view of y catches up when it
+# is next read. PyTorch's `dispatch_functionalize` runs a function under this layer alone.
 
 # %%
 with needs("run_eagerly", "run_fake"):
@@ -283,7 +284,8 @@ with needs("run_eagerly", "run_fake", "run_functional", "run_traced"):
 #
 # A planner that needs them works inside `with defer_inlining():`, our copy of a switch that PyTorch
 # has under the same name. Then the operator has to stay whole in both passes, so it needs a second
-# subgraph, for backward. This record of ours holds the two:
+# subgraph, for backward. This record of ours holds the two *halves*, the forward graph and the
+# backward graph:
 
 # %%
 show_source(Halves)
@@ -351,8 +353,8 @@ from solutions.higher_order_ops import Deferred
 #
 # - `stand_ins(operands)` opens a block that no outer trace can see, since we may be in the middle
 #   of one. It switches PyTorch's dispatch modes off, and a `FakeTensorMode` on, so tensors made
-#   inside the block are fake. It gives fake *twins* of the operands to work on. A tensor's twin has
-#   its shape, strides and `requires_grad`, and an integer is its own twin.
+#   inside the block are fake. It gives fake copies, or *twins*, of the operands to work on. A
+#   tensor's twin has its shape, strides and `requires_grad`, and an integer is its own twin.
 # - `trace_halves` stands for `make_fx` followed by a partitioner. Call it inside that block. Its
 #   `joint` returns *all* the results, and the gradients of the learnable operands only. You get the
 #   two graphs that `Halves` describes.

@@ -41,7 +41,8 @@ _ = torch.manual_seed(0)
 # %% [markdown]
 # `Decoder` is a language model in the style of Llama, shrunk to two layers. Each layer has
 # attention and a gated feed-forward network, with a normalisation before each. Nearly all of its
-# arithmetic is in 15 matrix products. Here is a backend that only looks at what else there is.
+# arithmetic is in 15 matrix products, or *matmuls*. Here is a backend that only looks at what else
+# there is.
 
 # %%
 decoder, graphs = Decoder(), []
@@ -76,8 +77,9 @@ assert ops["mm"] == 15 and ops.total() > 200
 # smaller ones, and we borrow Inductor's, so `linear` and `silu` never reach us. The other option
 # lets the graph update its own inputs, which we will need for the cache.
 #
-# We call the result the **lowered** graph. `lower(program, *args)` hands you one with its inputs.
-# It is `torch.compile` with a backend like the one above, stopped before the graph runs.
+# We call the result the **lowered** graph. In PyTorch it is the *ATen graph*, or the *post-grad
+# graph*. `lower(program, *args)` hands you one with its inputs. It is `torch.compile` with a
+# backend like the one above, stopped before the graph runs.
 
 # %%
 x, w = torch.randn(2, 3, 8), torch.randn(8, 8)
@@ -171,8 +173,8 @@ from solutions.backend_pipeline import run_pipeline
 # ## Peephole rewrites
 #
 # A **peephole** rewrite looks at two or three neighbouring nodes at a time. None gains much. They
-# matter because later passes look for exact arrangements of nodes, and one idle node in the middle
-# hides the arrangement.
+# matter because later passes look for exact arrangements of nodes, and one idle node, or *no-op*,
+# in the middle hides the arrangement.
 #
 # Lowering makes many such nodes. On a batch of sequences, a `linear` comes with a reshape on both
 # sides, as it did above. So two layers in a row have a reshape of a reshape. Casts pile up in the
@@ -279,8 +281,8 @@ with needs("sink_views", "remove_noops"):
 #
 # Each layer of the decoder works out the same table of angles for its positions. In a graph of
 # values, two calls of one op on the same arguments give the same result, so the second can go. This
-# is **common subexpression elimination**. It takes only a dictionary, and all the difficulty is in
-# the word "same":
+# is **common subexpression elimination**, or CSE. It takes only a dictionary, and all the
+# difficulty is in the word "same":
 
 # %%
 print("1 == 1.0:   ", 1 == 1.0, "   but the sums are", (torch.arange(2) + 1).dtype, "and", (torch.arange(2) + 1.0).dtype)
@@ -476,7 +478,7 @@ with needs(*PASSES):
     assert [norms for _, norms, _, _ in rows] == [5, 1, 5]
 
 # %% [markdown]
-# One model is a thin test of five passes. Lab 02's finder knows their patterns too. Lowering a
+# One model is a thin test of five passes. Lab 02's fuzzer knows their patterns too. Lowering a
 # program takes a while, so this cell tries only 40 on each. Try more on a pass that you doubt.
 
 # %%
@@ -507,8 +509,9 @@ show_code(gm)
 # %% [markdown]
 # That is just what our passes want, and a disaster to run. The cache is often the largest tensor
 # there is, and this graph copies all of it twice to store two rows. Our `write_in_place` undoes the
-# wrapping in two steps, both Inductor's. The first, from `fx_passes.reinplace`, proves that nothing
-# needs the old contents. The second, `decompose_auto_functionalized`, puts the op itself back.
+# wrapping, which is called *reinplacing*. It takes two steps, both Inductor's. The first, from
+# `fx_passes.reinplace`, proves that nothing needs the old contents. The second,
+# `decompose_auto_functionalized`, puts the op itself back.
 
 # %%
 before = copy.deepcopy(gm)

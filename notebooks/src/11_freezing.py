@@ -206,8 +206,8 @@ assert len(calls(gm)) == 4
 # to keep.
 #
 # Lab 10's tools cover the first two. `has_effect(node)` holds for a write or a random draw, and
-# `escapes(node)` if the node's memory leaves the graph. As there, every pass ends with `tidy(gm)`.
-# Three tools are new:
+# `escapes(node)` if the node's memory leaves the graph, so that an output *aliases* it. As there,
+# every pass ends with `tidy(gm)`. Three tools are new:
 #
 # | Tool | Gives | In PyTorch |
 # |---|---|---|
@@ -272,9 +272,9 @@ from solutions.freezing import fold_constants
 #
 # $$[\, X W_q \;\; X W_k \;\; X W_v \,] = X \, [\, W_q \;\; W_k \;\; W_v \,]$$
 #
-# The same goes for the gate and the up projection of the feed-forward network. With inputs for
-# weights this would be a loss, since the `cat` copies all three matrices on every call. With
-# constants, your `fold_constants` does it once.
+# The same goes for the gate and the up projection of the feed-forward network. Such merging is
+# called *horizontal fusion*. With inputs for weights this would be a loss, since the `cat` copies
+# all three matrices on every call. With constants, your `fold_constants` does it once.
 #
 # In a frozen graph a linear layer is `mm(x, weight)` or `addmm(bias, x, weight)`, and the weight has
 # one *column* for each output.
@@ -339,12 +339,14 @@ show_source(Int8Linear.forward)
 
 # %% [markdown]
 # So the queries, keys and values each quantise the same tokens, through views of their own. The
-# keys even use a transpose, so lab 10's search for repeats would not see that one.
+# keys even use a transpose, so lab 10's search for repeats, common subexpression elimination, would
+# not see that one.
 #
-# But `quantize` is pointwise, and it can change places with a view. If every `quantize` is lifted to
-# the top of its views, the duplicates stand side by side. And since each element still goes through
-# the same formula, the int8 values are *exactly* the same. That matters: an error in the last bit
-# of a float can round to the next integer, which is an error of a whole step of the grid.
+# But `quantize` is pointwise, and it can change places with a view. If every `quantize` is lifted,
+# or *hoisted*, to the top of its views, the duplicates stand side by side. And since each element
+# still goes through the same formula, the int8 values are *exactly* the same. That matters: an
+# error in the last bit of a float can round to the next integer, which is an error of a whole step
+# of the grid.
 
 # %% [markdown] minutes=15
 # ### Lift the quantisation

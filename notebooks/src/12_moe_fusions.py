@@ -70,7 +70,7 @@ show_source(Mixture.run_experts)
 # `counts` says how many rows each expert got, so a `split` cuts them into one piece for each. Each
 # expert has two matrices: `gate_up`, with the gate in its left half, and `down`. At the end,
 # `combine` uses `order` to bring the rows home, and adds up each token's two, weighted by their
-# **shares**, the softmax of the router's scores.
+# **shares**, or *routing weights*: the softmax of the router's scores.
 
 # %%
 chosen = torch.tensor([[0, 3], [3, 1], [0, 3]])
@@ -171,9 +171,10 @@ from solutions.moe_fusions import cancel_splits
 # $$[\, f(p) \text{ for } p \text{ in } \mathrm{split}(x) \,] = \mathrm{split}(f(x))$$
 #
 # Two helpers of this lab do the bookkeeping. `siblings(gm)` goes through the `users` of a split's
-# pieces, and finds calls that look alike, one for each piece. `split_again(nodes, whole, like)`
-# splits the node `whole` just as the split `like` does, and puts the new pieces in the place of
-# `nodes`, with `replace_all_uses_with`.
+# pieces, and finds calls that look alike, one for each piece. To make one call of such siblings is
+# *horizontal fusion*, or *batch fusion*. `split_again(nodes, whole, like)` splits the node `whole`
+# just as the split `like` does, and puts the new pieces in the place of `nodes`, with
+# `replace_all_uses_with`.
 
 
 # %%
@@ -193,8 +194,8 @@ for nodes in siblings(gm):
 # once the split has sunk.
 #
 # So a pass needs to make only one round. `until_quiet(gm, *passes)` calls it again until it returns
-# 0, and the checks do the same. FX's `PassManager` repeats its passes like that, when given a
-# number of `steps`.
+# 0, which is called running it to a *fixed point*. The checks do the same. FX's `PassManager`
+# repeats its passes like that, when given a number of `steps`.
 #
 # Most ops that work row by row are element-wise. `is_pointwise` knows those, mostly by
 # `torch.Tag.pointwise`.
@@ -266,8 +267,8 @@ from solutions.moe_fusions import break_split_sinking
 # ## The grouped product
 #
 # A product with a weight works row by row as well, but each expert has a different weight, so no
-# `mm` on the whole can do it. It takes a new op, the **grouped** matrix product. Ours is a custom
-# op, and `kernel_of` gives the Python function behind it.
+# `mm` on the whole can do it. It takes a new op, the **grouped** matrix product, or *grouped GEMM*.
+# Ours is a custom op, and `kernel_of` gives the Python function behind it.
 
 # %%
 show_source(kernel_of(grouped_mm))

@@ -120,8 +120,8 @@ from solutions.collectives import shard_feed_forward
 # An op in which all the ranks take part is a **collective**. The sum above is an **all-reduce**. A
 # **reduce-scatter** gives each rank only its share of the sum's rows, and an **all-gather** joins
 # the ranks' rows. Our functions of those names call the ops in `torch.ops._c10d_functional`.
-# `own_rows` is no collective. It is a copy of `x.chunk(ranks)[rank]`, a rank's share of a tensor
-# that it has whole.
+# `own_rows` is no collective. It is a copy of `x.chunk(ranks)[rank]`, a rank's share, or *local
+# shard*, of a tensor that it has whole.
 #
 # `simulate_ranks` stands in for a process group. It runs the ranks as threads of this process, and
 # works out the bytes that each would send. The checks use it, because a mistake that would hang
@@ -368,7 +368,7 @@ with needs(*SHARDING):
 # %% [markdown]
 # Each rank's norms do half the work, and the traffic is just what it was. On two CPU cores this
 # buys no time, since there are now twice as many collectives to start. It pays on accelerators with
-# a fast link, for prompts of thousands of tokens.
+# a fast link, or *interconnect*, for prompts of thousands of tokens.
 #
 # ## When there are few rows
 #

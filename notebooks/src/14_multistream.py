@@ -44,8 +44,8 @@ _ = torch.manual_seed(0)
 
 # %% [markdown]
 # Here are three requests that have nothing to do with each other. Each needs a product, a trip over
-# a link, and another product. `transfer` stands in for a collective: it sleeps for as long as its
-# bytes would take at `SLOW_LINK` bytes a second.
+# a link (an *interconnect*), and another product. `transfer` stands in for a collective: it sleeps
+# for as long as its bytes would take at `SLOW_LINK` bytes a second.
 #
 # Lab 10's `lower` gives the requests' graph of ATen ops. An `Execution` is a small
 # `torch.fx.Interpreter`: it runs the calls that we hand it, keeps their values, and notes when each
@@ -70,10 +70,11 @@ show_timeline("The graph, run in order", [COMPUTE, LINK], measured=by_kind)
 # second request while the first was on the link, but a graph is a list, and the list said
 # otherwise.
 #
-# A GPU takes work from several queues at once, which it calls **streams**. We will call them
-# **lanes**, and run each on a thread. A lane does its calls in order, and different lanes run side
-# by side. You will write the compiler's part: predict what each call costs, give it a lane, and
-# make the lanes wait for each other where they must. Then you will prove that they do.
+# A GPU takes work from several queues at once, which it calls **streams**. Ours run on threads, and
+# the code calls them **lanes**: wherever you read lane, PyTorch says stream. A lane does its calls
+# in order, and different lanes run side by side. You will write the compiler's part: predict what
+# each call costs, give it a lane, and make the lanes wait for each other where they must. Then you
+# will prove that they do.
 #
 # ## What a call costs
 #
@@ -145,8 +146,9 @@ with needs("predict_seconds"):
 # ## What is urgent
 #
 # A scheduler needs to know little about a graph. `tasks_of` boils it down to a dictionary, in which
-# every task comes after those that it needs. The keys are nodes, but any name will do. A `Task` is
-# our small form of a node of Inductor's scheduler, and a `Slot` says where and when one runs.
+# every task comes after those that it needs, its *dependencies*. The keys are nodes, but any name
+# will do. A `Task` is our small form of a node of Inductor's scheduler, and a `Slot` says where and
+# when one runs.
 
 # %%
 show_source(Task)
@@ -154,8 +156,8 @@ show_source(Slot)
 
 # %% [markdown]
 # When several tasks are ready, which should go first? The one with the most still hanging on it. A
-# task's **rank** (no relation to the ranks of lab 13) is the length of the longest chain that
-# starts with it:
+# task's **rank** (its *upward rank* or *bottom level*, and no relation to the ranks of lab 13) is
+# the length of the longest chain that starts with it:
 #
 # $$\mathrm{rank}(t) = \mathrm{seconds}(t) + \max_{u \text{ needs } t} \mathrm{rank}(u)$$
 #
@@ -208,10 +210,10 @@ from solutions.multistream import critical_ranks
 from solutions.multistream import list_schedule
 
 # %% [markdown]
-# A second lane is not free. Each time one lane has to wake another, some microseconds go by, which
-# our slots leave out. For a graph of small ops that can cost more than the overlap gains. And the
-# costs are only estimates. So a compiler should keep the plain order unless it expects a clear
-# gain.
+# A second lane is not free. Each time one lane has to wake another, some microseconds go by. Our
+# slots leave out this handover, the cost of *synchronisation*. For a graph of small ops that can
+# cost more than the overlap gains. And the costs are only estimates. So a compiler should keep the
+# plain order unless it expects a clear gain.
 
 # %% [markdown] minutes=10
 # ### Is it worth it?

@@ -99,8 +99,9 @@ with needs(Requirement.COMPILER), torch.no_grad():
 # ## What Inductor does not write
 #
 # A tuned matrix product is hard to beat, and by default Inductor seldom tries. For most products,
-# and for some other ops, it makes a **library call** to the kernel that eager uses. A generated
-# Python function, the **wrapper**, allocates the buffers and makes the calls in order.
+# and for some other ops, it makes a **library call** to the kernel that eager uses, which it calls
+# an *extern kernel*. A generated Python function, the **wrapper**, allocates the buffers and makes
+# the calls in order.
 
 # %%
 x, w, b = torch.randn(16, 16), torch.randn(16, 16), torch.randn(16)
@@ -418,10 +419,10 @@ with needs("bias_gelu_kernel", "triton_bias_gelu"), recording() as launches:
 # $$\mathrm{top} = \max_j s_j, \qquad \mathrm{total} = \sum_j e^{s_j - \mathrm{top}}, \qquad
 #   \mathrm{weighted} = \sum_j e^{s_j - \mathrm{top}} \, v_j.$$
 #
-# At the end, the result is weighted / total. When a new tile raises the top, the old sums shrink by
-# $e^{\text{old top} - \text{new top}}$. We write that step as a function of its own. A
-# `@triton.jit` function that a kernel calls takes blocks and returns blocks, and the compiler
-# inlines it.
+# Other kernels name these `m`, `l` and `acc`. At the end, the result is weighted / total. When a
+# new tile raises the top, the old sums shrink by $e^{\text{old top} - \text{new top}}$. We write
+# that step as a function of its own. A `@triton.jit` function that a kernel calls takes blocks and
+# returns blocks, and the compiler inlines it.
 
 # %% [markdown] minutes=15
 # ### Absorb a tile
@@ -557,9 +558,10 @@ with needs("absorb_tile", "flash_attention_kernel"), recording() as launches:
     print(re.search(r"wgmma\.mma_async\S*", stages["ptx"])[0], f"\nThe binary has {len(stages['cubin']):,} bytes.")
 
 # %% [markdown]
-# Each `tl.dot` became a few `wgmma` instructions, which run on the H100's matrix units. Read the
-# name: a *warp group* (`wg`), which is 128 threads, multiplies a 64 by 16 block with a 16 by 64 one,
-# from `f16` operands into an `f32` sum. You wrote nothing about threads, and that is Triton's bargain.
+# Each `tl.dot` became a few `wgmma` instructions, which run on the H100's matrix units, the *tensor
+# cores*. Read the name: a *warp group* (`wg`), which is 128 threads, multiplies a 64 by 16 block
+# with a 16 by 64 one, from `f16` operands into an `f32` sum. You wrote nothing about threads, and
+# that is Triton's bargain.
 #
 # If this machine has an NVIDIA GPU, the next cell runs your two kernels on it, and times them
 # beside PyTorch's own. The interpreter's speed would tell us nothing.

@@ -70,8 +70,8 @@ with needs(Requirement.TRANSFORMERS):
 # ## The starter backend
 #
 # `Backend(passes)` takes Dynamo's graph and makes the model's weights its constants, since at
-# inference they no longer change. We call that the **held** graph. (Dynamo makes the same one when
-# Inductor's `freezing` is on.) Otherwise it is the graph of lab 02,
+# inference they no longer change. We call that the **held** graph, and the usual word is *frozen*.
+# (Dynamo makes the same one when Inductor's `freezing` is on.) Otherwise it is the graph of lab 02,
 # with every spelling and every write. The passes run on it in order. Here is one of them:
 
 # %%
@@ -79,9 +79,9 @@ show_source(fuse_gates)
 show_source(chain_from)
 
 # %% [markdown]
-# All four start from a **chain** like that: a node, its only user, and so on. When a chain breaks
-# off, `chain_from` says only `None`. With well over a thousand calls in the graph, we need a better
-# answer.
+# All four start from a **chain** like that: a node, its only user, and so on. It is the simplest
+# kind of *pattern*. When a chain breaks off, `chain_from` says only `None`. With well over a
+# thousand calls in the graph, we need a better answer.
 
 # %% [markdown] minutes=10
 # ### Ask why
@@ -125,8 +125,9 @@ with needs(Requirement.TRANSFORMERS):
     show_source(resnet.model.model.resnet.encoder.stages[0].layers[0].forward)
 
 # %% [markdown]
-# There are two ways to mend a miss. You can teach the pass the new spelling, or you can add a pass
-# that turns the new spelling into the old one. We will do one of each.
+# There are two ways to fix a miss. You can teach the pass the new spelling, or you can add a pass
+# that turns the new spelling into the old one, which is called *canonicalisation*. We will do one
+# of each.
 #
 # ## Casts inside the norm
 #
@@ -235,7 +236,7 @@ assert [memory_of(node) for node in calls(gm)[:3]] == ["h"] * 3
 from solutions.capstone import undo_inplace_adds
 
 # %% [markdown]
-# Two models are a thin test. The finder knows these patterns too. Try more programs if in doubt.
+# Two models are a thin test. The fuzzer knows these patterns too. Try more programs if in doubt.
 
 # %%
 from course_utils import find_miscompile
@@ -261,10 +262,10 @@ if not Requirement.ONEDNN.is_met:
 
 # %% [markdown]
 # oneDNN is the library of CPU kernels that PyTorch carries, and it reads weights fastest in blocks
-# of its own. The passes are careful. `pack_linears`, like `bake_batch_norms`, does nothing in a
-# graph that might write to its constants, and the two for convolutions do nothing in one that might
-# write to anything. `open_kernels` leaves calls of plain Python functions, and no pass can see what
-# those write to.
+# of its own. The passes are careful. `pack_linears`, like `bake_batch_norms` (which *folds* them
+# into convolutions), does nothing in a graph that might write to its constants, and the two for
+# convolutions do nothing in one that might write to anything. `open_kernels` leaves calls of plain
+# Python functions, and no pass can see what those write to.
 
 # %% [markdown] minutes=5
 # ### Choose the passes

@@ -57,7 +57,8 @@ assert not tracker.graphs
 # %% [markdown]
 # None at all, and no warning. `torch.compile` prefers a slow answer to an error, so most of its
 # failures are silent. This lab is about making them speak. You will cure three models, write a
-# timer that leaves the compiler out, hunt a wrong result from 264 nodes down to two, and mend it.
+# timer that leaves the compiler out, hunt a wrong result from 264 nodes down to two, and fix it.
+# (In the names of the exercises, a fix is a `mend`.)
 #
 # ## Ask the logs
 #
@@ -331,7 +332,8 @@ assert error > 0.1
 
 # %% [markdown]
 # First find out *which stage* is at fault. PyTorch's backends make a **ladder**, on which each rung
-# adds one stage to the rung below. The first rung that fails names the stage.
+# adds one stage to the rung below. The first rung that fails names the stage. This search is
+# usually called *bisection*, or an *ablation*.
 #
 # | Backend | Adds |
 # |---|---|
@@ -368,7 +370,9 @@ assert culprit == "ours"
 
 # %% [markdown]
 # Take care with the top rung. Inductor has a random generator of its own, so with dropout it
-# differs from eager and is not wrong. (`without_vectors` only makes it compile sooner.)
+# differs from eager and is not wrong. (`without_vectors` only makes it compile sooner.) And in half
+# precision, a difference from eager convicts nobody: a fused kernel rounds less often, and may well
+# be the more accurate of the two. Lab 24 takes this up.
 
 # %%
 with needs(Requirement.COMPILER), without_vectors():
@@ -384,8 +388,8 @@ with needs(Requirement.COMPILER), without_vectors():
 # ## From 264 nodes to two
 #
 # So the fault is in our pass. But where in the model does it strike? Nobody wants to read this
-# graph, and nobody will fix a bug whose report needs your whole model. A **minimiser** throws nodes
-# away for as long as the failure stays.
+# graph, and nobody will fix a bug whose report needs your whole model. A **minimiser**, or
+# *test-case reducer*, throws nodes away for as long as the failure stays.
 #
 # To throw a node away, we need something for its users to read. So run the graph once, and `record`
 # the value of every node. Then any set of nodes can run by itself.
@@ -486,7 +490,7 @@ with needs("extract_nodes", "minimise"):
 show_source(simplify_roots)
 
 # %% [markdown] minutes=10
-# ### Mend the pass
+# ### Fix the pass
 #
 # Write the pass as it should have been. Replace each `sqrt` of a `pow(x, 2)` of floats with one
 # cheaper call, leave no dead code, and return the number of replacements. The graph is like

@@ -52,8 +52,8 @@ assert len(tracker.graphs) == 6
 # make the length a symbol, and then one innocent line turned it back into a number.
 #
 # In this lab you will build the machinery that does this, in twenty lines, and use it to predict
-# the real one. Then you will mend a pass, a fake kernel and three programs, and end with one graph
-# that serves every length.
+# the real one. Then you will fix a pass, a fake kernel and three programs, and end with one graph
+# that serves every length. (In the names of the exercises, a fix is a `mend`.)
 #
 # ## A number that remembers
 #
@@ -124,12 +124,16 @@ print(sympy.Eq(N % 3, 1), "  at 12:", sympy.Eq(N % 3, 1).subs(N, 12))
 # accepts only that very size. The check holds your answers against Dynamo's own guards.
 #
 # Hint: `decide` returns something that is no bool
-# `subs` gives SymPy's own true, false and integers. Convert them with `bool` and `int`.
+# `subs` gives SymPy's own true, false and integers, which are not Python's.
 #
 # Hint: I accept too many sizes, or too few
-# Keep a list of conditions that are true of the hint. What belongs there when the answer was no?
-# And after `specialise`, it is the expression that must keep its value, not `N`. `sympy.Eq` builds
-# an equation, where `==` would only compare two formulas.
+# With a hint of 12, which sizes would also have said no to `n % 5 == 0`? And which would also have
+# made `n // 4` a 3?
+#
+# Hint: I need the steps
+# Keep a list of conditions that are true of the hint, beginning with the one about 0 and 1.
+# `decide` adds the condition or its negation. `specialise` adds that the expression keeps its
+# value: `sympy.Eq` builds an equation, where `==` would only compare two formulas.
 
 # %%
 from solutions.symbolic_shapes import TinyShapeEnv
@@ -154,17 +158,19 @@ print(graphs_serving(tile_for, [16, 24, 3, 1, 10, 5]))
 # %% [markdown] minutes=10
 # ### Predict the cache
 #
-# Return what `graphs_serving(rule, sizes)` would, with your `TinyShapeEnv` in Dynamo's place. A
-# call uses a graph that accepts its size. If there is none, it traces a new one, with its own size
-# as the hint. Graphs are numbered from 0, in the order in which they are traced.
+# Return what `graphs_serving(rule, sizes)` would: for each call, the number of the graph that
+# serves it. Graphs are numbered from 0, in the order in which they are traced. Dynamo keeps them
+# all, and compiles only when it must.
 #
 # No list needs more than eight graphs. Running the compiler, or `graphs_serving`, earns nothing.
 #
-# Hint: what does it mean to trace here?
-# Call the rule on `Size(env)`, for a new `env`. You have no use for the result.
+# Hint: what is a graph here?
+# You have no use for what it computes, only for the sizes that it may serve. What have you built
+# that knows those, and how does it learn them?
 #
-# Hint: I predict too many graphs
-# Keep every environment, and ask each of them about a new size.
+# Hint: I need the steps
+# Keep a list of environments, and ask each about a new size. If none accepts it, add one with that
+# size as its hint, and call the rule on `Size(env)`.
 
 # %%
 from solutions.symbolic_shapes import predict_graphs
@@ -268,11 +274,14 @@ assert not env.guards
 # add no guard, and raise no error, for any of them.
 #
 # Hint: my pass added a guard
-# Comparing two shapes compares their sizes, and calls `bool` on each result. Compare them one pair
-# at a time, and hand each comparison to `statically_known_true`.
+# A shape is a tuple. What does Python do with the items when it compares two tuples?
 #
 # Hint: a reshape to more dimensions disappears
-# `zip` stops at the shorter shape. The number of dimensions is always a plain integer.
+# `zip` stops at the shorter shape.
+#
+# Hint: I need the steps
+# Compare the numbers of dimensions, which are plain integers. Then compare the sizes one pair at a
+# time, and hand each comparison to `statically_known_true`.
 
 # %%
 from solutions.symbolic_shapes import drop_idle_reshapes
@@ -305,12 +314,13 @@ assert env.guards
 # of `x`. `width` and `step` are plain, positive integers. Besides Python's operators,
 # `torch.sym_min` and `torch.sym_max` work on sizes without asking anything.
 #
-# Hint: how many windows are there?
-# The last may start at `length - width`. How many whole steps is that from the first? Take the
-# length from `x.shape`, since `len(x)` must return a plain integer.
+# Hint: where does the guard come from?
+# From anything that needs a plain integer, or a yes or a no. `len` and `range` are two. What must
+# Python's `max` know?
 #
-# Hint: `max` adds a guard
-# It has to know which argument to return. `torch.sym_max` makes a formula instead.
+# Hint: I need the steps
+# Take the length from `x.shape`. The last window may start at `length - width`, so count the whole
+# steps from the first to there. Keep the count from going below 0 with `torch.sym_max`.
 
 # %%
 from solutions.symbolic_shapes import windows_fake
@@ -348,9 +358,10 @@ else:
     raise AssertionError("It compiled.")
 
 # %% [markdown]
-# The compiler cannot know, but you may. `torch._check(condition)` makes a **promise**. Tracing
-# takes it as a fact from there on, and the graph tests it each time it runs. Here we promise that a
-# mask picks out at most 100 entries, which settles the `if`.
+# The compiler cannot know, but you may. `torch._check(condition)` makes a **promise**, which
+# PyTorch calls a *runtime assertion*. Tracing takes it as a fact from there on, and the graph tests
+# it each time it runs. Here we promise that a mask picks out at most 100 entries, which settles the
+# `if`.
 
 
 # %%
@@ -497,12 +508,16 @@ assert [served for _, served in rows] == [[0, 1, 0], [0, 0, 0]]
 # graph. You may do more arithmetic than the loop does.
 #
 # Hint: how do I do without the loop?
-# Compute the scores of all pairs of tokens. Before the softmax, set to `-torch.inf` those whose two
-# positions lie in different chunks. `torch.arange` takes a symbol.
+# Chunks only say which tokens may see each other. Can you say that of a whole matrix of scores?
 #
 # Hint: I get a second graph
-# A mark belongs to a tensor, and is read when the compiled function is called. So it has to be put
-# on outside that function, in one that wraps it.
+# Which length gets it? A mark belongs to a tensor, and is read when the compiled function is
+# called.
+#
+# Hint: I need the steps
+# Compute the scores of all pairs of tokens. Before the softmax, set to `-torch.inf` those whose two
+# positions lie in different chunks: `torch.arange` takes a symbol. Wrap the compiled function in
+# one that marks the length as unbacked.
 
 # %%
 from solutions.symbolic_shapes import serve_any_length

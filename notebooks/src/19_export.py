@@ -171,10 +171,10 @@ for model, options in ((Branches(), {}), (UsesNumpy(), {}), (Loops(), any_rows))
 # | Fix a size that you declared free | The graph would be wrong for the other sizes | Operations on whole tensors |
 #
 # The third is the useful one. By default every size is fixed at the example's, and the program
-# refuses any other. A **`Dim`** declares a size to be free, within bounds. Export then *proves*
-# that the one graph is right for the whole range, or says why not. Sizes that must be equal share a
-# `Dim`, and `2 * dim + 1` declares one size in terms of another. `dynamic_shapes` has a dictionary
-# for each input, from a dimension's number to its `Dim`.
+# refuses any other. A **`Dim`** declares a size to be free, or *dynamic*, within bounds. Export
+# then *proves* that the one graph is right for the whole range, or says why not. Sizes that must be
+# equal share a `Dim`, and `2 * dim + 1` declares one size in terms of another. `dynamic_shapes` has
+# a dictionary for each input, from a dimension's number to its `Dim`.
 #
 # Try it on this model, with a length that may be anything.
 
@@ -240,8 +240,8 @@ with needs("export_any_size"):
 #
 # ATen has some two thousand operators, and no device implements them all. A **decomposition**
 # writes one in terms of others. `run_decompositions` takes a table of them, from operator to
-# function, and traces through each call that has an entry. The default table aims at the
-# **core** operators, of which there are under two hundred.
+# function, and traces through each call that has an entry. The default table aims at the **core**
+# operators, known as *Core ATen*, of which there are under two hundred.
 
 # %%
 block = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 4), nn.SiLU()).eval()
@@ -428,7 +428,7 @@ assert backend.hits == 2
 from solutions.export import break_cache
 
 # %% [markdown]
-# Now mend it. Tracing reads more than the inputs. Under **autocast**, a product runs in a narrower
+# Now fix it. Tracing reads more than the inputs. Under **autocast**, a product runs in a narrower
 # dtype, so the casts become part of the traced graph. `torch.is_autocast_enabled("cpu")` and
 # `torch.get_autocast_dtype("cpu")` tell its state.
 

@@ -101,30 +101,34 @@ show_source(simple_step)
 # %% [markdown] minutes=20
 # ### Step
 #
-# Take `frame.instruction`, add 1 to `frame.position`, and carry the instruction out. Return the
-# frame that runs next, which is usually the same one. Hand the nine above to `simple_step`.
+# Carry out `frame.instruction`, and return the frame that runs next, which is usually the same one.
+# Unless it jumps, an instruction moves its frame's `position` on by one. `simple_step` does the
+# nine above, and expects that move to have been made.
 #
 # | Instruction | Its argument | Does |
 # |---|---|---|
-# | `OPERATOR` | `(function, count)` | pops `count` operands, and pushes the function's result |
-# | `CALL` | `(count, keywords)` | pops `count` arguments and the function under them, and pushes the result. The names in `keywords` belong to the last arguments |
+# | `OPERATOR` | `(function, count)` | replaces `count` operands with the function's result |
+# | `CALL` | `(count, keywords)` | replaces `count` arguments, and the function under them, with the result. The names in `keywords` belong to the last arguments |
 # | `RETURN_VALUE` | `None` | moves the top value to the caller's stack. The caller runs next |
-# | `UNPACK_SEQUENCE` | `count` | pops a value, and pushes the items of `unpack(value, count)`, with the first on top |
-# | `POP_JUMP_IF` | `(truth, target)` | pops a value, and sets the position to `target` if its `bool` equals `truth` |
-# | `FOR_ITER` | `target` | pushes `next(iterator, EXHAUSTED)`, for the iterator on top. If that gives `EXHAUSTED`, pops the iterator instead, and jumps |
+# | `UNPACK_SEQUENCE` | `count` | replaces a value with the items of `unpack(value, count)`, with the first on top |
+# | `POP_JUMP_IF` | `(truth, target)` | pops a value, and jumps to `target` if its `bool` equals `truth` |
+# | `FOR_ITER` | `target` | pushes the next item of the iterator on top. If there is none, the iterator leaves the stack, and it jumps |
 #
-# Your `step` must never use a value itself: make every call through `call`, those of `bool`, `next`
-# and `unpack` too. If the call gives a `Frame` in a `CALL`, push nothing: make this frame its
-# `caller`, and go on in the new one. `frame.pop(count)` gives the top values as a list, in the
-# order in which they were pushed.
+# Your `step` must never use a value itself, since the value may be a symbol: all that it learns of
+# one, it learns through `call`. That goes for `bool`, `unpack` and `next(iterator, EXHAUSTED)` too.
 #
-# Hint: how do I begin?
-# As `simple_step` does, with `match instruction:`. A pattern can open the argument, as in
-# `case "OPERATOR", (function, count):`.
+# If the call gives a `Frame` in a `CALL`, there is no result yet: that frame runs next, and its
+# return must find the way back to this one. `frame.pop(count)` gives the top values as a list, in
+# the order in which they were pushed.
 #
 # Hint: the keywords are muddled
-# For `f(a, b, dim=c)` the stack ends with `f, a, b, c`, and the argument is `(3, ("dim",))`. Pop
-# the named values first. There may be none.
+# For `f(a, b, dim=c)` the stack ends with `f, a, b, c`, and the argument is `(3, ("dim",))`. There
+# may be no keywords at all.
+#
+# Hint: I need the steps
+# Take the instruction, add 1 to the position, and `match` as `simple_step` does. A pattern can open
+# the argument, as in `case "OPERATOR", (function, count):`. In a `CALL`, pop the named values
+# first. If you get a frame, set its `caller`, push nothing, and return it.
 
 # %%
 from solutions.tracer import step
@@ -180,11 +184,12 @@ print(torch.nan == torch.nan, "though NaN is as good as NaN")
 # place. It must have exactly the same type, and keep what the table says. Go by the value as it is
 # now, since it may change later.
 #
+# Hint: my guard raises on `None`
+# Any value at all may come in the next call. What must you know about it before you ask for a shape
+# or a length?
+#
 # Hint: how do I compare two constants?
 # Their `repr` says all about them, and tells the pairs above apart.
-#
-# Hint: my guard raises on `None`
-# Compare the types first, and ask for a shape or a length only if they agree.
 
 # %%
 from solutions.tracer import guard_for
@@ -206,29 +211,40 @@ assert trace.values[the_bias] is layer.bias and not trace.guards
 
 # %% [markdown]
 # So far nothing is assumed. A source can be stored, passed on and returned with no guard at all.
-# Only when an operation needs to know what it is do we **look** at it, and pay with a guard.
+# Only when an operation needs to know what it is do we **look** at it, and pay with a guard. Dynamo
+# calls that *realizing* a lazy variable.
 
 # %% [markdown] minutes=15
 # ### Look
 #
-# Anything but a `Source` is returned as it is. For a source, put a guard for its real value in
-# `trace.guards[source]`, and return this:
+# Return what the tracer may work with in the place of `value`. Only a `Source` hides anything. What
+# it stands for in this call is `trace.values[source]`.
 #
-# | Kind | Becomes |
-# |---|---|
-# | `TENSOR` | the placeholder from `trace.add_input(source)` |
-# | `CONSTANT`, `FUNCTION` | the real value |
-# | `SEQUENCE` | its items, which are the sources `trace.read(operator.getitem, source, index)`, each looked at in turn: as a tuple, or for a list as `OutsideList(source, items)`, which the tracer will not change |
-# | `OBJECT` | the source itself |
+# The trace must stay right for every later call that passes `trace.guards`, a dictionary from
+# sources to guards. So a look reveals all that the guard for its kind holds fixed, and nothing that
+# may change under that guard:
 #
-# Each source gets one guard, and each look at it gives the same object. The dictionary `trace.seen`
-# is there for you to remember them in.
+# - A tensor's contents may change, so they must reach the graph as an input.
+#   `trace.add_input(source)` makes a placeholder.
+# - Of an object only the type is fixed, so it can be known only by its source.
+# - A sequence's items come from outside too, by `operator.getitem`. A look at it reveals them as
+#   well, at any depth. A tuple stays a tuple. A list is the caller's, and comes as an
+#   `OutsideList(source, items)`, which the tracer will not change.
 #
-# Hint: where is the real value?
-# `trace.values[source]`. For a sequence you need only its length and its type.
+# Each source gets one guard, and each look at it gives the same object, or one tensor would become
+# two inputs. The dictionary `trace.seen` is yours to use.
 #
-# Hint: there are too many inputs
-# Test with `in` whether a source has been seen, and do that first.
+# Hint: what about a constant, or a function?
+# Look at the table of kinds. Once its guard has passed, could it be anything but what it is now?
+#
+# Hint: a list has too few guards
+# Its own guard holds only its length. What would notice if an item changed? `trace.read` makes a
+# source from another.
+#
+# Hint: I need the steps
+# Return anything but a source as it is. For a source that is not `in trace.seen`, add its guard,
+# and then go by its kind: a placeholder, the real value, the source itself, or a look at
+# `trace.read(operator.getitem, source, index)` for each index. Remember the result.
 
 # %%
 from solutions.tracer import look
@@ -252,24 +268,30 @@ with trace.faking():
 # %% [markdown] minutes=20
 # ### Record an operation
 #
-# The tensors in `args` and `kwargs` are nodes, at any depth. `map_arg(nest, f)` copies such a nest,
-# with `f(node)` for each node. Run the function on their fake tensors. Then
-# add a node with `trace.add_call(function, args, kwargs)`, and keep the fake result
-# in its `meta["example_value"]`.
+# Make the graph call `function` on `args` and `kwargs`, in which the tensors are nodes, at any
+# depth. Nothing real may be computed or drawn. `trace.add_call(function, args, kwargs)` adds a
+# node, and a method arrives as a function: `Method("sin")(x)` is `x.sin()`.
 #
-# Its symbolic result has the form of the real one. For a tensor, return the node. For `None`, as
-# from `x[0] = 1`, return `None`. For a tuple or list of tensors, add an `operator.getitem` node for
-# each, with an example value, and return those in a container of the result's own type.
+# The instructions that follow must not notice that they are being traced. So return a result that
+# has the form of the real one, with a node for each tensor: a node alone, `None` as from
+# `x[0] = 1`, or a tuple or list of just the real one's type. Each such node has its fake tensor in
+# `meta["example_value"]`.
 #
-# If the fake run raises, or gives anything else, raise `GraphBreak` with a reason, and leave the
-# graph as it was. `name_of(function)` is good for messages. A method arrives as a function:
-# `Method("sin")(x)` is `x.sin()`.
+# An operation that fails on fake tensors, or that gives anything else, cannot be recorded. Then
+# raise `GraphBreak` with a reason, and leave the graph as it was, since the work so far will still
+# be run. `name_of(function)` is good for messages.
 #
-# Hint: where are the fake tensors?
-# `example_value(node)` gives a node's. Make the call inside `with trace.faking():`.
+# Hint: how do I know what it gives?
+# As the cell above found out. `map_arg(nest, f)` copies a nest of arguments, with `f(node)` for
+# each node.
 #
-# Hint: how do I make a `torch.return_types.max`?
-# Like a tuple or a list, `type(result)` takes a list of the items.
+# Hint: one call, and several tensors
+# A node has one value, which may be a tuple. How did Dynamo's graphs get at the parts of one?
+#
+# Hint: I need the steps
+# Call the function on the example values, inside `with trace.faking():`, and test the result. Only
+# then add the node. For a tuple or list, add an `operator.getitem` node for each part.
+# `type(result)` takes a list of those, even for a `torch.return_types.max`.
 
 # %%
 from solutions.tracer import record_op
@@ -278,10 +300,10 @@ from solutions.tracer import record_op
 # ## Four ways to make a call
 #
 # Now the `call` that turns your interpreter into a tracer. `len(x)` can be **folded**, which is to
-# say answered at once. But `print(x)` and `random.random()` must not be, and no principle tells
-# them apart: someone has to write a list. Ours is `plan_call`. It gets past layers and methods to
-# the function that is really called, uses your `look` on the arguments, and chooses one of four
-# ways.
+# say answered at once (*constant folding*). But `print(x)` and `random.random()` must not be, and
+# no principle tells them apart: someone has to write a list. Ours is `plan_call`. It gets past
+# layers and methods to the function that is really called, uses your `look` on the arguments, and
+# chooses one of four ways.
 
 # %%
 with needs("guard_for", "look"):
@@ -299,29 +321,39 @@ with needs("guard_for", "look"):
 # %% [markdown] minutes=20
 # ### Trace a call
 #
-# Get `way, function, args, kwargs` from `plan_call(trace, look, function, args, kwargs)`, and carry
-# out the plan.
+# This is the `call` that your `step` gets while it traces.
+# `plan_call(trace, look, function, args, kwargs)` gives a `way`, and the `function`, `args` and
+# `kwargs` that are really meant. Return the symbolic result of that call, in the way that the plan
+# says.
 #
-# | `Way` | Return |
+# | `Way` | The call |
 # |---|---|
-# | `FOLD` | the result of making the call now |
-# | `READ` | the source `trace.read(function, *args)` |
-# | `RECORD` | what `record_op` gives |
-# | `INLINE` | `Frame(function, code_of(function), variables)`, which your `step` will enter |
+# | `FOLD` | depends only on what is guarded, so its result is the same every time |
+# | `READ` | fetches something from outside, which may be another value next time |
+# | `RECORD` | is a tensor operation |
+# | `INLINE` | is Python, which your `step` should go through. It has no result yet, but a `Frame(function, code, variables)` |
 #
-# The new frame has a variable for each parameter, as `inspect.signature(function,
-# follow_wrapped=False)` lists them. A default comes from outside like any other value, so its
-# variable is the source `trace.read(default_of, function, name)`.
+# Such a frame starts as Python's own would, with a variable for each parameter of the code that
+# runs, even if that is a decorator's wrapper. Nothing from outside may get into it where no guard
+# could watch it. That includes a default, which `default_of(function, name)` fetches.
 #
-# An error in a fold, arguments that do not fit the parameters, and an `Unsupported` from `code_of`
-# must become a `GraphBreak`. The real call will then raise at the right moment, or simply work.
+# A program's errors must come when it runs, after all that it does before them. So a call that
+# would raise, in a fold or because its arguments do not fit, must become a `GraphBreak`. So must a
+# function for which `code_of` raises `Unsupported`. The real call will then raise at the right
+# moment, or simply work.
 #
 # Hint: how do I match arguments to parameters?
-# The signature has the `parameters`. Its `bind(*args, **kwargs).arguments` is a dictionary of those
-# that were given, or raises a `TypeError`.
+# `inspect.signature` can. Read what its `follow_wrapped` does, and what a signature's `bind` gives
+# and raises.
 #
 # Hint: a default is not a source
-# `apply_defaults` puts in the real values, which no guard would watch. Fill the gaps yourself.
+# `apply_defaults` puts in the real values, which no guard would watch. How did we get a source for
+# the layer's bias?
+#
+# Hint: I need the steps
+# A fold makes the call now, a read is `trace.read(function, *args)`, and `record_op` records. To
+# inline, take `bind(*args, **kwargs).arguments` of the signature, with `follow_wrapped=False`. Fill
+# each gap with `trace.read(default_of, function, name)`. The frame's code is `code_of(function)`.
 
 # %%
 from solutions.tracer import trace_call
@@ -338,8 +370,9 @@ with needs("step", "guard_for", "look", "record_op", "trace_call"):
 # ## Stopping in the middle
 #
 # At `if y.sum() > 0`, your `step` asks for `bool` of a node, and gets a `GraphBreak`. We cannot
-# know which way to go, but we can stop here. The work so far becomes a **segment**. It has the
-# guards, the graph, and the symbolic frame, which says where each of the graph's results belongs.
+# know which way to go, but we can stop here. The work so far becomes a **segment**, which in Dynamo
+# is a *cache entry*. It has the guards, the graph, and the symbolic frame, which says where each of
+# the graph's results belongs.
 #
 # `trace.finish(frame, backend, reason)` makes one. As in lab 01, the **backend** gets the graph,
 # and returns a function that runs it. Running a segment runs the graph, and returns a *real* frame,
@@ -348,19 +381,27 @@ with needs("step", "guard_for", "look", "record_op", "trace_call"):
 # %% [markdown] minutes=10
 # ### Trace a segment
 #
-# Make a `Trace` of the real frame. Step its symbolic `trace.frame` with your `trace_call`, until
-# the frame that you are in `is_done`, and return `trace.finish(frame, backend)`. If a step raises
-# `GraphBreak`, finish with the frame as it was before that instruction, and the break's text as the
-# reason.
+# Return the segment that starts where the real `frame` stands, and reaches as far as your tracer
+# can: until the frame that it is in `is_done`, or up to an instruction that raises `GraphBreak`.
+# The real frame stays as it is. A `Trace` of it has a symbolic copy, `trace.frame`.
 #
-# One assumption is in no variable: grad mode and autocast change what the fake tensors say. So
-# begin by looking at the source `trace.read(torch_modes)`.
+# After a break, that instruction has still to be run for real. So the segment must end with the
+# frame as it was before that instruction, and has the break's text as its reason. A segment that
+# reaches the end has no reason.
 #
-# Hint: what is my `call`?
-# `partial(trace_call, trace)`.
+# One assumption is in no variable: grad mode and autocast change what the fake tensors say. The
+# segment must refuse a call in which `torch_modes()` gives anything else.
 #
 # Hint: the condition is missing from the stack
-# `step` changes the frame before the break is raised. `frame.copy()` is cheap.
+# What has `step` done to the frame by the time that the break is raised? `frame.copy()` is cheap.
+#
+# Hint: how do I guard what is in no variable?
+# A source is any function with its arguments, and it may have none.
+#
+# Hint: I need the steps
+# Make the trace, and look at `trace.read(torch_modes)`. Step its frame with
+# `partial(trace_call, trace)`, and copy the frame before each step. Finish with the last frame, or
+# at a break with the copy.
 
 # %%
 from solutions.tracer import trace_segment
@@ -384,30 +425,41 @@ with needs("trace_segment"):
     print("The stack:", frame.stack, "\nThe variables:", frame.variables)
 
 # %% [markdown]
-# The graph returns `y` as well as the condition, since the frame needs both. And now the rest is
-# easy. You have a real frame, and an interpreter. Run that *one* instruction for real, and start a
-# new trace from wherever it takes you.
+# The graph returns `y` as well as the condition, since the frame needs both. It is a real frame, so
+# the instruction that stopped the tracer would be no trouble now. A segment can be used again, too,
+# for any frame with the same work left to do. Such frames have the same `frame.place`, or *resume
+# point*. `segment.accepts(Values(frame))` tests the guards for one of them.
 
 # %% [markdown] minutes=20
 # ### Compile
 #
-# Return a function that does what `function` does. Each call of it starts from
-# `first_frame(function, args, kwargs)`, and repeats these steps until the frame is done. The result
-# is then alone on its stack.
+# Return a function that does what `function` does: it gives the same result, and each effect
+# happens once, in its turn. A call of it is the frame `first_frame(function, args, kwargs)`. When
+# that is done, the result is alone on its stack.
 #
-# 1. Each `frame.place` has its own list of segments, which lasts from call to call. With
-#    `values = Values(frame)`, take the first that accepts them: `segment.accepts(values)`.
-# 2. If there is none, trace one, keep it, and call `report(segment)`. But if this place already has
-#    `limit` segments, finish this call with `step` alone, on real values.
-# 3. `segment.run(values)` gives the next frame. Unless that is done, `step` it once for real.
+# All that can be traced runs in segments, and only an instruction that breaks runs outside one.
+# Tracing is slow, so it happens only where no segment that was ever made for that place accepts the
+# frame. `report` is called with each new segment.
+#
+# A value that keeps changing must not make it compile for ever. A place gets `limit` segments at
+# most, and those go on serving. A call that would need one more runs eagerly from there to its end,
+# with no more tracing and no more graphs.
 #
 # Calling PyTorch's `compile` earns nothing.
 #
-# Hint: what is a real step?
-# `step(frame, operator.call)`. It returns the frame to go on with.
+# Hint: it traces the same instruction for ever
+# A segment stops *before* the instruction that broke. Which `call` makes your `step` a plain
+# interpreter?
 #
 # Hint: an effect happens twice
-# Past the limit, do not call `function` again from its start. Earlier segments have already run.
+# By the time that a call meets the limit, earlier segments may have run. What is left of the call,
+# and what holds it?
+#
+# Hint: I need the steps
+# Keep a list of segments for each place, outside the function that you return. Until the frame is
+# done, take the first that accepts its values, or trace, keep and report a new one. Run it, and
+# unless the new frame is done, `step(frame, operator.call)` once. If the list is full and none
+# accepts, take such steps to the end.
 
 # %%
 from solutions.tracer import tiny_compile

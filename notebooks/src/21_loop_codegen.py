@@ -22,7 +22,7 @@ from course_utils.assembly.compiler import assemble_and_import
 from course_utils.graphs import calls, example_value, op_name, replace_with, shape_of, source_of, tidy
 from course_utils.labs.loop_codegen import add_rms_norm, show_roofline, show_traffic, softmax
 from course_utils.loops.bodies import (
-    Apply, Constant, Index, Kernel, Load, Lowering, Reduce, Value, make_kernels, traffic,
+    Apply, Constant, Index, Kernel, Load, Lowering, Reduce, Value, fusion_cost, make_kernels, traffic,
 )
 from course_utils.loops.c_code import HEADER, STARTS, Loop, c_float, c_function, compiler_command
 from course_utils.loops.launching import kernel_folder, launcher
@@ -95,7 +95,8 @@ from solutions.loop_codegen import offset_of
 # ## One element at a time
 #
 # Here is the idea that makes fusion easy. Do not ask how to compute a tensor. Ask what its element
-# at an index is. The answer is a **loop body**, an expression with four kinds of part.
+# at an index is. The answer is a **loop body**, an expression with four kinds of part. Inductor
+# calls this its *loop-level IR*.
 #
 # | `Value` | Is |
 # |---|---|
@@ -110,7 +111,8 @@ from solutions.loop_codegen import offset_of
 # fusion: it is **inlining**.
 #
 # `can_generate` says which nodes we take on: pointwise operations, and reductions of the last
-# dimension, in float32. Products, convolutions, views and other dtypes stay calls of the library.
+# dimension, in float32. Matrix products, convolutions, views and other dtypes stay calls of the
+# library, or *extern kernels*.
 
 # %%
 rows = []
@@ -131,22 +133,25 @@ show_table(["op_name", "shape_of", "is"], rows)
 # Otherwise `pointwise_form(node)` gives an op and its operands, each a node or a number. They are
 # broadcast as in PyTorch. Ask for each node's element with an index of that node's own rank.
 #
-# Hint: what is a broadcast operand's index?
-# The last entries of yours, as many as it has dimensions. Where its size is 1, put 0.
+# Hint: I read outside a tensor
+# Take `batch + column`, of shapes (2, 4, 6) and (4, 1). Which element of `column` goes into the
+# result at (1, 2, 5)?
 #
-# Hint: what is the index inside a reduction?
-# Your entries for the operand's other dimensions, and then the new variable. With `keepdim` your
-# index has one entry more, which you do not need.
+# Hint: there is no `Reduce` for a mean
+# A body is an expression, and a `Reduce` can be a part of one.
 #
-# Hint: how do I make a mean?
-# `Apply("div", ...)` of a sum and a `Constant`.
+# Hint: I need the steps
+# A broadcast operand's index is the last entries of yours, as many as it has dimensions, with 0
+# where its size is 1. Inside a reduction, the index is your entries for the operand's other
+# dimensions, and then the new variable. A mean is `Apply("div", ...)` of a sum and a `Constant`.
 
 # %%
 from solutions.loop_codegen import lower_node
 
 # %% [markdown]
 # `make_kernels` gives a **kernel** to each node that you want stored: loops over its result, around
-# a body. Here only the softmax's last node is stored, so all five operations are in one body.
+# a body. Inductor says that such a node is *realized*, and others say *materialised*. Here only the
+# softmax's last node is stored, so all five operations are in one body.
 
 # %%
 with needs("lower_node"):
@@ -164,22 +169,55 @@ with needs("lower_node"):
 # `x`, where once would do. A value with one number for each row, such as our maximum, does no such
 # harm: we will compute it outside the innermost loop. So what matters is the number of **rows**,
 # the product of all sizes but the last.
+#
+# `fusion_cost(gm, stored)` puts a number on the trade. It adds up two things.
+#
+# - **Bytes moved.** Each kernel writes its result, and reads each of its inputs once.
+# - **Work repeated.** An inlined node is computed in every kernel that needs it. Where a user has
+#   $k$ times as many rows, it is computed $k$ times as often as that user. Each time after the
+#   first costs a byte for every instruction: twenty for each element of an `exp`, a `tanh` or the
+#   like, and one for each element that any other operation makes or reduces.
+#
+# Such a **cost model** is no measurement. This one charges nothing for a repeat within a row, and
+# as much for an instruction as for a byte. But it is the same on every machine, and needs no
+# compiler. Here are some choices for a program with a cheap step and an expensive one.
+
+# %%
+small = decomposed(lambda x, bias: x * bias.abs() + bias.exp(), x, x[0].clone())
+cheap, _, expensive, result = calls(small)
+choices = [[result], [cheap, result], [expensive, result], [cheap, expensive, result], calls(small)]
+costs = [fusion_cost(small, stored) for stored in choices]
+names = [", ".join(map(op_name, stored)) for stored in choices]
+show_table(["stored", "cost"], zip(names, costs, strict=True))
+assert min(costs) == costs[2]
+
+# %% [markdown]
+# Neither extreme wins. The exponential is worth storing, and the `abs` is cheaper to repeat.
 
 # %% [markdown] minutes=20
 # ### Choose what to store
 #
-# Return the set of stored nodes. Each node for which `can_generate` holds is computed in one
-# kernel: its own if it is stored, and else that of its users. It is stored if any of these holds:
+# Return the set of the nodes to store, and leave the graph as it is. Only a node for which
+# `can_generate` holds can have a kernel. Whatever cannot be generated, the graph's output included,
+# can read only from memory. A set that respects both facts is **valid**.
 #
-# - A user cannot be generated, and so needs memory. The graph's output is such a user.
-# - Its users are computed in more than one kernel.
-# - A user's result has more rows than its own.
+# Your set must be valid, and its `fusion_cost` must be no more than the reference's. The reference
+# repeats no work, by the count above, and stores only what that takes. So it can be beaten. The
+# check shows both costs, and a naive one: that of storing everything or as little as is valid,
+# whichever is worse. A real graph has hundreds of nodes, too many to try every set.
 #
-# Hint: in which order?
-# Backwards through `calls(gm)`, so that all of a node's users have been decided.
+# Hint: where do I begin?
+# With the smallest valid set. For each case that then costs too much, find the node that is
+# computed more than once, and ask why it is.
 #
-# Hint: how do I know a user's kernel?
-# Keep a dictionary from each node to the stored node in whose kernel it is computed.
+# Hint: a softmax becomes three kernels
+# Two users need not mean two kernels. What must you know about a node's users before you can decide
+# on the node?
+#
+# Hint: I need the steps
+# Go backwards through `calls(gm)`, with a dictionary from each node to the stored node in whose
+# kernel it is computed. Store a node if a user cannot be generated, if its users are in more than
+# one kernel, or if a user has more rows.
 
 # %%
 from solutions.loop_codegen import choose_stored
@@ -190,7 +228,7 @@ from solutions.loop_codegen import choose_stored
 # Each value becomes one line, `float name = ...;`. The only question is *where*. Written in the
 # innermost loop, softmax's two reductions would run again for every element. But each value knows
 # the `variables` that it depends on, and the maximum depends only on the row. Moving a line out of
-# the loops that do not change it is called **hoisting**.
+# the loops that do not change it is called **hoisting**, or *loop-invariant code motion*.
 #
 # A `Loop` collects lines. It also gives new names, and `loop.names` is a dictionary in which you
 # can remember the values that it has computed. Here is a row's sum, written by hand.
@@ -213,23 +251,29 @@ show_listing("\n".join(row.as_c()), "c")
 # ### Emit a value
 #
 # `loops` are the loops around us, from the outside in. The first has no variable, and is the
-# function's own body. Add lines that compute the value, and return the name of its C variable.
+# function's own body. Add lines to them, and return the name of a C variable that holds the value
+# in every turn of the innermost. The list itself is the caller's, and must not change.
 #
-# Its lines go in the outermost loop that allows it: the last one whose `variable` is among
-# `value.variables`, or else the first. A value that this loop has already computed gets no new
-# line.
+# Inlining must not multiply the work. So no value is computed inside a loop that it does not need,
+# or twice in one loop. It needs a loop if it depends on that loop's `variable`, or on that of a
+# loop further in.
 #
-# Spell a constant with `c_float`, a load with your `offset_of`, and an operation with
-# `FORMULAS[op].format(*names)`. A reduction gets a new `Loop`, as above, and starts from
-# `STARTS[op]`. Leave the list `loops` itself unchanged.
+# `FORMULAS` has the C for each operation, and `STARTS` the total of a reduction before its first
+# item. `c_float` spells any number, even those that C has no literal for.
 #
-# Hint: how do I begin?
-# Cut `loops` short, so that it ends with the value's own loop. Look in that loop's `names`, and
-# then `match value:` with a case for each kind. Emit the operands first, inside the shortened list.
+# Hint: too many exponentials are computed
+# In the sum that we wrote by hand, why does the total belong to `row`, and the item to `inner`?
+# Look at their `variables`. And what should a second request for the same value add?
 #
 # Hint: a variable is undeclared in a reduction
-# Emit the body inside your loops *and* the new one. Do that before you add the new loop's text to
-# its home, since the body may hoist lines there that must come first.
+# C reads from the top. A reduction's body may hoist lines out of the reduction's loop. Where do
+# those have to stand?
+#
+# Hint: I need the steps
+# Cut a copy of `loops` short, so that it ends with the value's own loop, and look in that loop's
+# `names`. Then `match value:`, with a case for each kind. A load uses your `offset_of`, and an
+# operation emits its operands first. A reduction emits its body inside your loops *and* a new one,
+# and only then adds the new loop's text to its home.
 
 # %%
 from solutions.loop_codegen import emit_value
@@ -237,20 +281,25 @@ from solutions.loop_codegen import emit_value
 # %% [markdown] minutes=10
 # ### Emit a kernel
 #
-# Return `c_function(kernel, lines)`, where the lines are those of the function's own body. That
-# body is a bare `Loop()`. Inside it go the loops of `kernel.loops`, which has the variable and size
-# of each, from the outside in, and may be empty. The innermost one stores the element `kernel.body`
-# in `out`, a tensor like `kernel.result`, at `kernel.index`.
+# Return the kernel as a C function. `c_function(kernel, lines)` puts the signature around the lines
+# of a function's body.
 #
-# Only the outermost loop is shared among threads, by `as_c(threads=True)`, and only if
-# `kernel.is_worth_threads`.
+# The function must set each element of `out` to `kernel.body`, and write nowhere else. `out` is
+# laid out like `kernel.result`, and the body describes its element at `kernel.index`.
+# `kernel.loops` has each variable and its size, from the outside in, and may be empty. As before,
+# no value is computed more often than it must be.
 #
-# Hint: what do I give to emit_value?
-# `Loop()`, and then a `Loop(variable, size)` for each of the kernel's.
+# Starting threads takes time. Only the outermost loop may have them, and it has them exactly if
+# `kernel.is_worth_threads`. `as_c(threads=True)` shares a loop among threads.
 #
 # Hint: my loops are empty
-# `as_c` copies the lines that a loop has at that moment. So emit first, and then add each loop's
-# text to the one around it, from the inside out.
+# `as_c` copies the lines that a loop has at that moment. When can you be sure that no more will
+# come?
+#
+# Hint: I need the steps
+# Make a bare `Loop()` for the function's body, and a `Loop(variable, size)` for each of the
+# kernel's. Emit the body in them, and add the store to the last. Then add each loop's text to the
+# one around it, from the inside out.
 
 # %%
 from solutions.loop_codegen import emit_kernel
@@ -272,19 +321,30 @@ with needs("lower_node", "emit_kernel"):
 # %% [markdown] minutes=10
 # ### Compile and cache
 #
-# Run `[*command, "-o", path]` with the source as its standard input, and return the `Path` of the
-# library, which must lie directly in `folder`. A later call with the same source and command must
-# find it there, and not compile again.
+# Return the `Path` of the library that `command` makes of `source`, directly in `folder`. The
+# command reads C from its standard input, and writes to the file that you name by adding
+# `"-o", path` at its end.
+#
+# The folder is a cache that outlives the process. A later call with the same source and command
+# must not compile again, and no call may get a library that was made from anything else.
 #
 # If the compiler fails, raise a `RuntimeError` with what it wrote to its standard error. Whatever
-# it has written by then must not pass for a library in a later call.
+# it has written by then must not pass for a library in a later call, since Python would load it and
+# run it.
 #
-# Hint: how do I run it?
-# `subprocess.run(arguments, input=source, capture_output=True, text=True)` has a `returncode` and
-# `stderr`. Name the file after `hashlib.sha256(...)`, since `hash` changes with each process.
+# Hint: how does a later call find the library?
+# It has only its arguments, and the names in the folder. Python's own `hash` changes with each
+# process.
 #
 # Hint: a failure is found in the cache
-# Let the compiler write under another name, and move the file into place with `Path.replace`.
+# You could clean up after a failure, but not after a process that is killed. Can a file get its
+# name only once it is whole?
+#
+# Hint: I need the steps
+# Name the library after a `hashlib.sha256` of the source and the command. If it is not there,
+# compile under another name with
+# `subprocess.run(arguments, input=source, capture_output=True, text=True)`. Look at the
+# `returncode`, and move the file into place with `Path.replace`.
 
 # %%
 from solutions.loop_codegen import compile_c
@@ -292,22 +352,34 @@ from solutions.loop_codegen import compile_c
 # %% [markdown] minutes=15
 # ### Generate the kernels
 #
-# Now the whole pass. `make_kernels(gm, stored, lower_node)` gives a dictionary from nodes to
-# kernels, in the graph's order. The source is `HEADER` and then their functions. Compile it with
-# `compiler_command()`, in `kernel_folder()`.
+# Now the whole pass. Afterwards the graph behaves as before, and has no dead code and no call that
+# could be generated. One kernel runs for each node that you choose to store, and you return their
+# number. There may be fewer kernels than with the reference's choice, but not more, and they may
+# not move more bytes.
 #
-# Replace each stored node with a call of `launcher(library, kernel)` on `kernel.inputs`, leave no
-# dead code, and return the number of kernels. For a whole graph, run the compiler once, or not at
-# all if there is no kernel. Kernels that do the same work have the same `name`.
+# Starting the C compiler costs far more than a kernel does. So a whole graph runs the compiler
+# once, or not at all if it has no kernel. Kernels that do the same work have the same `name`, as
+# those of a model's layers do.
 #
-# `replace_with(node, function, *args)` puts a new call in a node's place, and `tidy(gm)` removes
-# dead code and recompiles.
+# | Tool | Gives |
+# |---|---|
+# | `compiler_command()`, `kernel_folder()` | this machine's command, and the folder for its libraries |
+# | `HEADER` | C that the kernels' functions need above them |
+# | `launcher(library, kernel)` | a Python function that runs the kernel on the tensors of `kernel.inputs` |
+# | `make_kernels(gm, stored, lower_node)` | a dictionary from nodes to their kernels, in the graph's order |
+# | `replace_with(node, function, *args)` | a new call in the node's place |
+# | `tidy(gm)` | nothing. It removes dead code, and recompiles |
 #
 # Hint: the C compiler finds a redefinition
-# Emit one function for each name.
+# How many functions do two kernels with one name need?
 #
 # Hint: a kernel reads a node that has been erased
-# Replacing a node updates the users that are already in the graph. So begin with the last kernel.
+# Replacing a node updates the users that are already in the graph, and `kernel.inputs` is not among
+# those.
+#
+# Hint: I need the steps
+# Make the kernels. Compile `HEADER` and one function for each name, as one source. Replace each
+# stored node with its launcher, beginning with the last, and tidy.
 
 # %%
 from solutions.loop_codegen import generate_kernels
@@ -407,8 +479,9 @@ with needs("generate_kernels"):
         show_table(["work", "eager, ms", "yours, ms", "speed-up"], rows)
 
 # %% [markdown]
-# Expect a modest gain, since the products take most of the time, and you left those alone. On a
-# few tokens expect less: there the cost is that of your guards, which are Python.
+# Expect a modest gain, since the products take most of the time, and you left those alone. Lab 22
+# generates them too. On a few tokens expect less: there the cost is that of your guards, which are
+# Python.
 #
 # Unlike `torch.compile`, your `compile` returns a plain function, so keep `model` for its
 # parameters. Where your tracer breaks, a warning says why. If that is at a function which it cannot
@@ -432,3 +505,8 @@ with needs("generate_kernels"):
 # tiles loops for transposes, reduces over any dimensions, reuses buffers, and knows every dtype.
 # Yours leaves bfloat16, integers and rows of over 16,384 elements to the library, so such a model
 # is right and no faster.
+#
+# Lab 22 goes on from here, and generates the matrix products that this lab left alone. Once you
+# have finished it, `assemble` gives your compiler the full generator in `course_utils/codegen`, in
+# the place of `generate_kernels`. That one inlines through views, and takes half precision,
+# integers and symbolic sizes. It still builds its libraries with your `compile_c`.

@@ -4,6 +4,17 @@ from tests.answers import right, wrong
 
 STRIDES = "tensor.stride()"
 HOISTING = "len(loops) > 1 and loops[-1].variable not in value.variables"
+# It inlines whatever is cheaper to repeat than to store, and so beats the reference.
+BY_TRIAL = """
+from course_utils.loops.bodies import fusion_cost
+
+def choose_stored(gm):
+    stored = set(filter(can_generate, calls(gm)))
+    for node in sorted(stored, reverse=True):
+        if all(map(can_generate, node.users)):
+            stored = min(stored - {node}, stored, key=lambda choice: fusion_cost(gm, choice))
+    return stored
+"""
 
 ANSWERS = [
     wrong(
@@ -74,6 +85,31 @@ ANSWERS = [
         {" or max(map(rows, node.users)) > rows(node)": ""},
         fails="a value that every row reads",
     ),
+    wrong(
+        "choose_stored",
+        "stores everything",
+        "def choose_stored(gm): return set(filter(can_generate, calls(gm)))",
+        fails="a chain",
+    ),
+    wrong(
+        "choose_stored",
+        "only the results",
+        "def choose_stored(gm): return set(gm.graph.output_node().all_input_nodes)",
+        fails="a product and a view",
+    ),
+    wrong(
+        "choose_stored",
+        "kernels for the library's calls",
+        {"set(home.values())": "{*home.values(), *(n for n in calls(gm) if n not in home)}"},
+        fails="a product and a view",
+    ),
+    wrong(
+        "choose_stored",
+        "repeats any reduction",
+        {"> rows(node):": "> rows(node) and not is_reduction(node):"},
+        fails="sums of rows that are read as a row",
+    ),
+    right("choose_stored", "cheaper than the reference", BY_TRIAL),
     right("choose_stored", "pops the home", {"home[next(iter(node.users))]": "homes.pop()"}),
     wrong("emit_value", "no hoisting", {HOISTING: "False"}, fails="a sum for each row"),
     wrong(
@@ -168,6 +204,7 @@ ANSWERS = [
         {"compiler_command()": '[*compiler_command(), "-ffinite-math-only", "-fno-signed-zeros"]'},
         fails="nan infinity and zeros",
     ),
+    right("generate_kernels", "with a cheaper choice of what to store", BY_TRIAL),
     right(
         "generate_kernels",
         "a set of texts",
