@@ -22,7 +22,13 @@ class Costs(NamedTuple):
     @property
     def credit(self) -> float:
         """Nothing at the naive answer's cost, all at the reference's, and a line between them."""
-        return min(max((self.naive - self.cost) / (self.naive - self.reference), 0), 1)
+        if self.cost <= self.reference:
+            return 1
+        return (
+            (self.naive - self.cost) / (self.naive - self.reference)
+            if self.cost < self.naive
+            else 0
+        )
 
 
 class Status(StrEnum):
