@@ -4,18 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from course_utils.explainer.page import explain
     from course_utils.fuzzer.eager_comparison import try_pass
     from course_utils.fuzzer.search import find_miscompile
     from course_utils.tutor.check import check, needs
     from course_utils.tutor.solution import solution
 
 __version__ = "0.2.0"
-__all__ = ["check", "find_miscompile", "needs", "solution", "try_pass"]
+__all__ = ["check", "explain", "find_miscompile", "needs", "solution", "try_pass"]
 
 _HOMES = {
     "check": "tutor.check",
     "needs": "tutor.check",
     "solution": "tutor.solution",
+    "explain": "explainer.page",
     "find_miscompile": "fuzzer.search",
     "try_pass": "fuzzer.eager_comparison",
 }

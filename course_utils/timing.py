@@ -21,3 +21,10 @@ def best_times(*functions: Callable[[], Any], rounds: int = 60) -> list[float]:
             function()
             best[index] = min(best[index], time.perf_counter() - start)
     return best
+
+
+def measure_roofs() -> tuple[float, float]:
+    """This machine's bytes a second in reading memory, and operations a second in a product."""
+    large, square = torch.ones(2**25), torch.ones(768, 768)
+    reading, multiplying = best_times(large.sum, lambda: square @ square, rounds=5)
+    return large.nbytes / reading, 2 * 768**3 / multiplying

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -15,8 +16,10 @@ COMPARISONS = "eq", "ge", "gt", "le", "lt", "ne", "isnan", "isinf"
 
 _LOGIC = {"logical_and": "{0} & {1}", "logical_or": "{0} | {1}", "logical_xor": "{0} ^ {1}"}
 _FOR_ANY = {op: FORMULAS[op] for op in (*COMPARISONS[:6], "clone", "logical_not", "relu", "where")}
+_AFTER = {"after": "{1}"}  # the first operand is there for its effect
 
 FOR_FLOATS = FORMULAS | {
+    **_AFTER,
     "ceil": "__builtin_ceilf({0})",
     "expm1": "exponential_less_one({0})",
     "floor": "__builtin_floorf({0})",
@@ -29,6 +32,7 @@ FOR_FLOATS = FORMULAS | {
 # Signed overflow is undefined in C, and eager wraps.
 FOR_INTEGERS = {
     **_FOR_ANY,
+    **_AFTER,
     **_LOGIC,
     **{op.replace("logical", "bitwise"): formula for op, formula in _LOGIC.items()},
     "abs": "{0} < 0 ? -(unsigned long){0} : (unsigned long){0}",
@@ -49,24 +53,32 @@ FOR_INTEGERS = {
     "wrapped_index": "checked({0} < 0 ? {0} + {1} : {0}, {1}, fault)",
 }
 
-# The type in memory, and how a value is converted to the dtype, loaded, and stored.
+
+class Spelling(NamedTuple):
+    """A dtype's type in memory, and how a value is converted to it, loaded, and stored."""
+
+    in_memory: str
+    convert: str = "{0}"
+    load: str = "{0}"
+    store: str = "{0}"
+
+
+def _half(name: str) -> Spelling:
+    formulas = (f"{verb}_{name}({{0}})" for verb in ("round_to", "from", "as"))
+    return Spelling("unsigned short", *formulas)
+
+
 DTYPES = {
-    torch.float32: ("float", "{0}", "{0}", "{0}"),
-    torch.bfloat16: (
-        *("unsigned short", "round_to_bfloat16({0})"),
-        *("from_bfloat16({0})", "as_bfloat16({0})"),
-    ),
-    torch.float16: (
-        *("unsigned short", "round_to_float16({0})"),
-        *("from_float16({0})", "as_float16({0})"),
-    ),
-    torch.bool: ("unsigned char", "{0} != 0", "{0} != 0", "{0}"),  # a view may hold any byte
-    torch.uint8: ("unsigned char", "(unsigned char)(long){0}", "{0}", "{0}"),
-    torch.int8: ("signed char", "(signed char)(long){0}", "{0}", "{0}"),
-    torch.int16: ("short", "(short)(long){0}", "{0}", "{0}"),
-    torch.int32: ("int", "(int){0}", "{0}", "{0}"),
-    torch.int64: ("long", "{0}", "{0}", "{0}"),
-    torch.float64: ("double", "{0}", "{0}", "{0}"),  # only for totals
+    torch.float32: Spelling("float"),
+    torch.bfloat16: _half("bfloat16"),
+    torch.float16: _half("float16"),
+    torch.bool: Spelling("unsigned char", "{0} != 0", "{0} != 0"),  # a view may hold any byte
+    torch.uint8: Spelling("unsigned char", "(unsigned char)(long){0}"),
+    torch.int8: Spelling("signed char", "(signed char)(long){0}"),
+    torch.int16: Spelling("short", "(short)(long){0}"),
+    torch.int32: Spelling("int", "(int){0}"),
+    torch.int64: Spelling("long"),
+    torch.float64: Spelling("double"),  # only for totals
 }
 
 
@@ -80,7 +92,7 @@ def type_of(dtype: torch.dtype) -> str:
 def formula(op: str, dtype: torch.dtype, of: torch.dtype) -> str:
     """For a result of this dtype, whose last operand is `of` that one."""
     if op == "convert":
-        return DTYPES[dtype][1]
+        return DTYPES[dtype].convert
     return (FOR_FLOATS if of.is_floating_point or dtype.is_floating_point else FOR_INTEGERS)[op]
 
 

@@ -5,7 +5,7 @@ An index is a sum of multiples of `Variable`s and of `Quotient`s. A remainder is
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -69,8 +69,12 @@ def parts(size: Size, part: int) -> Size:
 def estimate(size: Size) -> int:
     if isinstance(size, int):
         return size
-    typical = size.xreplace(dict.fromkeys(size.free_symbols, sympy.Integer(TYPICAL_SIZE)))
-    return max(int(typical.replace(Quotient, lambda x, n: x // n)), 1)
+    return max(value_of(size, dict.fromkeys(size.free_symbols, TYPICAL_SIZE)), 1)
+
+
+def value_of(size: Size, symbols: Mapping[sympy.Symbol, int]) -> int:
+    numbers = {symbol: sympy.Integer(value) for symbol, value in symbols.items()}
+    return int(sympy.sympify(size).xreplace(numbers).replace(Quotient, lambda x, n: x // n))
 
 
 def strides_for(shape: Index, order: Sequence[int]) -> Index:

@@ -4,6 +4,7 @@ import math
 import weakref
 from array import array
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -23,8 +24,11 @@ from course_utils.codegen.writer import FAULT, Step
 from course_utils.compiler.freezing import fingerprint
 from course_utils.loops.bodies import MIN_WORK_FOR_THREADS
 from course_utils.loops.launching import laid_out
+from course_utils.torch_private import is_profiling, named_in_the_profile
 
 _NOWHERE, _ARENA = 0, 1  # the first two bases, which the tensors and the sizes follow
+
+Around = Callable[[Step], AbstractContextManager[Any]]
 
 _prepared: "weakref.WeakValueDictionary[Any, Tensor]" = weakref.WeakValueDictionary()
 
@@ -55,6 +59,13 @@ class _Facts(NamedTuple):
     work: Any
 
 
+class _Plan(NamedTuple):
+    table: bytes  # for team.c
+    tables: list[bytes]  # the same, a step at a time
+    size: int  # of the arena
+    spans: dict[Buffer, range]
+
+
 class Program:
     """Kernels that read only constants run once, now. Their results are shared between graphs."""
 
@@ -79,21 +90,26 @@ class Program:
         self._facts_for = lru_cache(64)(lambda *values: _Facts(*evaluate(*values)))
         self._plan_for = lru_cache(16)(self._plan)
 
-    def __call__(self, *arguments: Any) -> list[Tensor]:
+    def __call__(self, *arguments: Any, around: Around | None = None) -> list[Tensor]:
+        """With `around`, as under the profiler, each kernel is a call of its own."""
         signature, count = self._signature, len(self._signature.symbols)
         facts, tensors = self._facts_for(*arguments[:count]), list(arguments[count:])
         for n, (shape, strides) in zip(signature.unguarded, facts.unguarded, strict=True):
             tensors[n] = laid_out(tensors[n], shape, strides, signature.inputs[n].dtype)
         pairs = zip(signature.results, facts.results, strict=True)
         results = [allocate(shape, strides, each.dtype) for each, (shape, strides) in pairs]
-        # A cache that grows should not be planned anew for each token.
-        table, size = self._plan_for(tuple(map(_rounded_up, facts.needs)) if count else facts.needs)
-        arena = Arena.take(size)
+        plan = self._plan_with(facts)
+        arena = Arena.take(plan.size)
         bases = array(
             "q", [0, arena.address, *map(Tensor.data_ptr, tensors + results), *facts.sizes]
         )
         threads = torch.get_num_threads() if facts.work >= MIN_WORK_FOR_THREADS else 1
-        self._built.run(table, len(table) // 8, bases.tobytes(), threads)
+        if around or is_profiling():
+            for step, table in zip(self.steps, plan.tables, strict=True):
+                with around(step) if around else named_in_the_profile(step.label):
+                    self._run(table, bases.tobytes(), threads)
+        else:
+            self._run(plan.table, bases.tobytes(), threads)
         arena.give_back()
         return results
 
@@ -103,11 +119,12 @@ class Program:
         def run_kernels(*arguments: Any) -> list[Tensor]:
             return self(*arguments)
 
+        vars(run_kernels).update(program=self)
         return run_kernels
 
     def arena_bytes(self) -> int:
         """For a program of fixed sizes, as is the next."""
-        return self._plan_for(self._facts_for().needs)[1]
+        return self._plan_with(self._facts_for()).size
 
     def most_live_bytes(self) -> int:
         """No plan could do with a smaller arena."""
@@ -116,25 +133,43 @@ class Program:
             for moment in range(len(self.steps))
         )
 
-    def _plan(self, needs: tuple[int, ...]) -> tuple[bytes, int]:
-        """The table of team.c, and the size of its arena."""
+    def symbols_in(self, arguments: Sequence[Any]) -> dict[sympy.Symbol, int]:
+        return dict(zip(self._signature.symbols, arguments, strict=False))
+
+    def arena_for(self, arguments: Sequence[Any]) -> list[tuple[range, range]]:
+        """For each buffer, the steps in which it is live, and its bytes in the arena."""
+        plan = self._plan_with(self._facts_for(*self.symbols_in(arguments).values()))
+        return [(self._lives[buffer], span) for buffer, span in plan.spans.items()]
+
+    def _run(self, table: bytes, bases: bytes, threads: int) -> None:
+        self._built.run(table, len(table) // 8, bases, threads)
+
+    def _plan_with(self, facts: _Facts) -> _Plan:
+        """A cache that grows should not be planned anew for each token."""
+        are_fixed = not self._signature.symbols
+        return self._plan_for(facts.needs if are_fixed else tuple(map(_rounded_up, facts.needs)))
+
+    def _plan(self, needs: tuple[int, ...]) -> _Plan:
         known = dict(zip(self._facts.needs, needs, strict=True))
         sizes = {b: parts(known[_bytes_of(b)], ALIGNMENT) * ALIGNMENT for b in self._lives}
         offsets = self._plan_memory(dict(sizes), dict(self._lives))
-        size = max((offsets[buffer] + sizes[buffer] for buffer in sizes), default=0)
+        spans = {b: range(offsets[b], offsets[b] + size) for b, size in sizes.items()}
         places = {buffer: (_ARENA, ALIGNMENT + start) for buffer, start in offsets.items()}
         bases = enumerate([*self._signature.passed, *self._facts.sizes], _ARENA + 1)
         places |= {each: (base, 0) for base, each in bases}
-        return self._table(self.steps, places), ALIGNMENT + size
+        tables = self._tables(self.steps, places)
+        size = ALIGNMENT + max((span.stop for span in spans.values()), default=0)
+        return _Plan(b"".join(tables), tables, size, spans)
 
-    def _table(self, steps: Sequence[Step], places: dict[Any, tuple[int, int]]) -> bytes:
-        addresses, words = self._built.addresses, array("q")
+    def _tables(self, steps: Sequence[Step], places: dict[Any, tuple[int, int]]) -> list[bytes]:
+        addresses, tables = self._built.addresses, []
         fixed = addresses | {buffer: each.data_ptr() for buffer, each in self._constants.items()}
         places = {key: (_NOWHERE, at) for key, at in fixed.items()} | places | {FAULT: (_ARENA, 0)}
         for step in steps:
-            words.extend([addresses[step.name], step.is_shared, len(step.arguments)])
+            words = array("q", [addresses[step.name], step.is_shared, len(step.arguments)])
             words.extend(word for argument in step.arguments for word in places[argument])
-        return words.tobytes()
+            tables.append(words.tobytes())
+        return tables
 
     def _run_those_on_constants(self, steps: list[Step]) -> list[Step]:
         """Return the others."""
@@ -152,8 +187,8 @@ class Program:
             if result is None:
                 result = allocate((step.written.elements,), (1,), step.written.dtype)
                 vars(result)["sources"] = sources  # so that no other tensor can get their addresses
-                table = self._table([step], {step.written: (_NOWHERE, result.data_ptr())})
-                self._built.run(table, len(table) // 8, bytes(8), torch.get_num_threads())
+                (table,) = self._tables([step], {step.written: (_NOWHERE, result.data_ptr())})
+                self._run(table, bytes(8), torch.get_num_threads())
             constants[step.written] = _prepared[key] = result
         return left
 

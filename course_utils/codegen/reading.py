@@ -66,7 +66,13 @@ class Reader:
 
     def _apply(self, rule: Callable[..., Any], out: Any, node: Node) -> Any:
         args, kwargs = map_arg((node.args, node.kwargs), self.operand)
-        return rule(out, *args, **kwargs)
+        made = rule(out, *args, **kwargs)
+        waiting = list(made) if isinstance(made, list) else [made]
+        while waiting:
+            if (term := waiting.pop()).origin is None and not isinstance(term, Given):
+                term.origin = node
+                waiting += term.sources
+        return made
 
     def _as_the_result_of(self, node: Node, term: Term) -> Term:
         value = example_value(node)

@@ -17,6 +17,7 @@ from course_utils.codegen import products, terms
 from course_utils.codegen.formulas import COMPARISONS, FOR_FLOATS, FOR_INTEGERS
 from course_utils.codegen.indexing import Index, Size, count, divided, estimate, plain
 from course_utils.codegen.terms import AtenIsFaster, LeftToAten, Term, Write
+from course_utils.codegen.values import Fetch
 from course_utils.graphs import CAST, RESHAPE, aten
 from course_utils.graphs.calls import prims
 from course_utils.serving.kernels import write_cache
@@ -203,18 +204,19 @@ def _index(out: Out, x: Term, indices: list[Term | None]) -> Term:
 def _gather(out: Out, x: Term, dim: int, numbers: Term, **_: Any) -> Term:
     if not x.shape or not numbers.shape:
         raise LeftToAten("an operand has no dimensions")
-    terms.expect_a_choice(x, [dim])
 
     def element(lowering: terms.Lowering, index: Index) -> Any:
         entries = list(index)
-        entries[dim] = lowering.gather(lowering.at(numbers, index), x.shape[dim], may_wrap=False)
-        return lowering.at(x, entries)
+        entries[dim] = lowering.at(numbers, index)
+        return lowering.gather(x, entries, may_wrap=False)
 
     return Term(out.shape, x.dtype, [x, numbers], element)
 
 
 @rule(WRITES, aten.copy_.default)
 def _write(out: Any, target: Term, new: Term, *_: Any) -> Term:
+    if not isinstance(terms.Lowering({}).at(target, [0] * len(target.shape)), Fetch):
+        raise AtenIsFaster("there is only one place that its index can name")
     new = terms.cast(terms.expand(new, target.shape), target.dtype)
     return Write(target.shape, target.dtype, [new, target])
 
@@ -442,10 +444,8 @@ def _average_pool(
     else:  # a window at the edge has fewer elements that count
         counted = padding if count_include_pad else (0, 0)
         sizes = [plain(size + 2 * n) for size, n in zip(x.shape[-2:], counted, strict=True)]
-        ones, uncounted = (
-            terms.full(sizes, 1, torch.float32),
-            (0, 0) if count_include_pad else padding,
-        )
+        ones = terms.full(sizes, 1, torch.float32)
+        uncounted = (0, 0) if count_include_pad else padding
         divisor = products.pooled("add", ones, window, stride, uncounted, out.shape[-2:])
     total = products.pooled("add", x, window, stride, padding, out.shape[-2:])
     return terms.pointwise("div", total, divisor)

@@ -61,8 +61,11 @@ class _Schedule:
             return
         while repeated := _most_repeated(term, draft := self._draft(term)):
             self.store(repeated)
+        inlined = {each for each, _ in draft.lowering.inlined}
         if draft.replaces:
             self.steps.remove(draft.replaces)
+            inlined.update(draft.replaces.terms)
+        draft.step.terms = sorted(inlined | {term}, key=lambda each: each.number)
         self.steps.append(draft.step)
         if draft.place:
             self._places[term] = draft.place

@@ -6,7 +6,6 @@ from typing import Any
 
 import sympy
 import torch
-from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from course_utils.codegen.building import build
@@ -19,16 +18,9 @@ from course_utils.codegen.schedule import schedule
 from course_utils.codegen.terms import AtenIsFaster, Given, LeftToAten, Term
 from course_utils.codegen.writer import Step
 from course_utils.compiler.notices import say_once
-from course_utils.graphs import (
-    attribute_of,
-    example_value,
-    is_view,
-    spelling,
-    storage_id,
-    tidy,
-    written_by,
-)
-from course_utils.torch_private import tree_leaves
+from course_utils.compiler.watching import C_COMPILER, WATCHER
+from course_utils.graphs import attribute_of, example_value, is_view, spelling, tidy, written_by
+from course_utils.torch_private import dense_storage, tree_leaves
 
 
 def generate_kernels(gm: GraphModule, parts: Parts) -> int:
@@ -60,7 +52,8 @@ def _generate(gm: GraphModule, parts: Parts) -> int:
     _say_what_is_left(gm)
     if not closed:
         return 0
-    built = build([step for each in closed for step in each.steps], parts)
+    with WATCHER.get().stage(C_COMPILER):
+        built = build([step for each in closed for step in each.steps], parts)
     programs = {c.call: Program(c.steps, c.signature, built, parts.plan_memory) for c in closed}
     for call, program in programs.items():
         call.target = program.as_a_function()
@@ -191,8 +184,7 @@ def _is_a_size(node: Node) -> bool:
 
 
 def _memory(node: Node) -> int | None:
-    is_dense = isinstance(value := example_value(node), Tensor) and value.layout == torch.strided
-    return storage_id(value) if is_dense else None
+    return dense_storage(example_value(node))
 
 
 def _say_what_is_left(gm: GraphModule) -> None:

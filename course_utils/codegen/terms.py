@@ -5,11 +5,12 @@ pointwise operations do. Nothing here says what is stored.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, count, pairwise
 
 import torch
+from torch.fx import Node
 
 from course_utils.codegen.indexing import (
     Index,
@@ -50,6 +51,7 @@ class Term:
     is_view: bool = False
     is_constant: bool = False  # it is the same in every call
     as_rows: dict[int, "Term"] = field(default_factory=dict)  # for products, once one has asked
+    origin: Node | None = None  # the call that it is a part of
     number: int = field(default_factory=_NUMBERS.__next__)  # a source's is lower
 
     def __post_init__(self) -> None:
@@ -81,6 +83,10 @@ class Result(Term):
     """Its source, in a place that the caller provides."""
 
     place: Place
+
+
+class Reduction(Term):
+    """Each element takes many of its source's."""
 
 
 class Write(Term):
@@ -127,12 +133,20 @@ class Lowering:
         self.positions.append(Position(plain(index), gathered))
         return self.positions[-1]
 
-    def gather(self, number: Value, size: Size, may_wrap: bool) -> Variable:
-        """An index entry for a number that a tensor holds. Out of range, it is an error."""
-        name = self._new_variable("g", size)
-        op = "wrapped_index" if may_wrap else "checked_index"
-        self._gathered[name] = Apply(op, (number, self.position(size)), torch.int64)
-        return name
+    def gather(self, term: Term, index: Sequence[Size | Value], may_wrap: bool) -> Value:
+        """Some entries are numbers that a tensor holds. Out of range, one is an error."""
+        op, entries, names = "wrapped_index" if may_wrap else "checked_index", list(index), []
+        for dim, number in enumerate(index):
+            if isinstance(number, Value):
+                entries[dim] = name = self._new_variable("g", term.shape[dim])
+                self._gathered[name] = Apply(op, (number, self.position(name.size)), torch.int64)
+                names.append(name)
+        before = len(self.positions)
+        value = self.at(term, entries)
+        used = {name for position in self.positions[before:] for name, _ in position.gathered}
+        for name in (name for name in names if name not in used):  # as along an expanded dimension
+            value = Apply("after", (self._gathered[name], value), value.dtype)
+        return value
 
     def reduce(
         self, op: str, sizes: Index, item: Callable[[Index], Value], dtype: torch.dtype
@@ -235,7 +249,7 @@ def reduced(op: str, source: Term, dims: Sequence[int]) -> Term:
         return converted(lowering.reduce(op, sizes, item, wide), wide)
 
     shape = tuple(1 if dim in dims else size for dim, size in enumerate(source.shape))
-    return Term(shape, wide, [source], element)
+    return Reduction(shape, wide, [source], element)
 
 
 def cat(sources: Sequence[Term], dim: int) -> Term:
@@ -276,7 +290,6 @@ def pad(source: Term, margins: dict[int, tuple[Size, Size]], number: float = 0) 
 
 def gather(source: Term, numbers: dict[int, Term], may_wrap: bool) -> Term:
     """Along some dimensions, the entries come from tensors, as in `source[:, numbers]`."""
-    expect_a_choice(source, numbers)
     dims, picked = list(numbers), pointwise("", *numbers.values()).shape
     others = [dim for dim in range(len(source.shape)) if dim not in dims]
     # The picked dimensions take the place of those that they replace, unless those lie apart.
@@ -286,19 +299,12 @@ def gather(source: Term, numbers: dict[int, Term], may_wrap: bool) -> Term:
     def element(lowering: Lowering, index: Index) -> Value:
         entries = dict(zip(others, (*index[:first], *index[last:]), strict=True))
         for dim, term in numbers.items():
-            number = lowering.at(term, _aligned(index[first:last], term))
-            entries[dim] = lowering.gather(number, source.shape[dim], may_wrap)
-        return lowering.at(source, [entries[dim] for dim in sorted(entries)])
+            entries[dim] = lowering.at(term, _aligned(index[first:last], term))
+        return lowering.gather(source, [entries[dim] for dim in sorted(entries)], may_wrap)
 
     sizes = [source.shape[dim] for dim in others]
     shape = (*sizes[:first], *picked, *sizes[first:])
     return Term(shape, source.dtype, [source, *numbers.values()], element)
-
-
-def expect_a_choice(source: Term, dims: Iterable[int]) -> None:
-    """Along a dimension of size 1 no index is ever read, so a bad one would pass unnoticed."""
-    if any(source.shape[dim] == 1 for dim in dims):
-        raise AtenIsFaster("all that there is to do is to check its index")
 
 
 def kept(source: Term, strided: int | None = 1, in_any_order: bool = False) -> Term:

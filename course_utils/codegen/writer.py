@@ -1,6 +1,7 @@
 """Write values as C. Each line goes in the outermost scope that has all that it depends on."""
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,15 +10,20 @@ from itertools import count
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from course_utils.codegen.formulas import DTYPES, formula, reduction, type_of
 from course_utils.codegen.indexing import Quotient, Size, Variable, estimate
+from course_utils.codegen.terms import Kept, Term
 from course_utils.codegen.tiles import Tile
 from course_utils.codegen.values import Buffer, Choice, Fetch, Position
+from course_utils.graphs import is_view, op_name
 from course_utils.loops.bodies import Apply, Constant, Reduce, Value
 from course_utils.loops.c_code import c_float
 
 FAULT = Buffer(torch.int64, 2)  # where kernels note a bad index: the size, and the index
+
+_UNTELLING = r"^_|native_|_legit.*|_with_indices|scaled_dot_product_flash_|_for_cpu|_element_type"
 
 Argument = Any  # a buffer, a size, or a tile, which stands for its function in C
 
@@ -31,10 +37,29 @@ class Step:
     written: Buffer
     is_shared: bool  # among threads
     work: Size  # roughly, in operations
+    terms: Sequence[Term] = ()  # all that it computes, in order. It stores the last
 
     @cached_property
     def name(self) -> str:
         return f"kernel_{hashlib.sha256(self.body.encode()).hexdigest()[:12]}"
+
+    @property
+    def origins(self) -> list[Node]:
+        """The calls that it computes. Laying out another's operand counts only if that is all."""
+        root = self.terms[-1]
+        laying_out = (t for t in self.terms if t.origin is root.origin and (t.is_free or t is root))
+        own = set(laying_out) if isinstance(root, Kept) else set()
+        origins = [term.origin for term in self.terms if term.origin and term not in own]
+        origins += [root.origin] if root.origin and all(map(is_view, origins)) else []
+        return list(dict.fromkeys(origins))
+
+    @cached_property
+    def label(self) -> str:
+        """For people, as in a profile: what it computes, and the start of its digest."""
+        names = (op_name(node) for node in self.origins if not is_view(node))
+        ops = dict.fromkeys(re.sub(_UNTELLING, "", name) for name in names)
+        first = sorted(ops, key=lambda op: not re.search("mm|convolution|attention", op))[:4]
+        return "_".join(["kernel", *(first or ["copy"]), self.name[-12:-8]])
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -94,7 +119,7 @@ class Writer:
         for number, (argument, name) in enumerate(self._arguments.items()):
             if isinstance(argument, Buffer):
                 is_read_only = argument not in (written, FAULT)
-                kind = f"{'const ' * is_read_only}{DTYPES[argument.dtype][0]} *"
+                kind = f"{'const ' * is_read_only}{DTYPES[argument.dtype].in_memory} *"
             else:
                 kind = "Multiply *" if isinstance(argument, Tile) else "long "
             declarations.append(f"{kind}const {name} = ({kind.strip()})arguments[{number}];")
@@ -123,7 +148,7 @@ class Writer:
         return f"{self.argument(fetch.buffer)}[{self._position(fetch.position, scopes)}]"
 
     def store(self, target: Fetch, value: Value, scopes: Sequence[Scope]) -> None:
-        stored = DTYPES[target.dtype][3].format(self.value(value, scopes))
+        stored = DTYPES[target.dtype].store.format(self.value(value, scopes))
         line = f"{self.address(target, scopes)} = {stored};"
         scopes[-1].lines.append(f"if (!*fault) {line}" if target.position.gathered else line)
 
@@ -155,7 +180,7 @@ class Writer:
             case Position():
                 return self._position(value, scopes)
             case Fetch(buffer):
-                return DTYPES[buffer.dtype][2].format(self.address(value, scopes))
+                return DTYPES[buffer.dtype].load.format(self.address(value, scopes))
             case Apply(op, operands):
                 if op.endswith("_index"):
                     self.argument(FAULT)

@@ -23,6 +23,7 @@ from course_utils.compiler.layouts import (
 )
 from course_utils.compiler.lowering import Decompositions, lower_with
 from course_utils.compiler.notices import say_once
+from course_utils.compiler.watching import LOWERING, WATCHER
 from course_utils.graphs import calls
 from course_utils.graphs.capture import Partitioner
 from course_utils.graphs.editing import updating_layouts
@@ -60,7 +61,8 @@ class Compiler:
 
         def compile_graph(gm: GraphModule, examples: list[Any]) -> Callable[..., Any]:
             own = record.copy()
-            compiled = self.lower(gm, examples, own)
+            with WATCHER.get().stage(LOWERING):
+                compiled = self.lower(gm, examples, own)
             self.stages += [own] if own else []
             record.clear()  # those passes ran once, for however many sizes
             return compiled
@@ -111,7 +113,7 @@ class Compiler:
 
         def finish(gm: GraphModule) -> Callable[..., Any]:
             record[before:] = _run(last, gm)  # other weights make the same stages again
-            return restoring_outputs(layouts, self.runner(gm), gm)
+            return restoring_outputs(layouts, WATCHER.get().running(gm, self.runner(gm)), gm)
 
         can_freeze = self.freezing and not torch.is_grad_enabled()
         return make_boxed_func(freezing(gm, inputs, finish) if can_freeze else finish(gm))
@@ -121,7 +123,8 @@ def _run(passes: list[NamedPass], gm: GraphModule) -> list[Stage]:
     record = []
     for each in passes:
         old = set(gm.graph.nodes)
-        with updating_layouts(gm) if each.changes_shapes else nullcontext():
+        layouts = updating_layouts(gm) if each.changes_shapes else nullcontext()
+        with WATCHER.get().stage(each.name, gm), layouts:
             count = each.run(gm)
         new = set(gm.graph.nodes)
         created, erased = ({node.name for node in nodes} for nodes in (new - old, old - new))

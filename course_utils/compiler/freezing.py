@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
+from course_utils.compiler.watching import FREEZING, WATCHER
 from course_utils.graphs import escapes
 from course_utils.torch_private import compile_lock, inductor, version_of
 
@@ -49,6 +50,7 @@ def freezing(
             gc.collect()  # a graph is full of cycles, and holds the weights that it packed
         with (
             compile_lock,
+            WATCHER.get().stage(FREEZING),
             inductor.with_real_tensors(),
             torch.inference_mode(False),
             torch.no_grad(),

@@ -11,8 +11,8 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_symbols, has_guarding_hint
 
 from course_utils.compiler.notices import say_once
-from course_utils.graphs import calls, example_value, storage_id, written_by
-from course_utils.torch_private import FakeTensor, compile_lock, is_in_a_transform
+from course_utils.graphs import calls, example_value, written_by
+from course_utils.torch_private import FakeTensor, compile_lock, dense_storage, is_in_a_transform
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 
@@ -126,16 +126,16 @@ def _apart(tensor: Tensor) -> Tensor:
 
 def _inputs_under(captured: GraphModule, nodes: Iterable[Node]) -> list[int]:
     """The positions of the inputs whose memory these nodes have."""
-    memory = {_memory(example_value(node)) for node in nodes} - {None}
+    memory = {dense_storage(example_value(node)) for node in nodes} - {None}
     placeholders = enumerate(captured.graph.find_nodes(op="placeholder"))
-    return [index for index, node in placeholders if _memory(example_value(node)) in memory]
+    return [index for index, node in placeholders if dense_storage(example_value(node)) in memory]
 
 
 def _are_shared(positions: list[int], inputs: Sequence[Any], anywhere: bool = False) -> bool:
     """Whether one of these inputs overlaps another, or with `anywhere`, has the same storage."""
     if not positions:
         return False
-    memory = list(map(_memory, inputs))
+    memory = list(map(dense_storage, inputs))
     counts = Counter(memory)
     shared = (i for i in positions if counts[memory[i]] > 1)
     pairs = ((i, j) for i in shared for j, other in enumerate(memory) if other == memory[i])
@@ -147,8 +147,3 @@ def _may_overlap(a: Tensor, b: Tensor) -> bool:
     first, second = sorted((a, b), key=lambda view: view.storage_offset())
     are_plain = a.is_contiguous() and b.is_contiguous() and a.dtype == b.dtype
     return not are_plain or first.storage_offset() + first.numel() > second.storage_offset()
-
-
-def _memory(value: Any) -> int | None:
-    is_dense = isinstance(value, Tensor) and value.layout == torch.strided
-    return storage_id(value) if is_dense else None

@@ -2,6 +2,8 @@
 
 import warnings
 
+from course_utils.compiler.watching import WATCHER
+
 _said: set[str] = set()
 
 
@@ -11,6 +13,8 @@ class NotCompiled(UserWarning):
 
 def say_once(*sentences: str) -> None:
     """One warning, with those of the sentences that are new."""
+    if WATCHER.get().takes_notice(sentences):
+        return
     if new := [sentence for sentence in dict.fromkeys(sentences) if sentence not in _said]:
         _said.update(new)
         warnings.warn(" ".join(new), NotCompiled, stacklevel=2)

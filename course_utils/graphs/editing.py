@@ -25,6 +25,7 @@ def add_call(before: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
     """Insert a call just before a node (`Graph.call_function`), and work out its example value."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(op, args, kwargs)
+    node.stack_trace = before.stack_trace
     _give_example_value(node)
     return node
 

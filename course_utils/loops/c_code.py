@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from course_utils.compiler.watching import WATCHER
 from course_utils.errors import CourseError
 from course_utils.loops.bodies import Kernel, Reduce, Value
 from course_utils.requirements import Requirement, find_compiler, shortfall
@@ -66,7 +67,9 @@ def c_function(kernel: Kernel, lines: list[str]) -> str:
     """A function with the kernel's name and buffers. `restrict` promises that `out` is new."""
     inputs = [f"const {_TYPES[t.dtype]} *{name}" for name, t in kernel.buffers.items()]
     parameters = ", ".join([*inputs, f"{_TYPES[kernel.result.dtype]} *restrict out"])
-    return "\n    ".join([f"void {kernel.name}({parameters}) {{", *lines]) + "\n}\n"
+    code = "\n    ".join([f"void {kernel.name}({parameters}) {{", *lines]) + "\n}\n"
+    WATCHER.get().wrote(kernel.name, code)
+    return code
 
 
 def compiler_command() -> list[str]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from course_utils.compiler.layouts import copy_into
 from course_utils.loops.bodies import Kernel
 from course_utils.loops.libraries import kernel_folder, open_library
-from course_utils.torch_private import FakeTensor, empty_strided_cpu, guard_on
+from course_utils.torch_private import FakeTensor, empty_strided_cpu, guard_on, named_in_the_profile
 
 __all__ = ["c_function_in", "kernel_folder", "kernel_launched_by", "laid_out", "launcher"]
 
@@ -42,7 +42,8 @@ def launcher(library: Path, kernel: Kernel) -> Callable[..., Tensor]:
             tensors = tuple(laid_out(t, *each) for t, each in zip(tensors, layouts, strict=True))
             quick_tests[torch.is_grad_enabled()] = guard_on(*tensors)
         result = empty_strided_cpu(shape, strides, dtype) if out is None else out
-        function(*map(Tensor.data_ptr, tensors), result.data_ptr())
+        with named_in_the_profile(kernel.name):
+            function(*map(Tensor.data_ptr, tensors), result.data_ptr())
         return result
 
     def bound_to(tensors: list[Tensor], out: Tensor) -> Callable[[], None] | None:

@@ -233,3 +233,18 @@ def storage_id(tensor: torch.Tensor) -> int:
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # inside vmap or grad
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor.untyped_storage()._cdata
+
+
+def dense_storage(value: Any) -> int | None:
+    """The `storage_id` of a tensor with strides. Anything else has none."""
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return storage_id(value) if is_dense else None
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def named_in_the_profile(name: str) -> Any:
+    """`record_function`, at a tenth of its cost."""
+    return torch._C._profiler._RecordFunctionFast(name)

@@ -130,16 +130,19 @@ def test_an_index_out_of_range_is_an_error_and_nothing_else_is_harmed(bad):
         look_up(table, torch.tensor([0, bad]))
     assert torch.equal(look_up(table, torch.tensor([3, 1])), table[[3, 1]] * 2)
 
+    for needs_no_index in (table[:1], table[:1].expand(4, 3)):
+        with pytest.raises(IndexError):
+            look_up(needs_no_index, torch.tensor([0, bad]))
     with pytest.raises(IndexError):
-        look_up(table[:1], torch.tensor([0, bad]))
+        compiled(lambda at: torch.full((4,), 2.0).gather(0, at) + 1)(torch.tensor([bad]))
 
     def write(cache, at):
         cache[at] = 7.0
 
-    cache = torch.zeros(4, 3)
-    with pytest.raises(IndexError):
-        compiled(write)(cache, torch.tensor([abs(bad) + 4]))
-    assert not cache.any()
+    for cache in (torch.zeros(4, 3), torch.zeros(1, 3)):
+        with pytest.raises(IndexError):
+            compiled(write)(cache, torch.tensor([abs(bad) + 4]))
+        assert not cache.any()
 
 
 @pytest.mark.parametrize("form", ["index_copy_", "a slice", "one row"])

@@ -1,0 +1,1 @@
+"""`explain`: what a compiler did to a model, as one page."""
