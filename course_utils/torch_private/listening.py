@@ -103,7 +103,7 @@ def to_inductor(
 
         return timed
 
-    hooks = [
+    hooks: list[tuple[Any, str, Any]] = [
         (CppScheduling, "define_kernel", kernel),
         (Scheduler, "codegen_extern_call", library),
         (Scheduler, "codegen", ending),
