@@ -384,6 +384,43 @@ def read_sheets(
 
 
 @app.command()
+def exam(
+    folder: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder.")],
+    course: CourseOption,
+    lab: Annotated[list[str], typer.Option(help="A lab to ask about. May be repeated.")],
+    seed: Annotated[int, typer.Option(help="Another one gives other papers, as for a resit.")] = 0,
+    minutes: Annotated[int, typer.Option(min=1, help="The length of the exam.")] = 30,
+) -> None:
+    """Write a paper to print for each student on the roster, and the keys apart."""
+    from autograder.exams.papers import write_exam
+
+    write_exam(folder, _open(course), _labs(lab), seed, minutes, typer.echo)
+
+
+@app.command()
+def interview(
+    course: CourseOption,
+    lab: LabOption,
+    students: Annotated[list[str] | None, typer.Argument(metavar="[STUDENT]...")] = None,
+    everyone: Annotated[bool, typer.Option("--all", help="All who have handed it in.")] = False,
+    sample: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="So many of them, drawn at random.")
+    ] = None,
+    jobs: JobsOption = None,
+) -> None:
+    """Write a page for five minutes with a student: their code, questions on it, and the key."""
+    from course_utils.sandbox.workers import Workers
+
+    if [bool(students), everyone, bool(sample)].count(True) != 1:
+        raise CourseError("Name some students, or give --all, or --sample.")
+    with Workers() as workers:
+        from autograder.interviews.command import write_interviews
+
+        opened = _open(course)
+        write_interviews(opened, _labs([lab])[0], students or [], sample, jobs, workers)
+
+
+@app.command()
 def new_cases(
     course: CourseOption,
     lab: LabOption,

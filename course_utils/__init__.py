@@ -8,14 +8,16 @@ if TYPE_CHECKING:
     from course_utils.fuzzer.eager_comparison import try_pass
     from course_utils.fuzzer.search import find_miscompile
     from course_utils.tutor.check import check, needs
+    from course_utils.tutor.practice import practice
     from course_utils.tutor.solution import solution
 
 __version__ = "0.2.0"
-__all__ = ["check", "explain", "find_miscompile", "needs", "solution", "try_pass"]
+__all__ = ["check", "explain", "find_miscompile", "needs", "practice", "solution", "try_pass"]
 
 _HOMES = {
     "check": "tutor.check",
     "needs": "tutor.check",
+    "practice": "tutor.practice",
     "solution": "tutor.solution",
     "explain": "explainer.page",
     "find_miscompile": "fuzzer.search",

@@ -22,7 +22,7 @@ def own_files(lab: str | None) -> str:
     """A digest of the instructor's cases and answers for a lab. It is empty if there are none."""
     own = own_labs.in_use()
     files = own_labs.files_in(own.folder, lab) if own and lab else {}
-    for_reading = own_labs.Part.LESSONS, own_labs.Part.BUILT
+    for_reading = own_labs.Part.LESSONS, own_labs.Part.QUESTIONS, own_labs.Part.BUILT
     return own_labs.digest_of({n: t for n, t in files.items() if not n.startswith(for_reading)})
 
 

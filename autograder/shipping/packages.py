@@ -118,15 +118,17 @@ def project_files(
         for package in packages
         for path in sorted(package.rglob("*"))
         if _is_source(path)
-        and not (path.parent.name in ("checks", "hidden") and path.stem in others)
+        and not (path.parent.name in ("checks", "hidden", "questions") and path.stem in others)
     }
     for lab in labs:
         expect_recorded(lab, notebook := student_notebook(lab))
         notebook = with_points(notebook, lab, settings.points(lab)) if settings else notebook
         files[f"{_PACKAGED.as_posix()}/{lab.name}.ipynb"] = as_text(notebook)
         files[record_path(lab.name, _PACKAGED).as_posix()] = record_path(lab.name).read_bytes()
-        if own_cases := own_labs.modules(own_labs.Part.CHECKS).get(lab.module):
-            files[f"course_utils/checks/{lab.module}.py"] = own_cases.read_bytes()
+        # A course's questions on one of our labs are private, as its cases for that lab are.
+        for part in (own_labs.Part.CHECKS, own_labs.Part.QUESTIONS) if is_own(lab.name) else ():
+            if own := own_labs.modules(part).get(lab.module):
+                files[f"course_utils/{part}/{lab.module}.py"] = own.read_bytes()
     if chosen := settings and _chosen_points(labs, settings):
         files[f"{_PACKAGED.as_posix()}/{IN_A_BUNDLE}"] = json.dumps(chosen, indent=1)
     installed = importlib.metadata.distribution(DISTRIBUTION)
@@ -175,9 +177,8 @@ def _chosen_points(labs: Collection[Lab], settings: Settings) -> dict[str, Any]:
 
 
 def _is_source(path: Path) -> bool:
-    return path.suffix in (".c", ".jinja", ".json", ".py", ".typed") and not path.is_relative_to(
-        NOTEBOOKS
-    )
+    kinds = ".c", ".css", ".html", ".jinja", ".js", ".json", ".py", ".typed"
+    return path.suffix in kinds and not path.is_relative_to(NOTEBOOKS)
 
 
 def _of_extra(requirements: list[str], extra: str) -> list[str]:

@@ -38,7 +38,8 @@ def _migrate(folder: Path) -> None:
 
 def _check_and_build(folder: Path) -> None:
     own = [lab for lab in all_labs().values() if is_own(lab.name)]
-    _expect_names(Part.HIDDEN, [lab.module for lab in all_labs().values()])
+    for part in (Part.HIDDEN, Part.QUESTIONS):
+        _expect_names(part, [lab.module for lab in all_labs().values()])
     _expect_names(Part.SOLUTIONS, [lab.module for lab in own])
     _expect_names(Part.LESSONS, [lab.name for lab in own])
     all_labs(HIDDEN)  # which runs the private cases' files, and names any mistake in one

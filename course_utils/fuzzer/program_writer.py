@@ -53,14 +53,14 @@ class Source:
 class Writer:
     """The first option of every choice is the plainest, which is where shrinking leads."""
 
-    def __init__(self, draw: st.DrawFn) -> None:
-        self._draw = draw
+    def __init__(self, choose: Callable[[Sequence[Any]], Any]) -> None:
+        self._choose = choose
         self._inputs: dict[str, str] = {}
         self._lines: list[str] = []
         self._extras: list[str] = []
 
     def pick(self, *options: Option) -> Option:
-        return self._draw(st.sampled_from(options))
+        return self._choose(options)
 
     def usually(self, plain: Option, *others: Option) -> Option:
         """Most programs must stay near enough to a pattern for a pass to rewrite them."""
@@ -97,5 +97,5 @@ Family = Callable[[Writer], Source]
 
 @st.composite
 def programs(draw: st.DrawFn, families: Sequence[Family]) -> Source:
-    writer = Writer(draw)
+    writer = Writer(lambda options: draw(st.sampled_from(options)))
     return writer.pick(*families)(writer)

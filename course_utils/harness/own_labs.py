@@ -29,6 +29,7 @@ class Part(StrEnum):
     HIDDEN = auto()
     SOLUTIONS = auto()
     LESSONS = auto()
+    QUESTIONS = auto()  # for papers
     BUILT = auto()  # the students' notebooks, which the grader makes from the rest
 
 

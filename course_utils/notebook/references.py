@@ -1,9 +1,11 @@
-"""Read the references in `solutions/` as text, where there are any. None of them is imported."""
+"""Read the references in `solutions/` as text, where there are any."""
 
 import ast
 import re
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 from course_utils.errors import CourseError
 from course_utils.files import SOLUTIONS
@@ -66,6 +68,14 @@ def reasons_for(module: str, name: str) -> str:
     notes = path.read_text("utf-8") if path.exists() else ""
     found = re.search(rf"^## {name}\n(.*?)(?=^## |\Z)", notes, re.MULTILINE | re.DOTALL)
     return found[1].strip() if found else ""
+
+
+@own_labs.cached
+def run_references(module: str) -> ModuleType:
+    """For the key of a question. Never in a process that runs a student's code for marks."""
+    if own := own_labs.modules(own_labs.Part.SOLUTIONS).get(module):
+        return own_labs.load(own, f"_references_of_{module}")
+    return import_module(f"{SOLUTIONS.name}.{module}")
 
 
 def has_references(module: str) -> bool:

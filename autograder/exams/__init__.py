@@ -1,0 +1,1 @@
+"""A paper for each student, and the keys."""

@@ -1,0 +1,1 @@
+"""Questions on a student's own code, for a teaching assistant to ask."""
