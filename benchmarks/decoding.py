@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 
 from benchmarks.models import SMOLLM2
-from course_utils.timing import best_times
+from course_utils.labs.decoding import time_to_read
 from solutions import CompilerBackend
 
 PROMPT, TOKENS, CAPACITY = 16, 20, 256
@@ -33,10 +33,8 @@ def time_of_a_token(model: Any, run: Callable[..., Any], cache: Any) -> tuple[fl
 def main() -> None:
     torch.manual_seed(0)
     model = hf.LlamaForCausalLM(hf.LlamaConfig(**SMOLLM2, num_hidden_layers=30)).eval()
-    weights = torch.cat([weight.flatten() for weight in model.parameters()])
-    readers = weights.sum, weights.max, partial(torch.dot, weights, weights)
-    reading = min(best_times(*readers, rounds=10))
-    print(f"Reading {weights.nbytes / 1e6:.0f} MB once takes {1e3 * reading:.1f} ms.")
+    reading, size = time_to_read(model), sum(weight.nbytes for weight in model.parameters())
+    print(f"Reading {size / 1e6:.0f} MB once takes {1e3 * reading:.1f} ms.")
     print("| Cache | Eager | Ours | Graphs |")
     static = partial(hf.StaticCache, config=model.config, max_cache_len=CAPACITY)
     for name, new_cache in {"Static": static, "Growing": hf.DynamicCache}.items():

@@ -31,6 +31,7 @@ _TEMPLATE = Path(__file__).with_name("my_compiler.py.jinja")
 _SEAL = "# `compile-course assemble` replaces this file only while it matches: "
 _GLUE = (
     *(Import("", "functools"), Import("", "torch")),
+    Import("course_utils.compiler.piecewise", "compile_in_pieces"),
     Import("course_utils.loops.backend", "through_autograd"),
     Import("course_utils.tracing.fallback", "with_dynamo_behind"),
     *(Import("course_utils.codegen.parts", name) for name in ("Parts", "Products")),
@@ -52,6 +53,8 @@ class Component:
 # fusions hide operations in custom ops, and `sink_views` puts a view in the middle of a chain.
 COMPONENTS = [
     Component("tracer", "tiny_compile", "20_tracer", "Dynamo"),
+    Component("pieces", "choose_cuts", "23_decoding", "whole graphs"),
+    Component("pieces", "piece_key", "23_decoding", "whole graphs"),
     Component("graph pass", "rewrite_silu", "02_silu_pass"),
     Component("graph pass", "rewrite_conv_bn", "03_conv_bn"),
     Component("graph pass", "sink_cat_after_pointwise", "07_pre_grad_passes"),
@@ -65,6 +68,7 @@ COMPONENTS = [
         Component("products", part.name, "22_products", "the library's")
         for part in fields(Products)
     ),
+    Component("memory plan", "plan_memory", "23_decoding"),
     Component("cache of kernels", "compile_c", "21_loop_codegen"),
 ]
 # These are parts of the full code generator, which takes over once lab 22's are all finished.

@@ -16,6 +16,7 @@ from course_utils.codegen.writes import write_in_place
 from course_utils.compiler.driver import Compiler
 from course_utils.compiler.notices import say_once
 from course_utils.compiler.packing import pack_weights
+from course_utils.compiler.piecewise import compile_in_pieces
 from course_utils.graphs import calls, dtype_of, op_name
 from course_utils.graphs.passes import NamedPass, Pass, Phase, named
 from course_utils.labs.freezing import fuse_int8_products
@@ -35,6 +36,7 @@ from solutions import (
 from solutions.compiler import experts, parallel
 
 DEFAULTS = {
+    "piecewise": False,  # the first call is shorter, and each later one a little longer
     "freezing": False,  # it keeps a packed copy of the weights
     "peephole": True,
     "redundant_nodes": True,
@@ -87,6 +89,9 @@ class CompilerBackend(Compiler):
     def __call__(self, captured: GraphModule, inputs: list[Any], **extras: Any) -> Any:
         if extras:
             raise ValueError(f"Give settings to CompilerBackend(...), not as {', '.join(extras)}.")
+        if self.settings["piecewise"]:
+            answers = decoding.choose_cuts, decoding.piece_key
+            return compile_in_pieces(super().__call__, captured, inputs, *answers)
         return super().__call__(captured, inputs)
 
     def _needs_only_kernels(self, captured: GraphModule) -> bool:
