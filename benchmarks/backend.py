@@ -24,14 +24,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.models import MODELS, OTHERS
 from course_utils.codegen.program import Program
-from course_utils.codegen.tiles import registers
-from course_utils.loops.c_code import compiler_command
-from course_utils.loops.libraries import empty_kernel_folder, kernel_folder, open_library
+from course_utils.labs.products.running import peak_flops
+from course_utils.loops.libraries import empty_kernel_folder
 from course_utils.timing import best_times
 from course_utils.torch_private.inductor import config as inductor_config
 from course_utils.torch_private.inductor import empty_cache
 from solutions import CompilerBackend
-from solutions.loop_codegen import compile_c
 
 Run = Callable[[], Any]
 
@@ -39,22 +37,6 @@ COLUMNS = (
     *("Model", "Ours, ms", "Over eager", "Over Inductor", "Over ONNX Runtime", "First call"),
     *("Share of the peak", "Error", "Memory", "Not frozen, over eager"),
 )
-
-_SPIN = """
-typedef float Vector __attribute__((vector_size(4 * LANES)));
-volatile Vector source, sink;
-void spin(int threads) {
-    #pragma omp parallel num_threads(threads)
-    {
-        Vector factor = source, totals[12];
-        for (int n = 0; n < 12; n++) totals[n] = source;
-        for (long turn = 0; turn < TURNS; turn++)
-            #pragma GCC unroll 12
-            for (int n = 0; n < 12; n++) totals[n] = totals[n] * factor + factor;
-        for (int n = 0; n < 12; n++) sink = totals[n];
-    }
-}
-"""
 
 
 def first_call(model: nn.Module, x: Tensor, backend: Any) -> tuple[Run, float]:
@@ -96,15 +78,6 @@ def typical_times(runs: list[Run], blocks: int = 4, seconds: float = 0.25) -> li
                 times += best_times(run, rounds=1)
             own.append(statistics.median(times))
     return list(map(min, medians))
-
-
-def peak_flops() -> float:
-    """Of multiply-adds in registers, on all the threads."""
-    lanes, threads, turns = registers()[1], torch.get_num_threads(), 10**7
-    command = [*compiler_command(), "-ffp-contract=fast", f"-DLANES={lanes}", f"-DTURNS={turns}"]
-    spin = open_library(compile_c(_SPIN, command, kernel_folder())).spin
-    (seconds,) = best_times(partial(spin, threads), rounds=20)
-    return 2 * 12 * lanes * turns * threads / seconds
 
 
 def flops_of(model: nn.Module, x: Tensor) -> int:
@@ -153,7 +126,7 @@ def show(name: str, figures: list[float | None]) -> None:
 def main(names: list[str]) -> None:
     for backend in (CompilerBackend(freezing=True), "inductor"):  # what is done once in a process
         first_call(nn.Sequential(nn.Linear(64, 64), nn.GELU()), torch.randn(8, 64), backend)
-    peak = peak_flops()
+    peak = peak_flops(torch.get_num_threads())
     print(f"The peak is {peak / 1e9:.0f} GFLOPS, on {torch.get_num_threads()} threads.")
     print("|", " | ".join(COLUMNS), "|")
     for group in (MODELS, OTHERS):
