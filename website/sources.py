@@ -20,7 +20,7 @@ CLONE = PACKAGE.parent
 BRANCH = "gh-pages"  # the labs are kept there too, since Colab opens notebooks from a branch
 
 _MANUAL = {
-    "For students": ["students", "backend"],
+    "For students": ["students", "explain", "backend"],
     "For instructors": [
         "instructors",
         "own-course",

@@ -104,11 +104,12 @@ def test_neighbours_differ_and_no_constant_guess_pays_however_skewed_the_pool(an
 def test_practice_explains_and_leaves_out_what_needs_a_reference(course, monkeypatch, capsys):
     open_course(course.root)
     practice("02", seed=1)
-    assert mentions(capsys.readouterr().out, "total", "Add them", "It begins so")
+    said = capsys.readouterr().out
+    assert said.index("total") < said.index("Add them") < said.index("It begins so")
     monkeypatch.setattr(practice_module, "has_references", lambda module: False)
     practice(2)
     said = capsys.readouterr().out
-    assert mentions(said, "Add them", "a name") and "It begins so." not in said
+    assert "Add them" in said and "a name" in said and "It begins so" not in said
 
 
 def test_a_courses_questions_on_our_labs_stay_out_of_the_bundle(course):
