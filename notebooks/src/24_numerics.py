@@ -131,8 +131,8 @@ with needs(Requirement.COMPILER):
 
 # %% [markdown]
 # The product never leaves its register, so nothing rounds it. Nobody set out to change the numbers:
-# the rounding was a side effect of a store, and fusion is the removal of stores. Inductor drops even
-# a cast that you wrote yourself, if its result stays inside the kernel.
+# the rounding was a side effect of a store, and fusion is the removal of stores. Readers in the same
+# kernel skip even a cast that you wrote yourself.
 
 
 # %%
@@ -152,7 +152,7 @@ show_code(graph)
 # `aten.mm.default`, on tensors in bfloat16, float16 or float32. Our model of Inductor is this:
 #
 # - A value in memory has its node's dtype, `dtype_of(node)`. The inputs and results are in memory.
-# - A product is a call of the library, which works from memory to memory, as it does in eager.
+# - An `mm` is a call of the library, which works from memory to memory, as it does in eager.
 # - Pointwise ops compute in float32. They see one another's value unrounded, even if it is stored
 #   too.
 # - A cast rounds nothing by itself.
@@ -258,7 +258,7 @@ assert changed_by_company(library_sum, batch) > 0.25
 
 # %% [markdown]
 # The second row depends on your processor and its library. Each kernel here is **deterministic**:
-# the same call gives the same bits. What the first lacks is **batch invariance**. A server batches
+# the same call gives the same bits. What the first lacks, and probably the second, is **batch invariance**. A server batches
 # your request with whichever others arrive, so its load changes your logits' last bits. Sooner or
 # later two tokens are nearly tied, and the same prompt, at temperature 0, gives another text. The
 # same goes for padding your sequence to the length of the longest in its batch.
@@ -359,16 +359,16 @@ assert exact_outputs_of(doubled_in_place, given)[0] == 4 / 3 and given[0].tolist
 #
 # - An honest compiler may be far more accurate than eager, or up to about three times less so. Where
 #   eager happens to be exact, an honest one may still be off by two or three ulps.
-# - A faulty one is at least 30 times worse than both eager's error and one ulp, though perhaps in
-#   only one element.
+# - A faulty one is at least 30 times worse than both eager's error and one ulp of the element,
+#   though perhaps in only one element.
 # - An integer, a truth value, a NaN or an infinity has no neighbours: it is right if eager or the
 #   truth has it there, and nothing else is near it. Eager may overflow where the truth is finite,
 #   which excuses no other element and does not oblige the compiler to do the same.
 # - Each output stands alone, and must be there, with eager's shape and dtype. What a call writes to
 #   its inputs and buffers counts as much as what it returns.
 #
-# Acquittals pay in proportion to your convictions, and the other way round, so a test that always
-# says the same earns nothing.
+# Your marks for the honest compilers are scaled by the share of faulty ones that you catch, and the
+# other way round. So a test that always says the same earns nothing.
 #
 # Hint: what do I compare with what?
 # You have three values for each element, and so three distances. Which says how good the compiler
@@ -440,8 +440,9 @@ from solutions.numerics import what_an_acquittal_proves
 # in bfloat16 takes half the bytes, and most ops spend their time on moving bytes. But values differ
 # in how many bytes they save, and in how much of their rounding reaches the result.
 #
-# We take a simple machine, on which nothing is fused. This is its cost, and the error that comes of
-# narrowing each value of a small program by itself.
+# We take a simple machine, on which nothing is fused. Each value is written once, and read by each
+# of its users. An `mm` with one narrow operand and one wide must first make a wide copy. Here is that
+# cost, and the error that comes of narrowing each value of a small program by itself.
 
 
 # %%
@@ -475,9 +476,9 @@ assert error_of(values_of(attention)) < sum(error for _, _, error in alone) / 2
 # so you may make only four for each value in the graph. `bytes_moved` is free. The graphs are like
 # `attention`, with 25 to 45 values.
 #
-# Any set within the budget passes. It earns nothing at the bytes of all float32, and full marks at
-# the reference's bytes or fewer, on programs that you have not seen. The reference is not the best
-# possible.
+# Any set within the budget passes. It earns nothing at the bytes of the naive answer, which leaves
+# all in float32, and full marks at the reference's bytes or fewer. The grader adds programs that you
+# have not seen to those of the check. The reference is not the best possible.
 #
 # Hint: my set saves little, or even costs bytes
 # Look at the negative rows of the table, and at `bytes_moved`. What would have to be narrow as well,
@@ -486,6 +487,9 @@ assert error_of(values_of(attention)) < sum(error for _, _, error in alone) / 2
 # Hint: the budget is gone after a few values
 # This is a knapsack, and the order of packing matters. What does a candidate spend, and what does it
 # buy? Roundings are nearly independent, so think of how variances add.
+#
+# Hint: I am stuck near 90%
+# One value may be an operand of two products. Which values then stand or fall together?
 
 # %%
 from solutions.numerics import choose_narrow
@@ -506,7 +510,7 @@ with needs("choose_narrow"), chart("What a budget buys", x="relative error", y="
 # | A test like yours | `torch._dynamo.utils.same(ref, res, fp64_ref)`, which PyTorch's benchmarks and its accuracy minifier use |
 # | Eager's roundings in a fused kernel | Inductor's `emulate_precision_casts` |
 # | Eager's random numbers | Inductor's `fallback_random`. Without it, your test convicts any program with dropout |
-# | Leave to reorder and to use FMAs | `cpp.enable_unsafe_math_opt_flag` and `cpp.enable_floating_point_contract_flag`, both off |
+# | Permission to reorder and to use FMAs | `cpp.enable_unsafe_math_opt_flag` and `cpp.enable_floating_point_contract_flag`, both off |
 # | The same bits in each run | `torch.use_deterministic_algorithms`, which promises nothing about another batch size |
 # | Mixed precision | `torch.autocast`, which chooses from fixed lists of ops and measures nothing |
 #
