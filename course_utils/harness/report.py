@@ -78,7 +78,7 @@ class Report:
         if passed == total:
             tally = "the case passes" if total == 1 else f"all {total} cases pass"
             share = score(self.exercise, self.outcomes) / self.exercise.points
-            costly = f". It costs more than the reference, and earns {math.floor(100 * share)}%"
+            costly = f". Some cost more than the reference, so it earns {math.floor(100 * share)}%"
             return tally + costly * (share < 1)
         tally = f"{passed} of {total} cases pass"
         if self.status in STOPPED:

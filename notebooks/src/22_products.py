@@ -187,7 +187,7 @@ for name, term in examples.items():
 # `index_of` runs while the kernel is being written, on the *variables* of its loops. So it can add
 # entries and multiply them by sizes, and cannot branch on them or divide them. Nothing checks that
 # the index which it returns is inside the source. `terms.reshape(source, shape)` and
-# `terms.permute(source, dims)` are views too.
+# `terms.permute(source, dims)` are views too. `terms.pad(source, {dim: (before, after)})` adds zeros.
 #
 # A size may be a symbol, as in lab 18. `count(shape)` is the number of elements, and `parts(size, n)`
 # is `size / n` rounded up. Both take symbols.
@@ -251,8 +251,10 @@ with needs("pack_panels"):
 # | `panels` | Fetched rows serve more panels | With fewer tasks, some threads finish early or get none |
 #
 # Timings are too noisy to mark, and you have only one machine. So we count. `cycles` walks through
-# those loops on a simulated `Processor`, whose cache forgets what was used least recently. Its source
-# is short, and worth reading: `course_utils/labs/products/simulator.py`. This is its price for a step:
+# those loops on a simulated `Processor`, with one cache for each thread, which forgets what was used
+# least recently. A float that is not in it costs a quarter of a cycle. A task costs 100 cycles and 25
+# for each row, and a call of a tile 20 and one for each total. The source is short:
+# `course_utils/labs/products/simulator.py`. This is its price for a step:
 
 # %%
 show_source(cycles_of_a_step)
@@ -275,10 +277,10 @@ print(ONE_SIZE, f"takes {cycles(sizes, ONE_SIZE, LAPTOP):,} cycles")
 # thread. Return any `Blocking` of whole numbers within these rules:
 #
 # - A tile has at most `MAX_ROWS` (8) rows and `MAX_VECTORS` (6) vectors.
-# - A task's sums live on the stack, so it has at most `MAX_SUMS` (12,288) floats. A panel is
-#   `vectors * processor.lanes` floats wide.
+# - A task's sums live on the stack, so `task_rows * panels * vectors * processor.lanes` is at most
+#   `MAX_SUMS` (12,288).
 # - `vectors` does not depend on `sizes.rows`. A weight is packed once, and must then serve a single
-#   token as well as a long prompt.
+#   token as well as a long prompt. So choose it as if there were many rows.
 #
 # A valid blocking earns by its `cycles`: nothing at those of `ONE_SIZE` or more, full marks at the
 # reference's or fewer, and in proportion between. The grader tries other sizes and processors, each
@@ -471,8 +473,8 @@ with needs(*ALL):
 # %% [markdown] minutes=5
 # ### Why is one row so slow?
 #
-# The last two programs run the same layer, and one reaches a far smaller share of the peak. Explain
-# why, by following one weight through each. Would another blocking close the gap? Name a change, to
+# The last two programs run the same layer, and on a quiet machine one reaches a far smaller share of
+# the peak. Explain why, by following one weight through each. Would another blocking close the gap? Name a change, to
 # the model or to how it is served, that would narrow it. Five sentences are enough.
 
 # %%
@@ -485,7 +487,7 @@ from solutions.products import why_one_row_is_slow
 # prefetching, and its threads never compete for memory. An **autotuner** trusts no model to pick the
 # winner: it compiles some candidates, times them, and remembers the best. A model still helps, by
 # saying which are worth the trial. Here are four: your own choice, your tile in the smallest
-# tasks, and two poor tiles.
+# tasks, and two tiles that the model dislikes.
 
 # %%
 with needs(*ALL):
@@ -504,8 +506,8 @@ with needs(*ALL):
     print("An autotuner would keep", candidates[measured.index(min(measured))])
 
 # %% [markdown]
-# Expect the model to be right about the tiles, and too hard on small tasks: a real core fetches while
-# it computes, which hides many misses. Among good candidates the differences are often no larger
+# Expect the model to be right about the 2×2 tile, and too hard on the 8×1 and on small tasks: a real
+# core fetches while it computes, which hides many loads. Among good candidates the differences are often no larger
 # than the noise, and each trial cost a run of the C compiler, for one shape of one layer. That is why
 # our compiler does not tune, and why `torch.compile` does so only when asked.
 #
