@@ -3,20 +3,18 @@
 A mutant is a reference answer with one condition dropped. It survives if it passes every case.
 """
 
-import ast
 import contextlib
-import copy
 import multiprocessing
 import os
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 from autograder.engine.grader import held_to_reference
+from autograder.interviews.mutants import Mutant, conditions_dropped
 from course_utils.forking import start_autograd_without_threads
 from course_utils.harness.catalogue import all_labs, lab_named
 from course_utils.harness.labs import Exercise, Lab
@@ -32,36 +30,6 @@ SEED = 7
 TIMEOUT_FACTOR, TIMEOUT_SECONDS = 3, 5
 
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class Mutant:
-    dropped: str
-    source: str
-
-
-def mutants_of(source: str) -> Iterator[Mutant]:
-    """The source without each operand of `and` or `or`, each filter, and each guard in turn."""
-    tree = parse(source)
-    for position, node in enumerate(ast.walk(tree)):
-        for index in range(len(conditions(node))):
-            mutated = copy.deepcopy(tree)
-            twin = list(ast.walk(mutated))[position]
-            dropped = ast.unparse(conditions(twin)[index])
-            if isinstance(twin, ast.If):
-                twin.test = ast.Constant(False)
-            else:
-                del conditions(twin)[index]
-            yield Mutant(dropped, ast.unparse(mutated))
-
-
-def conditions(node: ast.AST) -> list[ast.expr]:
-    match node:
-        case ast.BoolOp(values=found) | ast.comprehension(ifs=found):
-            return found
-        case ast.If(test=test, body=[ast.Continue() | ast.Return() | ast.Raise()]):
-            return [test]
-    return []
 
 
 def in_a_fork(work: Callable[[], Result], timeout: float | None = None) -> Result | None:
@@ -117,11 +85,13 @@ def main() -> None:
         for name, exercise in lab.exercises.items():
             if missing := shortfall(name, exercise.requires):
                 print(f"Left out: {missing}")
-            elif mutants := list(mutants_of(code_reference(lab.module, name).source)):
+                continue
+            source = code_reference(lab.module, name).source
+            if mutants := list(conditions_dropped(source, parse(source))):
                 tried += len(mutants)
                 for mutant in survivors(lab, exercise, mutants):
                     survived += 1
-                    print(f"{lab.name}: {name} passes without `{mutant.dropped}`", flush=True)
+                    print(f"{lab.name}: {name} passes without `{mutant.old}`", flush=True)
     print(f"{survived} of {tried} mutants survive ({survived / max(tried, 1):.1%})")
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -49,19 +49,31 @@ class Run:
         return [(name, case.id) for name, case in cases if case.id not in self.outcomes[name]]
 
 
+@dataclass(frozen=True)
+class Selection:
+    """Some of a lab's cases, to be run in this order until one does not pass."""
+
+    cases: Sequence[tuple[str, str]]  # each one's exercise and id
+    cut_down: Set[int] = frozenset()  # the cells that are already known to hang or crash
+
+
 def plan_for(lab: str, trial: Trial, setup: str | None = None) -> Plan:
     """The set-up is by default the lab's first code cell."""
     return Plan(lab, setup or setup_cell(lab).source, trial.cases, trial.seed, own_labs.in_use())
 
 
 def run_notebook(
-    notebook: Notebook, trial: Trial, workers: Workers, begins: Listener = lambda step: None
+    notebook: Notebook,
+    trial: Trial,
+    workers: Workers,
+    begins: Listener = lambda step: None,
+    only: Selection | None = None,
 ) -> Run:
-    """Run the lab's set-up, the notebook's code cells, and then the cases."""
+    """Run the lab's set-up, the notebook's code cells, and then the cases: by default all."""
     cells = {cell.number: cell.source for cell in cells_to_run(notebook)}
     checked_after = {name: notebook.check_position(name) for name in notebook.lab.exercises}
     supervisor = Supervisor(plan_for(notebook.lab.name, trial), trial, workers, begins)
-    run = supervisor.run(cells, checked_after, notebook.helpers)
+    run = supervisor.run(cells, checked_after, notebook.helpers, only)
     # An answer whose cell broke was attempted, although its name was never defined.
     for name, outcomes in run.outcomes.items():
         cell = notebook.answer_cell(name)
@@ -84,6 +96,7 @@ class Supervisor:
         lab = all_labs(trial.cases)[plan.lab]
         self._run = Run(lab, {name: {} for name in lab.exercises})
         self._cells: dict[int, str] = {}
+        self._only: Selection | None = None
         self._cut_down: set[int] = set()  # the cells of which only the definitions are run
         self._stops_in_a_row: Counter[str] = Counter()
         self._killed_once: set[Step] = set()
@@ -94,9 +107,11 @@ class Supervisor:
         cells: dict[int, str],
         checked_after: dict[str, int] | None = None,
         helpers: dict[str, str] | None = None,
+        only: Selection | None = None,
     ) -> Run:
         """Cells are by number. `checked_after` has the number of each exercise's check."""
-        self._cells = dict(cells)
+        self._cells, self._only = dict(cells), only
+        self._cut_down.update(only.cut_down if only else ())
         helpers = {name: with_todays_imports(text) for name, text in (helpers or {}).items()}
         while cases := self._next_cases():
             sources = [(text, number in self._cut_down) for number, text in self._cells.items()]
@@ -114,8 +129,14 @@ class Supervisor:
     def _next_cases(self) -> list[tuple[str, str]]:
         """Against a deadline, an answer that hangs must not use up the others' time."""
         cases = self._run.todo()
+        if self._only:
+            return [] if self._has_enough() else [c for c in self._only.cases if c in cases]
         others = [case for case in cases if not self._stops_in_a_row[case[0]]]
         return others if others and self._trial.deadline else cases
+
+    def _has_enough(self) -> bool:
+        so_far = (outcome for each in self._run.outcomes.values() for outcome in each.values())
+        return self._only is not None and not all(outcome.passed for outcome in so_far)
 
     def _wait_until_ready(self, replies: Replies) -> None:
         try:
@@ -134,6 +155,8 @@ class Supervisor:
     def _follow(self, steps: list[Step], replies: Replies) -> None:
         limits = self._trial.limits
         for step in steps:
+            if self._has_enough():
+                return
             if self._seconds > limits.notebook_seconds:
                 raise CourseError(
                     f"The notebook took more than {limits.notebook_seconds:g} seconds in all."

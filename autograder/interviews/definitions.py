@@ -1,0 +1,96 @@
+"""Find the student's own code for an exercise: its answer, and the helpers that this reaches."""
+
+import ast
+import re
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from course_utils.notebook.cells import is_stub_definition, names_in, parsed
+from course_utils.notebook.reading import Notebook
+
+_MAGIC = re.compile(r"^([ \t]*)(?:%%?[a-z]|![^=]).*", re.MULTILINE)
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """A statement at the top level of a cell or a module."""
+
+    place: int | str  # a cell's number, or a module's path
+    source: str  # all that is in that place
+    node: ast.stmt | None  # None stands for the whole of a cell that is not Python
+
+    @cached_property
+    def lines(self) -> dict[int, str]:
+        """By their numbers in the place. Blank lines and docstrings are left out."""
+        lines = dict(enumerate(self.source.split("\n"), start=1))
+        if self.node:
+            inside = (n for n in ast.walk(self.node) if isinstance(n, ast.Expr))
+            strings = [n for n in inside if isinstance(n.value, ast.Constant)]
+            wanted = set(_span(self.node)).difference(*map(_span, strings)) | {self.node.lineno}
+            lines = {number: lines[number] for number in sorted(wanted)}
+        return {number: text for number, text in lines.items() if text.strip()}
+
+    def put_in(self, notebook: Notebook, source: str) -> Notebook:
+        """The notebook with this source in the definition's place."""
+        if isinstance(self.place, str):
+            return replace(notebook, helpers=notebook.helpers | {self.place: source})
+        cells = [replace(c, source=source) if c.number == self.place else c for c in notebook.cells]
+        return replace(notebook, cells=cells)
+
+
+def definitions_of(exercise: str, notebook: Notebook) -> list[Definition]:
+    """The answer is first. Another exercise that it calls has questions of its own."""
+    in_cells = _in_cells(notebook, notebook.check_position(exercise))
+    in_modules = [each for item in notebook.helpers.items() for each in _definitions_in(*item)]
+    found: list[Definition] = []
+    names, others = [exercise], set(notebook.lab.exercises) - {exercise}
+    for name in names:  # which grows
+        own = [in_cells[name]] if name in in_cells else []
+        own += [each for each in in_modules if name.lstrip(".") in _bound_by(each.node)]
+        for each in (each for each in own if each not in found):
+            found.append(each)
+            names += sorted(_used_by(each.node) - others - set(names))
+    shown = [each for each in found if not isinstance(each.node, ast.Import | ast.ImportFrom)]
+    cell = notebook.answer_cell(exercise)
+    return shown or ([Definition(cell.number, cell.source, None)] if cell else [])
+
+
+def _in_cells(notebook: Notebook, checked_at: int) -> dict[str, Definition]:
+    """As in grading, the last function of a name counts, and a value as it is at the check."""
+    found: dict[str, Definition] = {}
+    for cell in (cell for cell in notebook.own_cells() if cell.is_code):
+        for each in _definitions_in(cell.number, cell.source):
+            is_code = isinstance(each.node, ast.FunctionDef | ast.ClassDef)
+            for name in _bound_by(each.node):
+                if is_code or cell.number <= checked_at or name not in found:
+                    found[name] = each
+    return found
+
+
+def _definitions_in(place: int | str, source: str) -> Iterator[Definition]:
+    source = textwrap.dedent(source)  # as IPython does
+    tree = parsed(source) or parsed(_MAGIC.sub(r"\1pass", source))
+    for node in tree.body if tree else []:
+        if not is_stub_definition(node):
+            yield Definition(place, source, node)
+
+
+def _bound_by(node: ast.stmt | None) -> frozenset[str]:
+    return names_in(ast.unparse(node)).binds if node else frozenset()
+
+
+def _used_by(node: ast.stmt | None) -> set[str]:
+    """A name with a dot before it can only be in a module."""
+    if node is None:
+        return set()
+    parts = list(ast.walk(node))
+    dotted = {f".{part.attr}" for part in parts if isinstance(part, ast.Attribute)}
+    imported = {f".{part.name}" for part in parts if isinstance(part, ast.alias)}
+    return dotted | imported | names_in(ast.unparse(node)).reads
+
+
+def _span(node: ast.stmt) -> range:
+    first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+    return range(first, (node.end_lineno or node.lineno) + 1)
