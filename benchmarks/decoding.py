@@ -1,5 +1,6 @@
 """A token at a time, on SmolLM2's shapes: `python -m benchmarks.decoding`."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import transformers as hf
 
 from benchmarks.models import SMOLLM2
 from course_utils.labs.decoding import time_to_read
+from course_utils.loops.libraries import empty_kernel_folder
 from solutions import CompilerBackend
 
 PROMPT, TOKENS, CAPACITY = 16, 20, 256
@@ -27,6 +29,29 @@ def time_of_a_token(model: Any, run: Callable[..., Any], cache: Any) -> tuple[fl
         times.append(time.perf_counter() - start)
         tokens.append(int(token))
     return statistics.median(times), tokens
+
+
+def cpu_seconds() -> float:
+    """With those of the C compiler."""
+    return sum(os.times()[:4])
+
+
+def compare_first_calls(model: Any, new_cache: Callable[[], Any]) -> None:
+    """With no kernel on disk. The earlier table has already paid for torch's imports."""
+    print("| Freezing | First call, CPU seconds: whole | In pieces | A token, pieces over whole |")
+    for freezing in (False, True):
+        firsts, tokens = [], []
+        for piecewise in (False, True):
+            torch.compiler.reset()
+            backend = CompilerBackend(freezing=freezing, piecewise=piecewise)
+            compiled = torch.compile(model, backend=backend, fullgraph=True)
+            model(torch.arange(PROMPT)[None], past_key_values=(cache := new_cache()))
+            with empty_kernel_folder():
+                start = cpu_seconds()
+                compiled(torch.tensor([[0]]), past_key_values=cache)
+                firsts.append(cpu_seconds() - start)
+                tokens.append(time_of_a_token(model, compiled, new_cache())[0])
+        print(f"| {freezing} | {firsts[0]:.1f} | {firsts[1]:.1f} | {tokens[1] / tokens[0]:.2f} |")
 
 
 @torch.no_grad()
@@ -47,6 +72,7 @@ def main() -> None:
         if found != expected:
             raise ValueError(f"It writes {found}, and eager {expected}.")
         print(f"| {name} | {eager / reading:.2f} | {ours / reading:.2f} | {len(backend.stages)} |")
+    compare_first_calls(model, static)
 
 
 if __name__ == "__main__":

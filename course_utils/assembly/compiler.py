@@ -70,6 +70,7 @@ COMPONENTS = [
     ),
     Component("memory plan", "plan_memory", "23_decoding"),
     Component("cache of kernels", "compile_c", "21_loop_codegen"),
+    Component("test of results", "is_miscompiled", "24_numerics", "no `verify`"),
 ]
 # These are parts of the full code generator, which takes over once lab 22's are all finished.
 _WITH_PRODUCTS = "products", "memory plan"
@@ -149,7 +150,9 @@ def _what_each_lacks(
 
 def _module_text(finished: Sequence[Component], excerpts: dict[str, Excerpt], table: str) -> str:
     reserved = {one.binds: one.meaning for one in _GLUE} | {s.answer: s.lab for s in finished}
-    excerpts = kept_apart(excerpts, reserved | {"compile": "ours", "backend": "ours"})
+    excerpts = kept_apart(
+        excerpts, reserved | dict.fromkeys(["compile", "backend", "verify"], "ours")
+    )
     own = {
         role: [s.answer for s in finished if s.role == role]
         for role in {s.role for s in COMPONENTS}

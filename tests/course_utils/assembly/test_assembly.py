@@ -7,7 +7,7 @@ import subprocess
 import sys
 from functools import partial
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import nbformat
 import pytest
@@ -17,12 +17,16 @@ from torch import nn
 
 from course_utils.assembly import compiler
 from course_utils.assembly.excerpts import excerpt_of, kept_apart
+from course_utils.capstone.models import Example, greedy_tokens, small_llama
+from course_utils.compiler.notices import NotCompiled, forget_what_was_said
 from course_utils.graphs import compare
 from course_utils.harness.catalogue import lab_named
+from course_utils.labs.decoding import generate, with_weights_of
 from course_utils.loops.backend import through_autograd
 from course_utils.loops.libraries import empty_kernel_folder
 from course_utils.models import GatedBlock, SmallCNN, TinyTransformer
 from course_utils.notebook.reading import read_notebook
+from solutions.decoding import cached_attention
 from solutions.loop_codegen import generate_kernels
 from solutions.tracer import tiny_compile
 from tests.answers import answers_of
@@ -101,21 +105,54 @@ def assembled(folder, workers):
 
 
 @pytest.fixture(scope="module")
-def whole(tmp_path_factory, workers):
-    """From the solved notebooks, but with a cold solver's tracer and code generator."""
-    folder = tmp_path_factory.mktemp("work")
-    for lab in map(lab_named, {stage.lab for stage in compiler.COMPONENTS}):
-        cold = (a for a in answers_of(lab) if a.name == "from the lesson alone" and lab.name > "20")
-        save(handed_in(lab, **{a.exercise: a.source for a in cold}), folder / f"{lab.name}.ipynb")
+def both(tmp_path_factory, workers):
+    """From the solved notebooks, but with a cold solver's tracer and code generator.
+
+    One folder lacks lab 22, and so gets lab 21's generator. Each notebook is checked only once.
+    """
+    check, verdicts, compilers = compiler._what_each_lacks, {}, {}
+
+    def check_once(stages, notebook, workers):
+        if notebook.lab.name not in verdicts:
+            verdicts[notebook.lab.name] = check(stages, notebook, workers)
+        return verdicts[notebook.lab.name]
+
+    for kind, missing in {"loops": {"22_products"}, "full": set()}.items():
+        folder = tmp_path_factory.mktemp(kind)
+        for lab in map(lab_named, {stage.lab for stage in compiler.COMPONENTS} - missing):
+            answers = answers_of(lab) if lab.name > "20" else []
+            cold = {a.exercise: a.source for a in answers if a.name == "from the lesson alone"}
+            save(handed_in(lab, **cold), folder / f"{lab.name}.ipynb")
+        with patch.object(compiler, "_what_each_lacks", check_once):
+            compilers[kind] = folder, *assembled(folder, workers)
     with empty_kernel_folder():
-        yield folder, *assembled(folder, workers)
+        yield compilers
+
+
+@pytest.fixture(params=["loops", "full"])
+def whole(both, request):
+    return both[request.param]
+
+
+@together
+@pytest.mark.slow
+def test_the_full_generator_takes_over_once_lab_22_is_finished(both):
+    (_, without, loops), (_, table, full) = both["loops"], both["full"]
+    assert table.count("yours") == len(compiler.COMPONENTS)
+    others = [s for s in compiler.COMPONENTS if s.role not in ("products", "memory plan")]
+    assert without.count("yours") == len(others) and mentions(without, "plan_memory", "waits")
+    for names, expected in ((loops, "generate_kernels"), (full, "plan_memory")):
+        watched = {name: Mock(wraps=names[name]) for name in ("generate_kernels", expected)}
+        watched["generate_kernels"].__name__ = "generate_kernels"
+        with patch.dict(names["backend"].__globals__, watched), torch.no_grad():
+            names["compile"](GatedBlock())(torch.randn(2, 64))
+        assert [name for name, answer in watched.items() if answer.called] == [expected]
 
 
 @together
 @pytest.mark.slow
 def test_the_whole_compiler_needs_no_dynamo_no_inductor_and_no_solutions(whole):
-    folder, table, _ = whole
-    assert table.count("yours") == len(compiler.COMPONENTS)
+    folder = whole[0]
     script = """
 import sys
 sys.modules.update(dict.fromkeys(["solutions", "autograder", "torch._inductor.compile_fx"]))
@@ -166,6 +203,36 @@ def test_with_freezing_it_follows_the_weights(whole):
             model[0].weight.neg_()
 
 
+@together
+@pytest.mark.slow
+def test_it_decodes_in_three_pieces_what_transformers_writes(whole):
+    pytest.importorskip("transformers")
+    theirs, names = small_llama(layers=4), whole[2]["backend"].__globals__
+    expected = greedy_tokens(theirs, Example("", theirs, torch.arange(10)[None]), count=5)
+    model = with_weights_of(theirs.model, cached_attention)
+    with patch.dict(names, through_autograd=(lowered := Mock(wraps=through_autograd))):
+        fast = names["compile"](model, freezing=True, piecewise=True)
+        assert generate(fast, expected[:5], 10) == expected
+    assert lowered.call_count == 3
+
+
+@together
+@pytest.mark.slow
+def test_verify_acquits_the_compiler_and_convicts_it_with_a_faulty_pass(both):
+    names = both["full"][2]["backend"].__globals__
+
+    def function(x):
+        return x.tanh() * 3
+
+    def faulty(gm):
+        gm.graph.find_nodes(op="call_method", target="tanh")[0].target = "sin"
+        return 1
+
+    assert names["verify"](function, x := torch.randn(4, 8, dtype=torch.bfloat16)) is True
+    with patch.dict(names, rewrite_silu=faulty):
+        assert names["verify"](function, x) is False
+
+
 @pytest.mark.slow
 def test_a_compiler_that_an_earlier_release_assembled_still_runs():
     names, model = runpy.run_path(str(STORED / "my_compiler-0.2.0.txt")), SmallCNN()
@@ -188,7 +255,9 @@ def test_unfinished_stages_are_pytorchs_and_an_edited_module_is_kept(tmp_path, w
     assert mentions(table, "Dynamo", "not begun")
     assert "remove_dead_code" in names and "rewrite_silu" not in names
     model, tokens = TinyTransformer(), torch.randint(256, (1, 5))
-    torch.testing.assert_close(names["compile"](model)(tokens), model(tokens))
+    forget_what_was_said()
+    with pytest.warns(NotCompiled, match="choose_cuts"):
+        torch.testing.assert_close(names["compile"](model, piecewise=True)(tokens), model(tokens))
 
     module = tmp_path / compiler.MODULE
     module.write_text(edited := f"# Mine\n{module.read_text()}")
