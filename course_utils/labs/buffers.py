@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
@@ -10,7 +11,15 @@ from matplotlib.patches import Rectangle
 from course_utils.codegen.memory import ALIGNMENT, lives_of
 from course_utils.views.charts import SKY, VERMILION, chart
 
-Buffers = tuple[dict[str, int], dict[str, range]]  # the bytes of each, and its life
+
+@dataclass(frozen=True)
+class Buffer:
+    """Like the compiler's own, these have no order."""
+
+    number: int
+
+
+Buffers = tuple[dict[Buffer, int], dict[Buffer, range]]  # the bytes of each, and its life
 
 
 def arena_bytes(sizes: Mapping[Any, int], offsets: Mapping[Any, int]) -> int:
@@ -52,7 +61,7 @@ def pooled_by_size(sizes: Mapping[Any, int], lives: Mapping[Any, range]) -> dict
     return offsets
 
 
-def show_plan(title: str, buffers: Buffers, offsets: Mapping[str, int]) -> None:
+def show_plan(title: str, buffers: Buffers, offsets: Mapping[Buffer, int]) -> None:
     """Draw each buffer as a rectangle: its life across, and its bytes upwards."""
     sizes, lives = buffers
     cost = arena_bytes(sizes, offsets) / 1e6
@@ -78,14 +87,14 @@ class Kernels:
     """A model as a planner sees it. Each step reads some buffers, and writes a new one."""
 
     def __init__(self) -> None:
-        self._sizes: dict[str, int] = {}
-        self._steps: list[list[str]] = []
+        self._sizes: dict[Buffer, int] = {}
+        self._steps: list[list[Buffer]] = []
 
-    def step(self, floats: int, *read: str) -> str:
-        name = f"buffer_{len(self._steps)}"
-        self._sizes[name] = -(-4 * floats // ALIGNMENT) * ALIGNMENT
-        self._steps.append([*read, name])
-        return name
+    def step(self, floats: int, *read: Buffer) -> Buffer:
+        new = Buffer(len(self._steps))
+        self._sizes[new] = -(-4 * floats // ALIGNMENT) * ALIGNMENT
+        self._steps.append([*read, new])
+        return new
 
     def for_inference(self) -> Buffers:
         return self._sizes, lives_of(self._steps)

@@ -313,7 +313,7 @@ show_plan("A U-Net, pooled by size", buffers, pooled_by_size(*buffers))
 # `sizes` has each buffer's bytes, a multiple of 64, and `lives` has the `range` of steps in which it
 # is live. Return a dictionary with each buffer's offset, an `int` that is a multiple of 64 and not
 # negative. Two buffers that are live in the same step must share no byte. The keys can be hashed,
-# but in your compiler they cannot be sorted.
+# but they have no order.
 #
 # Any valid plan passes, and is marked by its cost, `arena_bytes(sizes, offsets)`. A case pays
 # nothing at the cost of `pooled_by_size`, in full at the reference's or below, and in proportion
@@ -537,7 +537,7 @@ with needs("cached_attention", Requirement.TRANSFORMERS):
 # |---|---|
 # | `cached_attention` | `StaticCache` in transformers. vLLM's cache is **paged**: a sequence owns a list of small blocks, which its attention kernel follows, so no capacity is set aside for it |
 # | `choose_cuts` | `VllmBackend`, in `vllm.compilation`, which splits Dynamo's graph at attention |
-# | `piece_key` | The key of Inductor's `FxGraphCache`. `torch.compiler.nested_compile_region` lets a model mark its repeated block, so that it is not even traced again |
+# | `piece_key` | The key of Inductor's `FxGraphCache`. `torch.compiler.nested_compile_region` lets a model mark its repeated block, so that it is compiled once |
 # | `plan_memory` | `torch._inductor.codegen.memory_planning`, which is off by default. Without it Inductor reuses dead buffers of the same size |
 # | `padded_replay` | vLLM's model runner fills the fixed inputs, and its `CUDAGraphWrapper` replays. In PyTorch, `mode="reduce-overhead"` records each size that it meets, and does not pad |
 #

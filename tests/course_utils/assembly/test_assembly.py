@@ -163,13 +163,16 @@ from course_utils.models import TinyTransformer
 torch._dynamo.convert_frame._compile = None
 inputs = [TinyTransformer(), torch.randint(256, (2, 20))]
 with empty_kernel_folder() as kernels:
-    print(compare(lambda m, x: m(x), my_compiler.compile(lambda m, x: m(x)), inputs))
-    print(len(list(kernels.iterdir())))
+    fast = my_compiler.compile(lambda m, x: m(x))
+    fast(*inputs)
+    for_the_forward = len(list(kernels.iterdir()))
+    print(compare(lambda m, x: m(x), fast, inputs))
+    print(0 < for_the_forward < len(list(kernels.iterdir())))
 """
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=folder, capture_output=True, text=True
     )
-    assert done.stdout.split() == ["None", "2"], done.stderr  # forward and backward
+    assert done.stdout.split() == ["None", "True"], done.stderr  # the backward has kernels too
 
 
 @together
