@@ -66,8 +66,6 @@ def write_exam(
         for name, own in files.items():
             page = _PAGES.get_template(template).render(papers=own, **about)
             write_atomically(folder / place / name, page, flush=False)
-    tell(
-        f"\n{len(papers)} papers of {len(slots)} questions, for {filled} of the {minutes} minutes."
-    )
+    tell(f"\n{len(papers)} paper(s) of {len(slots)} questions, for {filled} of {minutes} minutes.")
     tell(f"Print {folder / 'papers' / 'all.html'}, and seat students in the order of its numbers.")
     tell(f"The keys are in {folder / 'keys'}.")

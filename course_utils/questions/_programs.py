@@ -1,4 +1,4 @@
-"""Write the small programs of labs 01 to 08's questions, and see what becomes of them."""
+"""Write the small programs of questions, and see what becomes of them."""
 
 import random
 import textwrap
@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from course_utils.graphs import Pass, capture, storage_id
 from course_utils.harness.questions import Question, run
@@ -14,12 +16,22 @@ from course_utils.harness.questions import Question, run
 # What autograd saves for each of these follows from its derivative.
 POINTWISE = "neg", "square", "exp", "sin", "cos", "sigmoid", "tanh", "relu"
 
+AS_A_LIST = "Give the names in alphabetical order."
 REWRITTEN = "Nothing does, and the pass rewrites it."
 
 
 def function(parameters: str, lines: Iterable[str]) -> str:
     """The text of a function named `f`."""
     return f"def f({parameters}):\n" + textwrap.indent("\n".join(lines), "    ")
+
+
+def assignments(values: Mapping[str, str]) -> list[str]:
+    return [f"{name} = {value}" for name, value in values.items()]
+
+
+def graph_of(program: str, *inputs: Any) -> GraphModule:
+    """The ATen ops that the program's `f` calls. Nothing is decomposed, so a line can be a node."""
+    return make_fx(run(program)["f"], tracing_mode="fake")(*inputs)
 
 
 def numbered(lines: Sequence[str], label: str = "line") -> list[str]:

@@ -5,9 +5,11 @@ from types import ModuleType
 
 import torch
 
-from course_utils.graphs import calls
-from course_utils.harness.questions import Question, question
-from course_utils.questions._graphs import AS_A_LIST, assignments, function_of, graph_of, listed
+from course_utils.fuzzer.program_writer import Writer
+from course_utils.fuzzer.programs import repeats
+from course_utils.graphs import calls, storage_id
+from course_utils.harness.questions import Question, question, run
+from course_utils.questions._programs import AS_A_LIST, assignments, function, graph_of, listed
 
 # Two calls that are the same, or only look it.
 FIRST_STEPS = [
@@ -31,7 +33,7 @@ def which_repeats_go(rng: random.Random, references: ModuleType) -> Question | N
         ends[chain] = name
     returned, *summed = rng.sample(list(ends.values()), 4)
     result = f"return {returned}{rng.choice(('', '.t()', '.cos()'))}, {' + '.join(sorted(summed))}"
-    program = function_of("x, y", [*assignments(values), result])
+    program = function("x, y", [*assignments(values), result])
     gm = graph_of(program, torch.ones(3, 3, dtype=torch.int64), torch.ones(3, 3))
     nodes = dict(zip(values, calls(gm), strict=False))
     references.remove_redundant(gm)
@@ -49,4 +51,37 @@ def which_repeats_go(rng: random.Random, references: ModuleType) -> Question | N
         why=f"{'; '.join(f'`{name} = {values[name]}`' for name in gone)}: each repeats an earlier "
         "call, once the repeats above it are replaced. A random draw, a number of another type or "
         "sign, and a call that is returned, itself or as a view, all stay.",
+    )
+
+
+@question(minutes=2)
+def what_a_wrong_merge_changes(rng: random.Random) -> Question | None:
+    source = repeats(Writer(rng.choice))
+    lines = [line for line in source.body if line != "pass"]
+    if not source.inputs or any(word in source.text for word in ("True", "gt(", "alpha", "max")):
+        return None
+    program = f"{function('x', lines)}\n\nresults = f({source.inputs[0][1]})"
+    (second,) = (line for line in lines if line.startswith("b = "))
+    outcomes = []
+    for text in (program, program.replace(second, "b = a")):
+        torch.manual_seed(0)
+        outcomes.append(run(text)["results"])
+    (_, old), (first, new) = outcomes
+    differences = {
+        "The dtype of the second result.": old.dtype != new.dtype,
+        "The values of the second result.": not torch.equal(old.nan_to_num(), new.nan_to_num()),
+        "Whether the two results share memory.": storage_id(first) == storage_id(new),
+        "Nothing.": True,
+    }
+    answer = next(what for what, differs in differences.items() if differs)
+    before, after = (
+        f"{each.dtype} {[round(n, 2) for n in each.flatten()[:2].tolist()]}" for each in (old, new)
+    )
+    return Question(
+        "A careless pass turns the line that makes `b` into `b = a`. What can the caller see "
+        "change? Give the first that applies.",
+        program,
+        answer,
+        f"{answer} The second result began as {before}, and now begins as {after}.",
+        tuple(differences),
     )

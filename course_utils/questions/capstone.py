@@ -5,7 +5,7 @@ import random
 import torch
 
 from course_utils.harness.questions import Question, question, run
-from course_utils.questions._graphs import AS_A_LIST, function_of, listed
+from course_utils.questions._programs import AS_A_LIST, function, listed
 
 VIEWS, COPIES = ["{}.t()", "{}[:]"], ["{}.clone()", "{} * 2", "-{}"]
 
@@ -19,7 +19,7 @@ def which_writes_are_seen(rng: random.Random) -> Question | None:
         steps = [f"{name}2 = {other}", f"{name}3 = {name}2 * 3"]
         steps.insert(rng.choice((0, 1, 1, 2)), f"{name} += y")
         lines += steps
-    program = function_of("x, y", [*lines, "return a3, b3, c3, d3, d"])
+    program = function("x, y", [*lines, "return a3, b3, c3, d3, d"])
 
     def outcome(text: str) -> dict[str, torch.Tensor]:
         x, y = torch.arange(1, 19).view(2, 3, 3).unbind()

@@ -5,7 +5,7 @@ import random
 import torch
 
 from course_utils.harness.questions import Question, question, run
-from course_utils.questions._graphs import function_of, listed
+from course_utils.questions._programs import function, listed
 from course_utils.serving.collectives import all_gather, all_reduce, own_rows, reduce_scatter
 from course_utils.serving.simulation import simulate_ranks
 
@@ -29,7 +29,7 @@ def what_a_rank_holds(rng: random.Random) -> Question:
     data = [[rng.randrange(6) for _ in range(4)] for _ in range(2)]
     lines = [f"x = torch.tensor({data[0]} if rank == 0 else {data[1]})"]
     lines += [f"{b} = {step.format(a)}" for a, b, step in zip("xabc", "abcd", steps, strict=True)]
-    program = function_of("rank", [*lines, "return a, b, c, d"])
+    program = function("rank", [*lines, "return a, b, c, d"])
     given = {op.__name__: op for op in (all_gather, all_reduce, reduce_scatter)}
     results, _ = simulate_ranks(run(program, own_rows=own_rows, **given)["f"])
     rank = rng.randrange(2)

@@ -7,7 +7,7 @@ import torch
 from course_utils.graphs import Tracker
 from course_utils.harness.questions import Question, question, run
 from course_utils.labs.debugging import logged
-from course_utils.questions._graphs import AS_A_LIST, listed
+from course_utils.questions._programs import AS_A_LIST, listed
 
 BLOCKS = "abcdefg"
 CLASS = """\

@@ -4,7 +4,7 @@ import random
 
 from course_utils.graphs import op_name
 from course_utils.harness.questions import Question, question, run
-from course_utils.questions._graphs import listed
+from course_utils.questions._programs import listed
 
 PROGRAM = """\
 class Model(nn.Module):

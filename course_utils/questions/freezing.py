@@ -6,7 +6,7 @@ import torch
 
 from course_utils.graphs import calls, op_name
 from course_utils.harness.questions import Question, question, run
-from course_utils.questions._graphs import AS_A_LIST, assignments, listed
+from course_utils.questions._programs import AS_A_LIST, assignments, listed
 from course_utils.serving.lowering import lower
 
 MODEL = """\

@@ -5,7 +5,7 @@ import random
 import torch
 
 from course_utils.harness.questions import Question, question, run
-from course_utils.questions._graphs import AS_A_LIST, function_of, listed
+from course_utils.questions._programs import AS_A_LIST, function, listed
 
 
 @question(minutes=3)
@@ -24,7 +24,7 @@ def where_is_the_swap_wrong(rng: random.Random) -> Question | None:
         f"z = {other} + {rng.choice((d, f'{d} * {table}'))}",
         "return y, z",
     ]
-    program = function_of("x, a, b, c, d, e", lines)
+    program = function("x, a, b, c, d, e", lines)
     whole = {name: torch.rand(4, 4, dtype=torch.float64) for name in "xabcde"}
 
     def gradients(operands: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -6,7 +6,7 @@ from types import ModuleType
 import torch
 
 from course_utils.harness.questions import Question, question
-from course_utils.questions._graphs import function_of, graph_of, listed
+from course_utils.questions._programs import function, graph_of, listed
 
 LIBRARY_STEPS = ["x @ w", "x @ w", "w @ x", "x.cumsum(0)"]
 BETWEEN = [[], ["x.T"], ["x + b"], ["x + b"], ["x + 1"], ["x - b"], ["x.T", "x + b"]]
@@ -22,7 +22,7 @@ def how_many_kernels(rng: random.Random, references: ModuleType) -> Question | N
         return None
 
     def program_of(steps: list[str]) -> str:
-        return function_of("x, w, b", [*(f"x = {step}" for step in steps), "return x"])
+        return function("x, w, b", [*(f"x = {step}" for step in steps), "return x"])
 
     def count(steps: list[str]) -> tuple[int, int]:
         inputs = torch.ones(16, 16), torch.ones(16, 16), torch.ones(16)

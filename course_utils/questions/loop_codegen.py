@@ -10,7 +10,7 @@ from course_utils.graphs import calls
 from course_utils.harness.questions import Question, question, run
 from course_utils.loops.bodies import make_kernels
 from course_utils.loops.operators import decomposed
-from course_utils.questions._graphs import AS_A_LIST, assignments, function_of, graph_of, listed
+from course_utils.questions._programs import AS_A_LIST, assignments, function, graph_of, listed
 
 POINTWISE = ["{}.exp()", "{}.tanh()", "{}.relu()", "{} * 2"]
 
@@ -32,7 +32,7 @@ def which_loops_fuse(rng: random.Random, references: ModuleType) -> Question:
             text = step.format(last=matrices[-1], earlier=earlier, previous=previous)
             values[previous := next(names)] = text
         matrices.append(previous)
-    program = function_of("x, v, w", [*assignments(values), "return h"])
+    program = function("x, v, w", [*assignments(values), "return h"])
     gm = graph_of(program, torch.ones(4, 8), torch.ones(8), torch.ones(8, 8))
     name_of = dict(zip(calls(gm), values, strict=True))
     kernels = make_kernels(gm, references.choose_stored(gm), references.lower_node)

@@ -7,7 +7,7 @@ import torch
 
 from course_utils.graphs import calls, until_quiet
 from course_utils.harness.questions import Question, question
-from course_utils.questions._graphs import AS_A_LIST, assignments, function_of, graph_of, listed
+from course_utils.questions._programs import AS_A_LIST, assignments, function, graph_of, listed
 
 STEPS = [
     "{}.relu()",
@@ -34,7 +34,7 @@ def how_far_the_split_sinks(rng: random.Random, references: ModuleType) -> Quest
         f"    sums += [value.sum() for value in ({listed(values)})]",
         "return sums",
     ]
-    program = function_of("x, shift, weights, biases", lines)
+    program = function("x, shift, weights, biases", lines)
     x, *weights = (torch.ones(8, 8) for _ in range(3))
     shift, *biases = (torch.ones(8) for _ in range(3))
     gm = graph_of(program, x, shift, weights, biases)

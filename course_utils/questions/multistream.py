@@ -6,7 +6,7 @@ from types import ModuleType
 
 from course_utils.harness.questions import Question, question
 from course_utils.labs.multistream import sketch
-from course_utils.questions._graphs import listed
+from course_utils.questions._programs import listed
 
 CALLS = "abcdefg"
 
@@ -21,7 +21,7 @@ def find_the_race(rng: random.Random, references: ModuleType) -> Question | None
         lines = []
         for call in CALLS:
             own = [f"wait {event}" for event, (_, after) in events.items() if after == call]
-            own.append(f"{call}({listed(sorted(a for a, b in pairs if b == call))})")
+            own.append(f"{call}({', '.join(sorted(a for a, b in pairs if b == call))})")
             own += [f"record {event}" for event, (before, _) in events.items() if before == call]
             lines += [f"lane {lanes[call]}: {line}" for line in own]
         return "\n".join(lines)

@@ -5,7 +5,7 @@ import random
 import torch
 
 from course_utils.harness.questions import Question, question, run
-from course_utils.questions._graphs import function_of, listed
+from course_utils.questions._programs import function, listed
 
 
 @question(minutes=3)
@@ -13,7 +13,7 @@ def eager_and_fused(rng: random.Random) -> Question | None:
     x, y, z = rng.choice(range(51, 120, 2)), rng.choice((5, 7, 9)), rng.choice((3, 5, 7, 9))
     w = x * y // 40 * 40
     lines = ["a = x * y", f"b = a {rng.choice('+-')} z", "c = b - w", "return a, b, c"]
-    program = function_of("x, y, z, w", lines)
+    program = function("x, y, z, w", lines)
     inputs = torch.tensor([x, y, z, w], dtype=torch.bfloat16)
     eager = [int(value) for value in run(program)["f"](*inputs)]
     # Inside a kernel the values are float32, and only the store rounds.

@@ -5,7 +5,7 @@ from itertools import product
 
 from course_utils.harness.questions import Question, question
 from course_utils.labs.products import simulator
-from course_utils.questions._graphs import listed
+from course_utils.questions._programs import listed
 
 TILES = [(r, v) for r, v in product(range(1, 9), range(1, 7)) if 2 <= r * v <= 18]
 

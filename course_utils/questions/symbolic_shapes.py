@@ -4,7 +4,7 @@ import random
 
 from course_utils.harness.questions import Question, question, run
 from course_utils.labs.symbolic_shapes import graphs_serving
-from course_utils.questions._graphs import function_of, listed
+from course_utils.questions._programs import function, listed
 
 
 @question(minutes=4)
@@ -14,7 +14,7 @@ def which_graph_serves(rng: random.Random) -> Question:
     formula = rng.choice(("2 * n + 1", f"n // {step}", f"n % {step}"))
     results = rng.sample([formula, f"[8, 4, 2, 6, 3, 5][n // {step}]"], 2)
     lines = [f"if {condition}:", f"    return {results[0]}", f"return {results[1]}"]
-    program, sizes = function_of("n", lines), rng.sample(range(1, 14), 6)
+    program, sizes = function("n", lines), rng.sample(range(1, 14), 6)
     served = graphs_serving(run(program)["f"], sizes)
     groups = (
         f"graph {graph}: {listed(n for n, by in zip(sizes, served, strict=True) if by == graph)}"

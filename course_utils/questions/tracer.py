@@ -4,14 +4,14 @@ import random
 from types import ModuleType
 
 from course_utils.harness.questions import Question, question, run
-from course_utils.questions._graphs import function_of, listed
+from course_utils.questions._programs import function, listed
 
 
 @question(minutes=4)
 def how_many_segments(rng: random.Random, references: ModuleType) -> Question:
     first, then, otherwise = rng.sample("abc", 3)
     lines = [f"y = x * {first}", "if y.sum() > 0:", f"    return y + {then}"]
-    definition = function_of("x, a, b, c", [*lines, f"return y - {otherwise}"])
+    definition = function("x, a, b, c", [*lines, f"return y - {otherwise}"])
     numbers, calls = ["2", "2", "2"], []
     for _ in range(5):
         x = f"{rng.choice(('', '-'))}torch.ones({rng.choice((4, 4, 4, 4, 5))})"
