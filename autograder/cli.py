@@ -204,14 +204,24 @@ def accept(
     lab: LabOption,
     students: Annotated[list[str] | None, typer.Argument(metavar="[STUDENT]...")] = None,
     kind: Annotated[
-        list[str] | None, typer.Option(help="Only this kind of hold. With no student, everyone's.")
+        list[str] | None,
+        typer.Option(help="Only this kind of hold, or `similar`. With no student, everyone's."),
     ] = None,
 ) -> None:
-    """Let marks that are held for your judgement stand as they are."""
+    """Let marks that are held for your judgement stand as they are.
+
+    With --kind similar, record a group of similar answers as dealt with. Name all its students.
+    """
+    from autograder.export import copies
     from autograder.store import deciding
 
-    waived = deciding.accept(_open(course), _labs([lab])[0].name, students or [], kind or [])
-    typer.echo(f"{len(waived)} accepted.\n")
+    opened, name, kinds = _open(course), _labs([lab])[0].name, set(kind or [])
+    if kinds == {copies.KIND}:
+        typer.echo(f"{copies.deal_with(opened, name, students or [])} group(s) dealt with.\n")
+    elif copies.KIND in kinds:
+        raise CourseError(f"Give --kind {copies.KIND} by itself: it is about a group, not a mark.")
+    else:
+        typer.echo(f"{len(deciding.accept(opened, name, students or [], kind or []))} accepted.\n")
     export(course)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from string import ascii_lowercase
 
 from autograder.engine.grader import Grader
-from autograder.export.similarity import similar_pairs
+from autograder.export.comparing import matches_in
 from autograder.intake.submissions import HandIn, submission_for
 from autograder.results import Origin, System
 from autograder.store.course import Course, init_course
@@ -47,12 +47,12 @@ def hand_in(course: Course, grader: Grader, lab: Lab, size: int, scratch: Path) 
             save_verdicts(course.root, history, 1, replace(verdicts, student=origin.label))
 
 
-def comparing_seconds(lab: Lab, size: int, folder: Path) -> float:
+def comparing_seconds(lab: Lab, size: int) -> float:
     """To find the similar answers in a class in which no two are the same text."""
     students = enumerate(distinct_answers(lab, size))
     answers = {str(n): {name: f"{code}\n{n}" for name, code in own.items()} for n, own in students}
     start = time.perf_counter()
-    similar_pairs(lab, answers, folder)
+    matches_in(lab, answers)
     return time.perf_counter() - start
 
 
@@ -68,7 +68,7 @@ def main(size: int) -> None:
         for label in ("with no gradebook rows and no pages yet", "again", "again", "again"):
             cost = cost_of(["compile-grader", "export", "--course", course.root], course.root, True)
             print(f"  {label}: {cost.wall:.1f} s, peak {cost.peak_bytes / 1e9:.2f} GB", flush=True)
-        seconds = comparing_seconds(all_labs()["03_conv_bn"], size, Path(folder))
+        seconds = comparing_seconds(all_labs()["03_conv_bn"], size)
         print(f"  comparing one lab's answers, when they have changed: {seconds:.1f} s")
 
 

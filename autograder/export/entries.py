@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from autograder.export.similarity import Pair, similar_pairs
+from autograder.export.copies import Group, groups_in
 from autograder.store.marks import HoldKind, Mark
 from course_utils.harness.catalogue import all_labs
 from course_utils.notebook.notes import Note, NoteKind
@@ -26,19 +26,14 @@ FLAGS = (
 
 @dataclass(frozen=True, eq=False)
 class Entry(Mark):
-    similar: Sequence[Pair] = ()  # the pairs that this student's answers are in
+    similar: Sequence[Group] = ()  # the groups that this student's answers are in
 
     @property
     def remarks(self) -> list[Note]:
         """What shows only as a flag, and in the report."""
-        others = defaultdict(list)
-        for pair in self.similar:
-            other = pair.other if pair.student == self.result.student else pair.student
-            others[pair.exercise].append(f"{other}'s" if other else "the reference")
-        similar = [Note(NoteKind.SIMILAR, name=n, other=" and ".join(o)) for n, o in others.items()]
         is_over = (self.total or 0) > self.points.with_extra_credit
         unusual = {NoteKind.UNTOUCHED: self.is_untouched, NoteKind.OVER_MAXIMUM: is_over}
-        return [Note(kind) for kind, applies in unusual.items() if applies] + similar
+        return [Note(kind) for kind, applies in unusual.items() if applies]
 
     @property
     def max_score(self) -> float | None:
@@ -65,27 +60,25 @@ class Entry(Mark):
     @property
     def flags(self) -> list[str]:
         kinds = [*self.held, *(note.kind for note in self.result.notes + self.remarks)]
+        kinds += [NoteKind.SIMILAR] * bool(self.similar)
         return [kind.name.lower() for kind in FLAGS if kind in kinds]
 
 
 def entries_of(marks: Sequence[Mark], root: Path) -> list[Entry]:
-    similar = _similar(marks, root / ".similar")
+    similar = defaultdict(list)
+    for group in (group for lab in all_labs() for group in groups_in(root, lab, marks)):
+        for mark in (mark for member in group.members.values() for mark in member.marks):
+            similar[mark].append(group)
     return [
         Entry(
             **{field.name: getattr(mark, field.name) for field in fields(mark)},
-            similar=similar[mark.result.student, mark.lab] if mark.tally else [],
+            similar=similar[mark],
         )
         for mark in marks
     ]
 
 
-def _similar(marks: Sequence[Mark], cache: Path) -> dict[tuple[str, str | None], list[Pair]]:
-    """By the id that the work is filed under, so that a team is not compared with itself."""
-    found: dict[tuple[str, str | None], list[Pair]] = defaultdict(list)
-    for name, lab in all_labs().items():
-        results = [mark.result for mark in marks if mark.lab == name and mark.tally]
-        answers = {r.student: {n: e.code for n, e in r.exercises.items()} for r in results}
-        for pair in similar_pairs(lab, answers, cache) if answers else []:
-            for student in filter(None, (pair.student, pair.other)):
-                found[student, name].append(pair)
-    return found
+def groups_of(entries: Sequence[Entry]) -> list[Group]:
+    """By lab, and the largest first."""
+    groups = dict.fromkeys(group for entry in entries for group in entry.similar)
+    return sorted(groups, key=lambda group: (group.lab, -len(group.members), -len(group.matches)))

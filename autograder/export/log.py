@@ -57,6 +57,12 @@ class _Reader:
                     if person is None or person in members:
                         later = " (on a later roster, which is not used)" * (not decision.binds)
                         yield team, f"team: {', '.join(each.label for each in members)}{later}"
+            case d.DealtWith(lab=lab, students=students):
+                mark = self._own.get(lab)
+                filed = {each.student for each in mark.work.party.folders} if mark else set()
+                if person is None or filed.intersection(students):
+                    tasks = ", ".join(decision.work)
+                    yield ", ".join(students), f"similar answers dealt with: {tasks}"
             case _ if not decision.student or person is None or self._bears_on_them(decision):
                 yield decision.student, self._text(decision)
 

@@ -1,6 +1,7 @@
 """The pages for staff: report.html, and under report/ each student's attempts and notebooks."""
 
 import os
+import shlex
 import shutil
 import statistics
 import zlib
@@ -10,13 +11,14 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote
 
-from autograder.export.entries import Entry
+from autograder.export.copies import KIND, Group
+from autograder.export.entries import Entry, groups_of
 from autograder.export.feedback import render
-from autograder.export.similarity import Pair
 from autograder.export.summary import counts, held_groups
 from autograder.store.course import Course
 from autograder.store.history import NO_LAB, Attempt
 from autograder.store.history_files import graded_copy, kept_path
+from autograder.store.marks import Mark
 from autograder.store.tallies import sum_of
 from course_utils.files import write_atomically
 from course_utils.harness.catalogue import HIDDEN, all_labs
@@ -24,7 +26,6 @@ from course_utils.harness.labs import Case, Lab
 from course_utils.harness.outcomes import Status
 from course_utils.harness.points import Points
 from course_utils.notebook.notes import NoteKind
-from course_utils.notebook.references import code_reference
 
 REPORT, FOLDER = "report.html", "report"
 MAX_CASES_LISTED = 8
@@ -45,8 +46,11 @@ class Links:
     course: Course
     up: str = ""
 
-    def attempts(self, entry: Entry) -> str:
+    def attempts(self, entry: Mark) -> str:
         return f"{self.up}{FOLDER}/{quote(entry.student)}/index.html#{entry.lab or NO_LAB}"
+
+    def group(self, group: Group) -> str:
+        return f"{self.up}{FOLDER}/{_similar_page(group.lab)}#{group.anchor}"
 
     def feedback(self, entry: Entry) -> str:
         path = self.course.notebook("feedback", entry.lab or "", entry.student)
@@ -118,11 +122,10 @@ class LabSummary:
             lessons.setdefault((failure.exercise, failure.case.hint), failure)
         return [failure for failure in lessons.values() if failure.failed][:MAX_CASES_LISTED]
 
-    @property
-    def similar(self) -> list[Pair]:
-        """The pairs of students first, and the likest of those first."""
-        pairs = dict.fromkeys(pair for entry in self.entries for pair in entry.similar)
-        return sorted(pairs, key=lambda pair: (pair.other is None, -pair.share))
+    @cached_property
+    def similar(self) -> list[Group]:
+        """Those that are dealt with are last."""
+        return sorted(groups_of(self.entries), key=lambda group: group.dealt_with is not None)
 
 
 def write_report(course: Course, entries: list[Entry]) -> None:
@@ -147,6 +150,7 @@ def write_report(course: Course, entries: list[Entry]) -> None:
         labs=[summary for summary in summaries if summary.entries],
         entries=entries,
         groups=held_groups(entries),
+        copies=[group for group in groups_of(entries) if not group.dealt_with],
         flagged=[(entry, reasons) for entry in entries if (reasons := _reasons_to_look(entry))],
         links=Links(course),
         counts=counts,
@@ -177,19 +181,21 @@ def _write_student_pages(course: Course, entries: list[Entry]) -> None:
 
 
 def _write_similar_page(course: Course, summary: LabSummary) -> None:
-    lab = summary.lab
-    results = {entry.result.student: entry.result for entry in summary.entries if entry.tally}
+    def command(group: Group) -> str:
+        students = [member.marks[0].student for member in group.in_order]
+        options = "--course", str(course.root), "--lab", group.lab, "--kind", KIND
+        return shlex.join(["compile-grader", "accept", *options, *students])
 
-    def code(student: str | None, exercise: str) -> str:
-        if student is None:
-            return code_reference(lab.module, exercise).source
-        return results[student].exercises[exercise].code
-
-    path = course.root / FOLDER / f"{lab.name}-similar.html"
-    if pairs := summary.similar:
-        write_atomically(path, render("similar.html", course.zone, lab=lab, pairs=pairs, code=code))
+    path = course.root / FOLDER / _similar_page(summary.lab.name)
+    if summary.similar:
+        shown = {"lab": summary.lab, "groups": summary.similar, "links": Links(course, up="../")}
+        write_atomically(path, render("similar.html", course.zone, command=command, **shown))
     else:
         path.unlink(missing_ok=True)
+
+
+def _similar_page(lab: str) -> str:
+    return f"{lab}-similar.html"
 
 
 def _notebook_page(attempt: Attempt) -> str:

@@ -1,108 +1,99 @@
-"""Find answers that are alike: two students', or a student's and the reference.
+"""Among the answers to one task, find the sets that are alike, with the reference or without."""
 
-copydetect reduces code to fingerprints that names, comments and layout do not change. Those of
-the stub are left out, and so are those that much of the class shares.
-"""
-
-import ast
-import hashlib
-import io
-import json
 from collections import Counter, defaultdict
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import dataclass
+from functools import reduce
+from itertools import combinations
+from operator import or_
 
-from course_utils.files import write_atomically
-from course_utils.harness.labs import Lab
-from course_utils.notebook.cells import parsed
-from course_utils.notebook.references import code_reference
+from networkx.utils import UnionFind
 
-GRAM_LENGTH = 20  # of a fingerprint, in characters once each name is one letter
-MIN_FINGERPRINTS = 100  # with fewer, an answer is too short for likeness to mean anything
-MIN_SHARE = 0.8  # of the shorter answer's fingerprints. Hints lead honest work to nearly that
-MAX_SHARING = 5  # a fingerprint is common if more students have it than this, and than a tenth
+from autograder.export.fingerprints import Fingerprinted, of_code, of_prose
 
-Answers = Mapping[str, Mapping[str, str]]  # each student's code, by exercise
+REFERENCE = ""  # in place of a student's id
+MAX_SHARING = 5  # a fingerprint is common if more unlike answers have it than this, and a tenth
 
 
 @dataclass(frozen=True)
-class Pair:
-    exercise: str
-    student: str
-    other: str | None  # None for the reference
-    share: float
+class Rule:
+    """Honest answers converge when they are short, so a short one must match more fully.
+
+    Each shared fingerprint counts 1, and each other one of the shorter answer counts `-against`.
+    """
+
+    fingerprint: Callable[[str], Fingerprinted]
+    against: float
+    enough: int
+    to_mark: float  # a line or a word is highlighted if over this share of it is shared
+
+    def likeness(self, one: int, other: int) -> float:
+        """The share of the shorter answer, or 0 if that is too little. Both are sets of bits."""
+        if (shared := (one & other).bit_count()) < self.enough:
+            return 0
+        size = min(one.bit_count(), other.bit_count())
+        return shared / size if shared - self.against * (size - shared) >= self.enough else 0
 
 
-def similar_pairs(lab: Lab, answers: Answers, cache: Path) -> list[Pair]:
-    """They are worked out again only when some answer has changed."""
-    references = [code_reference(lab.module, name).source for name in lab.exercises]
-    inputs = answers, references, Path(__file__).read_text("utf-8")
-    digest = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]
-    if (path := cache / f"{lab.name}-{digest}.json").exists():
-        return [Pair(**pair) for pair in json.loads(path.read_bytes())]
-    pairs = [
-        pair
-        for name, reference in zip(lab.exercises, references, strict=True)
-        for pair in pairs_in(name, {s: own.get(name, "") for s, own in answers.items()}, reference)
-    ]
-    for outdated in cache.glob(f"{lab.name}-*.json"):
-        outdated.unlink()
-    write_atomically(path, json.dumps(list(map(asdict, pairs))))
-    return pairs
+CODE = Rule(of_code, against=5, enough=41, to_mark=0.6)  # a long answer needs 83%
+PROSE = Rule(of_prose, against=0.5, enough=22, to_mark=0)  # and here a third
 
 
-def pairs_in(exercise: str, codes: Mapping[str, str], reference: str) -> list[Pair]:
-    """For each student, the reference if it is alike, and the likest of their classmates."""
-    prints = {code: fingerprints(code) for code in {reference, *codes.values()}}
-    counts = Counter(each for code in codes.values() for each in prints[code])
-    common = {each for each, n in counts.items() if n > max(MAX_SHARING, len(codes) / 10)}
-    rare = {student: prints[code] - common for student, code in codes.items()}
-    having = defaultdict(list)
-    for student, own in rare.items():
-        for each in own:
-            having[each].append(student)
-    pairs: dict[frozenset[str | None], Pair] = {}
+@dataclass(frozen=True)
+class Version:
+    """One text, and all who gave it."""
 
-    def consider(student: str, other: str | None, own: set[int], theirs: set[int]) -> None:
-        if (shared := len(own & theirs)) < MIN_FINGERPRINTS:
-            return
-        share = shared / min(len(own), len(theirs))
-        if share >= MIN_SHARE:
-            pair = Pair(exercise, student, other, round(share, 2))
-            pairs.setdefault(frozenset([student, other]), pair)
-
-    for student, own in rare.items():
-        consider(student, None, prints[codes[student]], prints[reference])
-        sharing = Counter(other for each in own for other in having[each] if other != student)
-        for other, _ in sharing.most_common(1):
-            consider(student, other, own, rare[other])
-    return list(pairs.values())
+    authors: list[str]
+    share: float  # with the version that is likest
+    runs: list[tuple[str, bool]]  # the text in parts, each with whether another version has it
 
 
-def fingerprints(code: str) -> set[int]:
-    from copydetect import CodeFingerprint  # late, since it imports matplotlib
+def alike(answers: Mapping[str, str], rule: Rule, given: Set[int]) -> list[list[Version]]:
+    """Each answer of a set is like another in it. Fingerprints that were `given` do not count."""
+    authors = defaultdict(list)
+    for author, text in answers.items():
+        authors[text].append(author)
+    prints = {text: rule.fingerprint(text) for text in authors}
+    own = {text: prints[text].places.keys() - given for text in authors}
+    numbers = {each: n for n, each in enumerate(set().union(*own.values()))}
+    bits = {text: _union(1 << numbers[each] for each in own[text]) for text in authors}
+    long = [text for text in authors if bits[text].bit_count() >= rule.enough]
+    counts = Counter(each for text in _unlike(long, bits, rule) for each in own[text])
+    limit = max(MAX_SHARING, len(answers) / 10)
+    common = _union(1 << n for each, n in numbers.items() if counts[each] > limit)
+    rare = {text: bits[text] & ~common for text in long}
 
-    text = io.StringIO(_bodies(code))
-    return set(CodeFingerprint("answer.py", GRAM_LENGTH, win_size=1, fp=text).hashes)
+    # By each text that is like any other: how like, and what it has in common with those.
+    shares = {text: 1.0 for text in long if len(authors[text]) > 1}
+    shared = {text: bits[text] for text in shares}
+    sets = UnionFind(shares)
+    for pair in combinations(long, 2):
+        one, other = pair
+        # What is common counts too against the reference, and between answers that are the same.
+        is_whole = answers.get(REFERENCE) in pair or bits[one] == bits[other]
+        counted = bits if is_whole else rare
+        if share := rule.likeness(counted[one], counted[other]):
+            sets.union(one, other)
+            for text in pair:
+                shares[text] = max(share, shares.get(text, 0))
+                shared[text] = shared.get(text, 0) | bits[one] & bits[other]
+
+    def version(text: str) -> Version:
+        marked = {each for each in own[text] if shared[text] >> numbers[each] & 1}
+        runs = prints[text].runs(marked, own[text] - marked, rule.to_mark)
+        return Version(authors[text], round(shares[text], 2), runs)
+
+    return [[version(text) for text in long if text in texts] for texts in sets.to_sets()]
 
 
-def _bodies(code: str) -> str:
-    """In one layout, and without prints or what the stub gave: signatures and docstrings."""
-    if (tree := parsed(code)) is None:
-        return ""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node) is not None:
-            node.body = node.body[1:] or [ast.Pass()]
-        if isinstance(body := getattr(node, "body", None), list):
-            body[:] = [line for line in body if not _is_a_print(line)] or [ast.Pass()]
-        if isinstance(node, ast.FunctionDef):
-            node.args, node.returns = ast.arguments([], [], None, [], [], None, []), None
-    return ast.unparse(tree)
+def _unlike(texts: list[str], bits: Mapping[str, int], rule: Rule) -> list[str]:
+    """One of each family of copies, so that copying does not make what is copied common."""
+    chosen: list[str] = []
+    for text in texts:
+        if not any(rule.likeness(bits[text], bits[other]) for other in chosen):
+            chosen.append(text)
+    return chosen
 
 
-def _is_a_print(line: ast.stmt) -> bool:
-    match line:
-        case ast.Expr(ast.Call(ast.Name("print"))):
-            return True
-    return False
+def _union(sets: Iterable[int]) -> int:
+    return reduce(or_, sets, 0)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from autograder.export.entries import Entry
+from autograder.export.entries import Entry, groups_of
 from autograder.store.decisions import Exported
 from autograder.store.history import NO_LAB
 from autograder.store.journal import Journal
@@ -51,6 +51,8 @@ def summary(entries: Sequence[Entry]) -> Iterator[str]:
             yield f"  {lab}  {', '.join(e.student for e in own[:MAX_LISTED])}{more}: {reason}"
         if len(group.lines) > MAX_LISTED:
             yield "  The report has the rest."
+    if count := sum(not group.dealt_with for group in groups_of(entries)):
+        yield f"\nThe report shows {count} group(s) of similar answers. They hold no mark."
 
 
 def changes(marks: Sequence[Mark], journal: Journal) -> tuple[list[Exported], list[str]]:

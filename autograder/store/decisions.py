@@ -130,6 +130,17 @@ class Accepted(Decision):
     among: list[str]
 
 
+class DealtWith(Decision):
+    """These answers are alike, and need no more attention while they stay as they are."""
+
+    kind: Literal["similar"] = "similar"
+    work: dict[str, dict[str, str]]  # by task and by the id that it is filed under, a digest
+
+    @property
+    def students(self) -> list[str]:
+        return sorted({student for own in self.work.values() for student in own})
+
+
 class Withdrawn(Decision):
     kind: Literal["withdraw"] = "withdraw"
     attempts: list[str]
@@ -184,6 +195,6 @@ class Exported(Decision):
 
 
 Setting = Due | Extended | HandedIn | Overridden | Excused
-_OnWork = Marked | Commented | Picked | Accepted | Withdrawn | Dated
+_OnWork = Marked | Commented | Picked | Accepted | DealtWith | Withdrawn | Dated
 _OnPeople = Linked | Listed | Teamed | Numbered
 AnyDecision = Annotated[Setting | _OnWork | _OnPeople | Exported, Field(discriminator="kind")]

@@ -103,7 +103,7 @@ def test_the_report_shows_marks_stumbles_and_what_needs_a_person(canvas):
     assert mentions(text, LAB.name, "29 final", "1 held", "1 with no")
     for reason in ("studentcut_204", "not whole JSON", "Not on the roster"):
         assert reason in attention
-    assert "student100_100 Student, No. 100 · 02_silu_pass · 20 of 22" in attention
+    assert mentions(attention, "similar", "Student, No. 100 (student100_100)", "the reference")
     assert attention.count("Not on the roster") == 1 and "raised" not in attention
     assert mentions(lab, "9 of 20 rewrite_silu a write between the two halves", "value of y")
     assert f"u300 Student, Absent : {NoteKind.NOTHING_HANDED_IN.value[:-1]}" in attention

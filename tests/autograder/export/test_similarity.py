@@ -1,38 +1,23 @@
-"""Copies are flagged and shown side by side. Independent work is not."""
-
-import ast
-import json
+"""Copies are found through their disguises. Independent work is not flagged."""
 
 import pytest
 
-from autograder.export.similarity import MIN_FINGERPRINTS, fingerprints, pairs_in
+from autograder.export.comparing import matches_in
+from autograder.export.fingerprints import of_code
+from autograder.export.similarity import CODE, REFERENCE, alike
 from course_utils.harness.catalogue import all_labs
-from course_utils.notebook.notes import NoteKind
-from course_utils.notebook.references import code_reference
+from course_utils.notebook.references import code_reference, written_reference
+from course_utils.notebook.releases import lab_cells
 from tests.answers import answers_of
-from tests.support.commands import run
-from tests.support.courses import entries, grade, new_course, page, text_of
-from tests.support.downloads import zipped
-from tests.support.hard_submissions import LAB, UNTOUCHED
-from tests.support.messages import count_of
-from tests.support.notebooks import cell_of
-from tests.support.stub_engine import stub_engine, worth
+from tests.support.disguises import disguised, with_temporaries
+from tests.support.hard_submissions import LAB
 
-pytestmark = pytest.mark.slow
-
-
-def disguised(source):
-    """With other names, docstring and layout, and a line more."""
-    tree = ast.parse(source)
-    stored = [
-        n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
-    ]
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Name) and node.id in stored:
-            node.id = f"my_{node.id}_value"
-        if isinstance(node, ast.FunctionDef) and ast.get_docstring(node):
-            node.body[:1] = ast.parse("'''All my own work.'''\nprint('starting')\nunused = 0").body
-    return f"# Mine\n{ast.unparse(tree)}"
+QUESTION = next(iter(LAB.questions))
+OWN_WORDS = (
+    "If the pass gives up, we only lose some time, but if it fires by mistake the numbers are off "
+    "and nobody is told about it. Without mutation I could delete my loop over the nodes in "
+    "between, though integer inputs would still have to be turned away."
+)
 
 
 def independent(lab, name):
@@ -41,55 +26,107 @@ def independent(lab, name):
     return [answer.source for answer in own if isinstance(answer.change, str)]
 
 
+def authors(versions):
+    return {author for version in versions for author in version.authors}
+
+
+def sets_in(answers, given=frozenset()):
+    return [authors(versions) for versions in alike(answers, CODE, given)]
+
+
+def matched(task, **texts):
+    found = matches_in(LAB, {student: {task: text} for student, text in texts.items()})
+    return [authors(match.versions) for match in found]
+
+
+@pytest.mark.slow
 def test_disguised_copies_of_long_answers_are_found_and_independent_answers_seldom():
     found, accused, independents = [], [], 0
-    for lab, name in [(each, name) for each in all_labs().values() for name in each.exercises]:
-        reference, honest = code_reference(lab.module, name).source, independent(lab, name)
-        codes = {f"honest {number}": code for number, code in enumerate(honest)}
-        independents += len(codes)
-        if false_flags := pairs_in(name, codes, reference):
-            accused += [pair.exercise for pair in false_flags]
-            continue  # a copy of one of the two is like both
-        for other, code in {None: reference, **codes}.items():
-            pairs = pairs_in(name, codes | {"copier": disguised(code)}, reference)
-            assert all({pair.student, pair.other} == {"copier", other} for pair in pairs)
-            found.append((len(fingerprints(code)) >= MIN_FINGERPRINTS, bool(pairs)))
+    for lab in all_labs().values():
+        cells = (cell.source for cell in lab_cells(lab.name) if cell.is_code)
+        given = {each for source in cells for each in of_code(source).places}
+        for name in lab.exercises:
+            honest = {f"honest {n}": code for n, code in enumerate(independent(lab, name))}
+            codes = {REFERENCE: code_reference(lab.module, name).source, **honest}
+            independents += len(honest)
+            if sets_in(codes, given):
+                accused.append(name)
+                continue  # a copy of one of the two is like both
+            copies = {f"copy of {a}": with_temporaries(disguised(c)) for a, c in codes.items()}
+            sets = sets_in(codes | copies, given)
+            assert all(each in [{a, f"copy of {a}"} for a in codes] for each in sets)
+            for author, code in codes.items():
+                is_long = len(of_code(code).places.keys() - given) >= CODE.enough
+                found.append((is_long, {author, f"copy of {author}"} in sets))
     long = [is_found for is_long, is_found in found if is_long]
     print(f"Of {len(found)} copies {len(long)} are long enough, and {sum(long)} are found.")
     print(f"Of {independents} independent answers, {len(accused)} are flagged.")
-    assert accused == ["TinyShapeEnv", "lower_for_device"]  # their contracts leave little room
-    assert sum(long) >= 0.9 * len(long) > 100
+    # The first is the reference with other names and two lines swapped. The second is two
+    # answers that differ in one number. No rule can pass these and find a disguised copy.
+    assert set(accused) <= {"absorb_tile", "is_miscompiled"}
+    assert sum(long) >= max(0.97 * len(long), 237)
 
 
-def test_stubs_and_what_the_whole_class_writes_alike_are_no_copies():
-    reference = code_reference(LAB.module, "match_silu").source
-    stub = cell_of(UNTOUCHED, "match_silu").source
-    assert pairs_in("match_silu", {"a": stub, "b": stub}, reference) == []
-    usual = code_reference(LAB.module, "remove_dead_code").source
-    assert pairs_in("match_silu", {str(n): usual for n in range(20)}, reference) == []
-    assert len(pairs_in("match_silu", {str(n): reference for n in range(20)}, reference)) == 20
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = y.shape\n a = f(s, 1)\n return a + g(s, y.dtype)",
+        "t = f(y.shape, 1)\n u = t\n t = g(y.shape, y.dtype)\n return u + t",
+        "b: int = g(y.shape, y.dtype)\n a = f(y.shape, 1)\n a += b\n return a",
+        "return f(s := y.shape, 1) + g(s, y.dtype)",
+    ],
+)
+def test_temporaries_change_no_fingerprint(body):
+    plain = of_code("def f1(x):\n return f(x.shape, 1) + g(x.shape, x.dtype)").places.keys()
+    assert plain == of_code(f"def f2(y):\n {body}").places.keys() != set()
 
 
-def test_the_report_shows_a_pair_side_by_side_and_no_mark_changes(tmp_path):
-    def notebook(code):
-        content = json.loads(worth(20))
-        content["cells"][0]["source"] += f"\n{code}  # <script>"
-        return json.dumps(content)
+def test_code_that_doubles_with_each_line_or_is_too_deep_or_broken_does_no_harm():
+    assert len(of_code("def f(x):\n" + " x = x + x\n" * 3000 + " return x").places) < 50
+    for source in ("x = " + "1 + " * 900 + "1", "def f(:", f"x = 0x{'f' * 5000}"):
+        assert not of_code(source).places
 
-    shared = code_reference("conv_bn", "fold_modules").source
-    files = {
-        "a/w.ipynb": notebook(shared),
-        "b/w.ipynb": notebook(disguised(shared)),
-        "c/w.ipynb": worth(20),
-    }
-    course = new_course(tmp_path / "course")
-    with stub_engine():
-        grade(zipped(tmp_path / "in.zip", files), course)
-    found = [(entry["total"], entry["flags"]) for entry in entries(course).values()]
-    assert found == [(20, ["similar"]), (20, ["similar"]), (20, [])]
-    assert count_of(NoteKind.SIMILAR, text_of(course.root / "report.html"), name="match_silu")
-    assert "much like" not in page(course, "a")
-    side_by_side = course.root / "report" / f"{LAB.name}-similar.html"
-    assert "All my own work" in text_of(side_by_side) and "<script>" not in side_by_side.read_text()
-    run("compile-grader", "forget", "b", "--course", course.root)
-    assert not side_by_side.exists()
+
+@pytest.mark.parametrize(("copiers", "others"), [(2, 0), (6, 0), (6, 30), (40, 30)])
+def test_any_number_of_copies_is_one_set(copiers, others):
+    source = code_reference("conv_bn", "fold_modules").source
+    copies = {f"copier {n}": f"{disguised(source)}\nmine_{n}({n})" for n in range(copiers)}
+    rest = {f"other {n}": own_code(n) for n in range(others)}
+    assert sets_in(copies | rest) == [set(copies)]
+    assert sets_in(dict.fromkeys(copies, source) | rest) == [set(copies)]
+
+
+def own_code(student, lines=20):
+    return "\n".join(f"step(x.part_{n}, {n}, of_{student})" for n in range(lines))
+
+
+def test_what_many_unlike_answers_have_in_common_is_no_evidence():
+    usual = own_code("usual", lines=40)
+    pair = {name: f"{usual}\n{own_code(name, lines=1)}" for name in "ab"}
+    assert sets_in(pair) == [{"a", "b"}]
+    rest = {f"other {n}": f"{usual}\n{own_code(n)}" for n in range(10)}
+    assert sets_in(rest | pair) == []
+
+
+def test_what_the_notebook_handed_out_is_no_copy():
+    cells = lab_cells(LAB.name)
+    code = max(
+        (cell.source for cell in cells if cell.is_code), key=lambda s: len(of_code(s).places)
+    )
+    assert sets_in({"a": code, "b": code}) and not matched("match_silu", a=code, b=code)
+    prose = max((cell.source for cell in cells if not cell.is_code), key=len)
+    assert not matched(QUESTION, a=prose, b=prose)
+
+
+def test_written_answers_are_compared_with_each_other_and_with_the_model():
+    model = written_reference(LAB.module, QUESTION)
+    reworded = " ".join("so" if n % 8 == 0 else word for n, word in enumerate(model.split()))
+    short = "A wrong rewrite is worse than a slow program."
+    texts = {"a": reworded, "b": OWN_WORDS, "c": f"I think: {OWN_WORDS.upper()}"}
+    assert matched(QUESTION, **texts, d=short, e=short) == [{REFERENCE, "a"}, {"b", "c"}]
+
+
+def test_only_the_shared_lines_are_marked():
+    shared, mine = own_code("both", lines=40), own_code("a", lines=5)
+    [[first, _]] = alike({"a": f"{shared}\n{mine}", "b": shared}, CODE, set())
+    assert first.runs == [(f"{shared}\n", True), (mine, False)]
