@@ -15,7 +15,7 @@ from course_utils.harness.report import shown_program
 from course_utils.notebook.reading import Notebook
 
 # What fits on a side of Letter paper, which is shorter than A4.
-CODE_LINES, PROGRAM_LINES, LINE_CHARS = 56, 12, 105
+CODE_LINES, PROGRAM_LINES, LINE_CHARS = 54, 12, 105
 LEAST_LINES = 9  # of code, around a change
 
 
@@ -106,5 +106,6 @@ def _excerpt(lines: list[Line], room: int) -> list[Line | None]:
     kept = set(nearest[: max(sum(height <= room for height in heights), 2 * len(asked))])
     shown: list[Line | None] = []
     for is_kept, indices in groupby(range(len(lines)), kept.__contains__):
-        shown += [lines[index] for index in indices] if is_kept else [None]
+        stretch = [lines[index] for index in indices]
+        shown += stretch if is_kept or len(stretch) == 1 else [None]
     return shown
