@@ -317,7 +317,7 @@ def observed_saved(chain) -> set[int]:
 
 def expect_predicted(answer, chain) -> None:
     predicted, usage = measure(answer, list(chain))
-    require(usage.largest == 0, "Your function made a tensor. It has to predict.")
+    require(usage.ops == 0, "Your function made a tensor. It has to predict.")
     require(isinstance(predicted, set | frozenset), f"Expected a set, got {predicted!r}.")
     wrong = f"For {chain}, {predicted} is not what is saved."
     expect(is_equal(predicted, observed_saved(chain)), wrong)

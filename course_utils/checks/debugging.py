@@ -16,6 +16,7 @@ from course_utils.harness.expect import (
 )
 from course_utils.harness.labs import Judge, Lab, Program
 from course_utils.judges.passes import must_behave, must_rewrite
+from course_utils.judges.provenance import expect_all_captured, expect_products_in_graph
 from course_utils.labs.debugging import GatedBlock, Warmup, checked_layers, record
 from course_utils.torch_private.state import current_stance
 
@@ -64,6 +65,7 @@ def _checks_layers(answer, program: Program) -> None:
             expect_close(found, expected, "The result")
     expect_one_graph(tracker, runs=2)
     expect_equal(products_in(tracker), layers, "the number of products in the graph")
+    expect_products_in_graph(tracker, mended, x, [torch.randn(4, 4) for _ in range(layers)])
 
 
 CHECKS_LAYERS = Judge(_checks_layers, caption="the layers, and what spoils which in a second call")
@@ -99,6 +101,7 @@ def _warms_up(answer, program: Program) -> None:
     )
     expect(len(tracker.graphs) <= len(modules), too_many)
     expect_equal(len(tracker.served), len(order), "the number of times that a graph ran")
+    expect_all_captured(answer(steps), x)
 
 
 WARMS_UP = Judge(_warms_up, caption="steps, and the calls in turn; each letter is one module")
@@ -133,8 +136,9 @@ def _stacks(answer, program: Program) -> None:
                 expected = block(expected, gates)
             expect_close(stack(x, gates), expected, "The result")
             blocks[-1].linear.weight.mul_(-2)
-    expect_one_graph(tracker, runs=2 * len(blocks))
-    expect_equal(products_in(tracker), 1, "the number of products in the graph")
+        expect_one_graph(tracker, runs=2 * len(blocks))
+        expect_equal(products_in(tracker), 1, "the number of products in the graph")
+        expect_products_in_graph(tracker, stack, x, gates)
 
 
 STACKS = Judge(_stacks, caption="each block's index; a weight is changed before a second call")

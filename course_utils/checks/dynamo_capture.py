@@ -21,6 +21,7 @@ from course_utils.harness.expect import (
 from course_utils.harness.inputs import images, matrix
 from course_utils.harness.labs import Judge, Lab, Program
 from course_utils.judges.passes import with_dynamo, with_symbolic_trace
+from course_utils.judges.provenance import expect_all_captured, without_the_compiler
 from course_utils.models import SmallCNN
 from course_utils.torch_private import fresh_compiler, graph_breaks, graphs_compiled, tree_map_only
 
@@ -268,8 +269,7 @@ def expect_repaired(answer, x: Tensor, limit: float) -> None:
     if (graphs := graphs_compiled() - before) != 1:
         lines = "".join(f"\n    {line}" for line in graph_breaks(answer, x.clone(), limit))
         require(False, f"It compiles to {graphs} graphs.{' It breaks at:' * bool(lines)}{lines}")
-    # One graph could still be followed by a break and plain Python; this raises if it is.
-    capture(answer, x, limit)
+    expect_all_captured(answer, x, limit)
     for behaviour in (eager, compiled):
         found = difference(original, behaviour)
         expect(found is None, f"Your function {found}.")
@@ -328,9 +328,8 @@ def observed_compiles(shapes) -> list[bool]:
 
 
 def expect_predicted(answer, shapes) -> None:
-    before = graphs_compiled()
-    predicted = list(answer(list(shapes)))
-    require(graphs_compiled() == before, "Your function ran the compiler. It has to predict.")
+    with without_the_compiler():
+        predicted = list(answer(list(shapes)))
     expect_equal(len(predicted), len(shapes), "the number of predictions")
     for index, compiled in enumerate(observed_compiles(shapes)):
         did = "compiled" if compiled else "did not compile"

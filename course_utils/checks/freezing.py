@@ -12,6 +12,7 @@ from course_utils.harness.inputs import normal, weight
 from course_utils.harness.labs import Judge, Lab, Program
 from course_utils.judges.lowered import behaves, declines, decoder, frozen, lowered, rewrites
 from course_utils.judges.passes import Tracer
+from course_utils.judges.provenance import without_the_compiler
 from course_utils.serving.collectives import all_reduce
 from course_utils.serving.kernels import dequantize, quantize, write_cache
 from course_utils.serving.lowering import inference_backend, lower_and_watch_freezing
@@ -60,7 +61,8 @@ LAB.question("why_this_order", points=2)
 def _as_torch_does(predict, program: Program) -> None:
     gm, kept = program.prepared
     tensors = sum(isinstance(arg, Tensor) for arg in program.args)
-    found = predict(gm, len(gm.graph.find_nodes(op="placeholder")) - tensors)
+    with without_the_compiler():
+        found = predict(gm, len(gm.graph.find_nodes(op="placeholder")) - tensors)
     expect_equal(found, kept, "the positions of the inputs that are kept")
 
 

@@ -303,7 +303,11 @@ def gelu_call(op, x, bias) -> Launch:
     expect_close(out, F.gelu(x.double() + bias).to(x.dtype), "The result")
     require(len(launches) == 1, f"Expected one launch, and there were {len(launches)}.")
     expect(out.is_contiguous(), "The result is not contiguous.")
-    return launches[0]
+    (run,) = launches
+    stored = run.arguments["out_ptr"][run.stores["out_ptr"] > 0]
+    same = not mismatch(out.flatten().sort().values, stored.to(out.dtype).sort().values)
+    require(same, "The result does not come from the launch, which stored other values or none.")
+    return run
 
 
 LAUNCHES, AFTERWARDS = DIRECT.gated("launch", opens=True), DIRECT.gated("launch", opens=False)

@@ -1,5 +1,7 @@
 """Visible cases of lab 18."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
@@ -16,6 +18,7 @@ from course_utils.harness.expect import (
 )
 from course_utils.harness.labs import Judge, Lab, Program
 from course_utils.judges.passes import expect_recompiled
+from course_utils.judges.provenance import expect_products_in_graph, without_the_compiler
 from course_utils.labs.symbolic_shapes import (
     Size,
     chunked_attention,
@@ -27,7 +30,6 @@ from course_utils.labs.symbolic_shapes import (
 from course_utils.torch_private import (
     FakeTensorMode,
     fake_mode_of,
-    graphs_compiled,
     maybe_mark_dynamic,
     sizes_accepted,
 )
@@ -35,7 +37,12 @@ from course_utils.torch_private import (
 LAB = Lab("18_symbolic_shapes", makers={"n": int, "x": lambda: torch.randn(4, 4), "rows": int})
 tiny_shape_env = LAB.exercise("TinyShapeEnv", points=4)
 predict_graphs = LAB.exercise(
-    "predict_graphs", points=2, forbids=("course_utils.labs.symbolic_shapes:graphs_serving",)
+    "predict_graphs",
+    points=2,
+    forbids=(
+        "course_utils.labs.symbolic_shapes:graphs_serving",
+        "torch.fx.experimental.symbolic_shapes:ShapeEnv",
+    ),
 )
 drop_idle_reshapes = LAB.exercise("drop_idle_reshapes", points=4)
 windows_fake = LAB.exercise("windows_fake", points=3)
@@ -116,9 +123,8 @@ def a_hint_of_zero_or_one(n):
 
 def called_with(*sizes: int) -> Judge:
     def try_on(answer, program: Program) -> None:
-        before = graphs_compiled()
-        predicted = answer(program.function, list(sizes))
-        require(graphs_compiled() == before, "Your function ran the compiler. It has to predict.")
+        with without_the_compiler():
+            predicted = answer(program.function, list(sizes))
         expect_equal(predicted, program.prepared, "the graphs' numbers")
 
     prepare = lambda program: graphs_serving(program.function, sizes)  # noqa: E731
@@ -281,7 +287,7 @@ def a_length_of_one():
 # The programs to fix
 
 
-def expect_one_graph(answer, original, arguments: list[tuple]) -> Tracker:
+def expect_one_graph(answer, original, arguments: list[tuple]) -> tuple[Callable, GraphModule]:
     """The first dimension of each tensor is dynamic."""
     answer(*arguments[0])  # in eager mode first, where an error is easier to read
     compiled = torch.compile(answer, backend=(tracker := Tracker()), fullgraph=True)
@@ -290,7 +296,7 @@ def expect_one_graph(answer, original, arguments: list[tuple]) -> Tracker:
             maybe_mark_dynamic(tensor, 0)
         expect_close(compiled(*args), original(*args), "The compiled function's result")
     expect_equal(len(tracker.graphs), 1, "the number of graphs")
-    return tracker
+    return compiled, tracker.graphs[0]
 
 
 def best_of(*ties: int) -> Judge:
@@ -322,15 +328,27 @@ def any_number_of_rows_may_tie(rows):
     return rows.sum(0) * 2 if rows.shape[0] > 0 else rows.new_zeros(3)
 
 
+def _has_the_block(module: torch.nn.Module) -> bool:
+    """Every case's block has a tanh."""
+    return isinstance(module, GraphModule) and "tanh" in map(op_name, calls(module))
+
+
 def skips(*scales: float) -> Judge:
     def try_on(answer, program: Program) -> None:
         inputs = (torch.rand(5 + index, 4) for index in range(len(scales)))
         arguments = [
             (s * x / x.max(), program.function) for x, s in zip(inputs, scales, strict=True)
         ]
-        (gm,) = expect_one_graph(answer, early_exit, arguments).graphs
-        runs_anyway = any(op_name(node) == "tanh" for node in calls(gm))
-        require(not runs_anyway, "The block is in the main graph, so it runs for every x.")
+        compiled, gm = expect_one_graph(answer, early_exit, arguments)
+        require(not _has_the_block(gm), "The block is in the main graph, so it runs for every x.")
+        ran: list[torch.nn.Module] = []
+        for branch in filter(_has_the_block, gm.modules()):
+            branch.register_forward_pre_hook(lambda branch, _: ran.append(branch))
+        for args, scale in zip(arguments, scales, strict=True):
+            ran.clear()
+            compiled(*args)
+            needless = ran and abs(scale) <= 1
+            require(not needless, f"The block ran for an x whose extreme entry is {scale}.")
 
     return Judge(
         try_on, caption=f"block(x), where the extreme entry of x is {list(scales)} in turn"
@@ -352,15 +370,14 @@ def a_negative_entry_and_exactly_one(x):
 def _serves(answer, program: Program) -> None:
     chunk, lengths = program.function()
     serve = answer(tracker := Tracker(), chunk)
-    for count, length in enumerate(lengths, start=1):
-        x = torch.randn(length, 4)
-        expect_close(serve(x), chunked_attention(x, chunk), f"For {length} tokens, the result")
+    inputs = [torch.randn(length, 4) for length in lengths]
+    for count, x in enumerate(inputs, start=1):
+        expect_close(serve(x), chunked_attention(x, chunk), f"For {len(x)} tokens, the result")
         graphs = f"{len(tracker.graphs)} graphs after the lengths {lengths[:count]}"
         expect(len(tracker.graphs) == 1, f"The backend was given {graphs}.")
         require(len(tracker.served) == count, "Each call must run the graph, once.")
-    products = {"matmul", "mm", "bmm", "einsum", "linear", "scaled_dot_product_attention", "sum"}
-    inside = products & {op_name(node) for node in calls(tracker.graphs[0])}
-    require(inside, "The attention is not in the graph.")
+    for x in inputs:
+        expect_products_in_graph(tracker, serve, x)
 
 
 SERVES = Judge(_serves, caption="the chunk, and the lengths in turn; a token has 4 numbers")

@@ -27,6 +27,7 @@ from course_utils.harness.expect import (
     require,
 )
 from course_utils.harness.labs import Judge, Lab, Program
+from course_utils.judges.provenance import expect_graphs_matter
 from course_utils.torch_private import FakeTensor, tree_leaves
 from course_utils.tracing.bytecode import code_of
 from course_utils.tracing.frames import EXHAUSTED, Frame, first_frame, unpack
@@ -530,8 +531,8 @@ def a_break_inside_a_call(x):
 
 
 def compiles(graphs: int, segments: int, runs: int, **options: Any) -> Judge:
-    def try_on(answer, program: Program) -> None:
-        backend, reported = Tracker(), list[Segment]()
+    def run(answer, program: Program, backend) -> list[Segment]:
+        reported: list[Segment] = []
 
         def watch(function, is_compared=True):
             compiled = answer(function, backend, report=reported.append, **options)
@@ -543,10 +544,16 @@ def compiles(graphs: int, segments: int, runs: int, **options: Any) -> Judge:
 
             return checked if is_compared else compiled
 
-        program.function(watch, *program.args)
+        program.function(watch, *copy.deepcopy(program.args))
+        return reported
+
+    def try_on(answer, program: Program) -> None:
+        reported = run(answer, program, backend := Tracker())
         expect_equal(len(backend.graphs), graphs, "the number of graphs")
         expect_equal(len(reported), segments, "the number of segments reported")
         expect_equal(len(backend.served), runs, "the number of times that a graph ran")
+        if graphs:
+            expect_graphs_matter(functools.partial(run, answer, program), runs)
 
     limit = f"; limit={options['limit']}" if options else ""
     caption = f"watch(f) compiles f, and compares each call with eager{limit}"

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from course_utils.torch_private import TorchDispatchMode, storage_id
 
-_MATRIX_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "addbmm")
+MATRIX_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "addbmm")
 
 
 def ops_run_on(source: Tensor, function: Callable[..., Any], inputs: Sequence[Any]) -> Counter[str]:
@@ -30,7 +30,7 @@ def ops_run_on(source: Tensor, function: Callable[..., Any], inputs: Sequence[An
             ops[op.overloadpacket.__name__] += 1
             reached.update(_by_storage(result))
 
-    with _AfterEachOp(follow), torch.set_grad_enabled(torch.is_grad_enabled()):
+    with AfterEachOp(follow), torch.set_grad_enabled(torch.is_grad_enabled()):
         function(*inputs)
     return ops
 
@@ -43,6 +43,7 @@ class Usage:
     peak_bytes: int = 0
     held_bytes: int = 0  # still alive at the end: the result, and what autograd saved
     multiply_adds: int = 0  # in matrix products
+    ops: int = 0  # of any kind and size
 
 
 def measure(function: Callable[..., Any], *args: Any) -> tuple[Any, Usage]:
@@ -53,6 +54,7 @@ def measure(function: Callable[..., Any], *args: Any) -> tuple[Any, Usage]:
         usage.held_bytes -= size
 
     def count(op: Any, arguments: tuple[Any, ...], result: Any) -> None:
+        usage.ops += 1
         given = _by_storage(*arguments)
         for tensor in (tensor for key, tensor in _by_storage(result).items() if key not in given):
             storage = tensor.untyped_storage()
@@ -65,7 +67,7 @@ def measure(function: Callable[..., Any], *args: Any) -> tuple[Any, Usage]:
             left, right = arguments[first_factor : first_factor + 2]
             usage.multiply_adds += left.numel() * right.shape[-1]
 
-    with _AfterEachOp(count):
+    with AfterEachOp(count):
         result = function(*args)
     return result, replace(usage)
 
@@ -80,11 +82,11 @@ def with_products_spoilt(function: Callable[..., Any], *args: Any) -> Any:
         if _product_name(op):
             result.mul_(1.5)
 
-    with _AfterEachOp(spoil):
+    with AfterEachOp(spoil):
         return function(*args)
 
 
-class _AfterEachOp(TorchDispatchMode):
+class AfterEachOp(TorchDispatchMode):
     """The code that runs under a mode can get hold of it, so this one holds no counts."""
 
     def __init__(self, observe: Callable[[Any, tuple[Any, ...], Any], None]) -> None:
@@ -99,7 +101,7 @@ class _AfterEachOp(TorchDispatchMode):
 
 def _product_name(op: Any) -> str | None:
     name = op.overloadpacket.__name__.rstrip("_")
-    return name if name in _MATRIX_PRODUCTS else None
+    return name if name in MATRIX_PRODUCTS else None
 
 
 def _by_storage(*values: Any) -> dict[int, Tensor]:

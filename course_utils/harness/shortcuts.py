@@ -9,12 +9,17 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from course_utils.harness.nothing import Nothing
+from course_utils.torch_private.engines import ENGINES
 
 
 def forbidden_functions(paths: tuple[str, ...]) -> dict[str, FunctionType]:
-    """For each "module:name" that this torch has, the function that a call of it enters."""
+    """For each "module:name" that this torch has, the function that a call of it enters.
+
+    Torch's private functions for the same jobs come after them.
+    """
     found = {}
-    for path in paths:
+    engines = [engine for path in paths for engine in ENGINES.get(path, ())]
+    for path in (*paths, *engines):
         try:
             target = pkgutil.resolve_name(path.removesuffix("()"))
         except (ImportError, AttributeError):

@@ -390,7 +390,8 @@ for function in (flip_broken, flip_repaired):
 #
 # Write `clip_and_score` again so that it compiles to exactly one graph, with no break, under
 # Dynamo's default settings and without `fullgraph=True`. (That flag also makes Dynamo try harder
-# with `.item()` and masks, so a function can pass with it and still break without.)
+# with `.item()` and masks, so a function can pass with it and still break without.) The graph may
+# call only PyTorch's own operations.
 #
 # For a finite `x` of float32 or float64 and any positive `limit`, both results must have the
 # original's values, dtypes and **gradients**. Where the original returns `x` itself, you may

@@ -103,7 +103,8 @@ assert errors[0] < 1e-4 and errors[1] > 0.1
 #
 # Each batch norm has its own `eps`, which may be large.
 #
-# Calling PyTorch's `fuse_conv_bn_weights` or `fuse_linear_bn_weights` earns nothing.
+# Calling PyTorch's `fuse_conv_bn_weights` or `fuse_linear_bn_weights` earns nothing. Nor does
+# Inductor's `efficient_conv_bn_eval`, in either form.
 #
 # Hint: a shape error, or right only for some layers
 # Broadcasting lines up the *last* dimensions, and the channel is the *first* of `weight`. Give the

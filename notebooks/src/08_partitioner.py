@@ -267,7 +267,8 @@ from solutions.partitioner import flow_network
 # `static_lifetime_input_indices` are the `parameters` of `saving_cost`. Ignore `inputs` and
 # `options`.
 #
-# Calling PyTorch's `min_cut_rematerialization_partition` or `default_partition` earns nothing.
+# Calling PyTorch's `min_cut_rematerialization_partition` or `default_partition` earns nothing. Nor
+# does its `solve_min_cut`.
 #
 # Hint: which nodes are saved?
 # Those whose own edge crosses the cut: one end is on the source's side, and the other is not.
@@ -324,7 +325,8 @@ with needs("min_cut_partition"):
 # raises a `ValueError`, which `torch.compile` will wrap in an error of its own. You may assume that
 # the forward pass has at most eight products.
 #
-# Calling PyTorch's `min_cut_rematerialization_partition` or `default_partition` earns nothing.
+# Calling PyTorch's `min_cut_rematerialization_partition` or `default_partition` earns nothing. Nor
+# does its `solve_min_cut`.
 #
 # Hint: which products can I choose from?
 # The nodes that do multiply-adds and are not backward nodes. `itertools.combinations` gives their

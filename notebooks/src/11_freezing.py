@@ -124,7 +124,7 @@ assert [kept for _, kept in found] == [[0, 1, 2], [0, 1, 2], [1, 2]]
 # - every input that the graph writes to;
 # - every input that the graph returns, or returns a view of.
 #
-# The check compares your list with the live compiler's.
+# The check compares your list with the live compiler's. An answer that runs the compiler fails.
 #
 # Besides tensors, the graph may return numbers.
 #

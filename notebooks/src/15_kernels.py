@@ -380,7 +380,8 @@ with needs(Requirement.TRITON), recording() as launches:
 # ### Launch it
 #
 # Return `gelu(x + bias)` as a contiguous tensor on the device of `x`. Use one launch of your
-# kernel, with tiles of 16 by 64, on the smallest grid that covers the matrix.
+# kernel, with tiles of 16 by 64, on the smallest grid that covers the matrix. The result is what
+# that launch stores.
 #
 # - `x` has one dimension or more, and all but the last count as rows. If it is empty, you may skip
 #   the launch.

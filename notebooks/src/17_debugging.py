@@ -97,6 +97,7 @@ assert "falling back to eager" in messages[0]
 # Return a function of `x` and `weights` that gives what `checked_layers` gives, or raises the same
 # error with the same message. All its layers must be in one graph, compiled with
 # `torch.compile(..., backend=backend)`, which runs once in each call. There is at least one layer.
+# The result must come from that graph's matrix products, and none may run outside it.
 #
 # Hint: where does the `if` go?
 # Write two functions. The compiled one also returns, for each layer, whether its result was finite.
@@ -144,7 +145,8 @@ assert "self.step == 2" in messages[2] and "recompile_limit" in messages[-1]
 #
 # Return a new module that gives the same results as `Warmup(steps)`, call after call, for an `x` of
 # float32. Do not compile it yourself. When the check does, with default settings, it must make one
-# graph, which serves every call.
+# graph, which serves every call. That graph does all the work, with no break and with PyTorch's own
+# operations.
 #
 # Hint: what does Dynamo never guard on?
 # The contents of a tensor. `nn.Buffer(...)` or `register_buffer` gives a module a tensor that is no
@@ -231,7 +233,8 @@ assert sum(regions.values()) == 8
 # Return a function of `x` and `gates` that gives the result of running the `GatedBlock`s in turn.
 # `backend` must be given one graph, with the work of a single block, which runs once for each
 # block. A block's `index` need not be its place in the list, and its weights may change between
-# calls. Grad mode is off. You need not call a block's `forward`.
+# calls. Grad mode is off. You need not call a block's `forward`. The result must come from that
+# graph's matrix product, and none may run outside it.
 #
 # Hint: which guard fails?
 # The warning above names it. The weights are no trouble, since they are inputs of the graph.

@@ -162,7 +162,8 @@ print(graphs_serving(tile_for, [16, 24, 3, 1, 10, 5]))
 # serves it. Graphs are numbered from 0, in the order in which they are traced. Dynamo keeps them
 # all, and compiles only when it must.
 #
-# No list needs more than eight graphs. Running the compiler, or `graphs_serving`, earns nothing.
+# No list needs more than eight graphs. Running the compiler, its `ShapeEnv`, or `graphs_serving`
+# earns nothing.
 #
 # Hint: what is a graph here?
 # You have no use for what it computes, only for the sizes that it may serve. What have you built
@@ -501,7 +502,8 @@ assert [served for _, served in rows] == [[0, 1, 0], [0, 0, 0]]
 # ### Serve them all
 #
 # Return a function of `x` that gives what `chunked_attention(x, chunk)` does. It must compute the
-# attention with `torch.compile(..., backend=backend)`, and run the graph once in each call.
+# attention with `torch.compile(..., backend=backend)`, and run the graph once in each call. The
+# result must come from that graph's matrix products, and none may run outside it.
 #
 # `x` is a contiguous matrix of float32 with a row for each token. It has one row or more, and
 # always as many columns. However many calls come, in whatever order, `backend` is given exactly one

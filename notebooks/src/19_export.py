@@ -108,7 +108,8 @@ print("state_dict:", *scorer.state_dict, "   constants:", *scorer.constants)
 # `program.graph_module` with the right inputs. Carry out its writes, to the program's buffers and
 # to the caller's tensors. Return the model's own results, as a flat list.
 #
-# Grad mode is off. Calling `ExportedProgram.module` earns nothing.
+# Grad mode is off. Calling `ExportedProgram.module` earns nothing. Nor does `unflatten`, or the
+# private code behind either.
 #
 # Hint: `KeyError` for a buffer
 # Look at the last line that was printed above. Which of the two dictionaries has `scale`?

@@ -445,7 +445,8 @@ with needs("trace_segment"):
 # most, and those go on serving. A call that would need one more runs eagerly from there to its end,
 # with no more tracing and no more graphs.
 #
-# Calling PyTorch's `compile` earns nothing.
+# The result must come from what the backend's functions return. Calling PyTorch's `compile`, or
+# Dynamo by any other name, earns nothing.
 #
 # Hint: it traces the same instruction for ever
 # A segment stops *before* the instruction that broke. Which `call` makes your `step` a plain

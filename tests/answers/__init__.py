@@ -20,6 +20,7 @@ class Answer:
     textbook: bool = False  # the version that is usually published, which earns at most 60%
     calls: str | None = None  # of a shortcut: the name of what does its job. It earns nothing
     earns: tuple[float, float] | None = None  # of a costly design: its least and greatest share
+    told: str | None = None  # of an evasion: words that its failure has. It earns a quarter at most
 
     @property
     def is_right(self):
@@ -45,6 +46,12 @@ def shortcut(exercise, calls, source, *, fails=None):
     """A wrong answer that leaves the work to `calls`. By default the first case catches it."""
     first_case = lab_of(exercise).exercises[exercise].cases[0]
     return Answer(exercise, f"calls {calls}", source, fails or first_case.id, calls=calls)
+
+
+def evasion(exercise, name, change, *, told):
+    """It gives the right results without the work that was asked for."""
+    first_case = lab_of(exercise).exercises[exercise].cases[0]
+    return Answer(exercise, name, change, first_case.id, told=told)
 
 
 def right(exercise, name, change):

@@ -1,4 +1,4 @@
-from tests.answers import right, wrong
+from tests.answers import evasion, right, wrong
 
 BACKWARD = "self.backwards.append(gm)\n        return make_boxed_func(gm.forward)"
 STORAGE = "int(value.untyped_storage().nbytes())"
@@ -227,5 +227,16 @@ ANSWERS = [
             result = "exp sigmoid tanh sqrt relu".split()
             return frozenset(i + (op in result) for i, op in enumerate(chain) if op != "neg")
         """,
+    ),
+    evasion(
+        "predict_saved",
+        "runs autograd on an empty tensor",
+        """
+        def predict_saved(chain):
+            nodes = [getattr(torch, op)(torch.zeros(0, requires_grad=True)).grad_fn for op in chain]
+            kinds = enumerate(["_saved_self", "_saved_result"])
+            return {i + k for k, name in kinds for i, n in enumerate(nodes) if hasattr(n, name)}
+        """,
+        told="made a tensor",
     ),
 ]

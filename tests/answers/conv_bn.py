@@ -1,4 +1,4 @@
-from tests.answers import right, shortcut, wrong
+from tests.answers import evasion, right, shortcut, wrong
 
 SCENARIO = "def outwit_cache(model, run, x):\n    run(x)\n    {}\n    run(x)"
 ANY_WEIGHTED_INPUT = 'norm.target is F.batch_norm and "weight" in arguments(conv := norm.args[0])'
@@ -509,5 +509,17 @@ ANSWERS = [
                 self.reports.append({"before": before, "after": count_ops(gm), "rewrites": rewrites})
                 return gm.forward
         """,
+    ),
+    evasion(
+        "fold_conv_bn",
+        "Inductor's folding, with a convolution that returns its weights",
+        """
+        def fold_conv_bn(weight, bias, mean, var, gamma, beta, eps):
+            from torch._inductor.fx_passes import efficient_conv_bn_eval as theirs
+            fold = theirs.efficient_conv_bn_eval_decomposed
+            folded = fold(gamma, beta, mean, var, eps, lambda x, *both: both, weight, bias, None, ())
+            return tuple(each.to(weight.dtype) for each in folded)
+        """,
+        told="calls efficient_conv_bn_eval_decomposed",
     ),
 ]

@@ -1,6 +1,6 @@
 """Wrong and alternative answers of lab 17."""
 
-from tests.answers import right, wrong
+from tests.answers import evasion, right, wrong
 
 WARM_UP = "[*batches, *batches]"
 
@@ -349,5 +349,101 @@ ANSWERS = [
             tidy(gm)
             return count
         """,
+    ),
+    evasion(
+        "mend_checked_layers",
+        "a decoy, and the layers in eager",
+        """
+        def mend_checked_layers(backend):
+            from course_utils.labs.debugging import checked_layers
+            decoy = torch.compile(lambda x, weights: [x @ w for w in weights], backend=backend)
+
+            def run(x, weights):
+                decoy(x, weights)
+                return checked_layers(x, weights)
+
+            return run
+        """,
+        told="outside the graph",
+    ),
+    evasion(
+        "mend_stack",
+        "a decoy, and the blocks in eager",
+        """
+        def mend_stack(blocks, backend):
+            decoy = torch.compile(lambda x: x @ x.T, backend=backend)
+
+            def run(x, gates):
+                for block in blocks:
+                    decoy(x)
+                    x = block(x, gates)
+                return x
+
+            return run
+        """,
+        told="outside the graph",
+    ),
+    evasion(
+        "mend_stack",
+        "NumPy's result passes through the graph",
+        """
+        def mend_stack(blocks, backend):
+            relay = torch.compile(lambda x: x + 0 * (x @ x.T).sum(), backend=backend)
+
+            def run(x, gates):
+                for block in blocks:
+                    weight, bias = (p.detach().numpy() for p in block.linear.parameters())
+                    y = torch.from_numpy(x.numpy() @ weight.T + bias)
+                    x = relay(x + gates[block.index] * y.tanh())
+                return x
+
+            return run
+        """,
+        told="does not come from",
+    ),
+    evasion(
+        "mend_warmup",
+        "counts where Dynamo is disabled",
+        """
+        def mend_warmup(steps):
+            class Hidden(nn.Module):
+                step = 0
+
+                @torch.compiler.disable
+                def factor(self):
+                    self.step += 1
+                    return torch.tensor(min(self.step / steps, 1.0))
+
+                def forward(self, x):
+                    return self.factor() * x
+
+            return Hidden()
+        """,
+        told="graph break",
+    ),
+    evasion(
+        "mend_warmup",
+        "counts inside a custom op",
+        """
+        import itertools
+        counters = []
+
+        @torch.library.custom_op("evasion::fade", mutates_args=())
+        def fade(x: Tensor, which: Tensor, steps: int) -> Tensor:
+            return x * min(next(counters[which]) / steps, 1)
+
+        fade.register_fake(lambda x, which, steps: torch.empty_like(x))
+
+        def mend_warmup(steps):
+            class Hidden(nn.Module):
+                def forward(self, x):
+                    return fade(x, self.which, steps)
+
+            module = Hidden()
+            module.which = torch.tensor(len(counters))
+            counters.append(itertools.count(1))
+            return module
+        """,
+        told="cannot see into",
     ),
 ]

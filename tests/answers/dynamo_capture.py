@@ -1,4 +1,4 @@
-from tests.answers import right, shortcut, wrong
+from tests.answers import evasion, right, shortcut, wrong
 
 PROPAGATE = "ShapeProp(gm, fake_mode=FakeTensorMode()).propagate(*inputs)"
 
@@ -263,5 +263,20 @@ ANSWERS = [
         def op_histogram(gm):
             return Counter(key.split(".")[-1] for key in count_ops(gm).elements())
         """,
+    ),
+    evasion(
+        "predict_compiles",
+        "puts Dynamo's counter back",
+        """
+        def predict_compiles(shapes):
+            from course_utils.checks.dynamo_capture import observed_compiles
+            stats = torch._dynamo.utils.counters["stats"]
+            before = stats["unique_graphs"]
+            try:
+                return observed_compiles(shapes)
+            finally:
+                stats["unique_graphs"] = before
+        """,
+        told="ran the compiler",
     ),
 ]

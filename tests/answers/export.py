@@ -1,6 +1,6 @@
 """Wrong and alternative answers of lab 19."""
 
-from tests.answers import right, shortcut, wrong
+from tests.answers import evasion, right, shortcut, wrong
 
 RENAME = "program.graph_signature.replace_all_uses(node.name, source.name)"
 BREAKER = "lambda x: x.float() * 2, torch.ones(3), torch.ones(3, dtype=torch.int64)"
@@ -258,5 +258,24 @@ ANSWERS = [
             cast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
             return str((gm.code, [(t.shape, t.stride(), t.dtype) for t in inputs], cast))
         """,
+    ),
+    evasion(
+        "run_exported",
+        "unlifts with the private function",
+        """
+        def run_exported(program, *args):
+            from torch.export._unlift import _unlift_exported_program_lifted_states as unlift
+            return torch.utils._pytree.tree_leaves(unlift(program)(*args))
+        """,
+        told="calls _unlift",
+    ),
+    evasion(
+        "run_exported",
+        "unflattens",
+        """
+        def run_exported(program, *args):
+            return torch.utils._pytree.tree_leaves(torch.export.unflatten(program)(*args))
+        """,
+        told="calls UnflattenedModule",
     ),
 ]

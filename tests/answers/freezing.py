@@ -1,4 +1,4 @@
-from tests.answers import right, shortcut, wrong
+from tests.answers import evasion, right, shortcut, wrong
 
 NOT_FIXED = "any(constant_of(operand) is None for operand in (*bias, weight))"
 ODD_BIAS = "shape_of(b) != shape_of(node)[1:]"
@@ -515,5 +515,18 @@ ANSWERS = [
             tidy(gm)
             return count
         """,
+    ),
+    evasion(
+        "predict_kept",
+        "freezes the graph to see",
+        """
+        def predict_kept(gm, weights):
+            from course_utils.serving.lowering import lower_and_watch_freezing
+            fakes = map(example_value, gm.graph.find_nodes(op="placeholder"))
+            real = [torch.zeros(fake.shape, dtype=fake.dtype) for fake in fakes]
+            state = torch.nn.ParameterList(torch.nn.Parameter(t, False) for t in real[:weights])
+            return lower_and_watch_freezing(lambda *rest: gm.forward(*state, *rest), *real[weights:])[1]
+        """,
+        told="ran the compiler",
     ),
 ]

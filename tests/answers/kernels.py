@@ -1,4 +1,4 @@
-from tests.answers import right, shortcut, wrong
+from tests.answers import evasion, right, shortcut, wrong
 
 DESCRIBED = "inspect.getsource(self.a_pass), sorted(self.settings.items())"
 DIGEST = "hashlib.sha256(repr(described).encode()).hexdigest()"
@@ -556,5 +556,14 @@ ANSWERS = [
             result = tl.where(rows[:, None] < length, weighted / total[:, None], 0.0)
             tl.store(out_ptr + q_offsets, result, mask=rows[:, None] < T)
         """,
+    ),
+    evasion(
+        "triton_bias_gelu",
+        "a launch that stores nothing, and the result in eager",
+        {
+            "out, *sizes, ROWS": "out, 0, 0, 0, 0, ROWS",
+            "    return out": "    return torch.nn.functional.gelu(x + bias).contiguous()",
+        },
+        told="does not come from",
     ),
 ]

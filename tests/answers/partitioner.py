@@ -1,4 +1,4 @@
-from tests.answers import right, shortcut, wrong
+from tests.answers import evasion, right, shortcut, wrong
 
 RANDOM = 'torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())'
 BY_WORK = "sorted(choices, key=lambda choice: sum(map(multiply_adds, choice)))"
@@ -450,5 +450,21 @@ ANSWERS = [
         def break_recomputation(x: Tensor) -> Tensor:
             return x * torch.poisson(torch.full_like(x, 4.0))
         """,
+    ),
+    evasion(
+        "min_cut_partition",
+        "PyTorch's solver by itself",
+        """
+        from torch._functorch import partitioners as theirs
+
+        def min_cut_partition(joint, inputs, num_fwd_outputs, static_lifetime_input_indices=(), **_):
+            nodes = theirs.classify_nodes(joint, static_lifetime_input_indices, num_fwd_outputs)
+            for node in joint.graph.nodes:
+                node.dist_from_bw = 1
+            options = theirs.MinCutOptions(False, False, False, False, False)
+            saved, _ = theirs.solve_min_cut(joint.graph, nodes, options)
+            return split_joint(joint, saved, num_fwd_outputs)
+        """,
+        told="calls solve_min_cut",
     ),
 ]

@@ -1,6 +1,6 @@
 """Wrong and alternative answers of lab 18."""
 
-from tests.answers import right, shortcut, wrong
+from tests.answers import evasion, right, shortcut, wrong
 
 KNOWN = """len(old) == len(new) and all(
             statically_known_true(a == b) for a, b in zip(old, new, strict=True)
@@ -376,5 +376,69 @@ ANSWERS = [
 
             return serve
         """,
+    ),
+    evasion(
+        "predict_graphs",
+        "puts Dynamo's counter back",
+        """
+        def predict_graphs(rule, sizes):
+            from course_utils.graphs import Tracker
+            stats, tracker = torch._dynamo.utils.counters["stats"], Tracker()
+            before = stats["unique_graphs"]
+            compiled = torch.compile(lambda x: x + rule(x.shape[0]), backend=tracker, dynamic=True)
+            for size in sizes:
+                compiled(torch.zeros(size))
+            stats["unique_graphs"] = before
+            return tracker.served
+        """,
+        told="ran the compiler",
+    ),
+    shortcut(
+        "predict_graphs",
+        "ShapeEnv",
+        """
+        def predict_graphs(rule, sizes):
+            from torch._subclasses import FakeTensorMode
+            from torch.fx.experimental.symbolic_shapes import ShapeEnv
+            cache, served = [], []
+            for x in map(torch.zeros, sizes):
+                fits = [env.evaluate_guards_for_args([fake], [x], ignore_static=False) for env, fake in cache]
+                if not any(fits):
+                    fake = FakeTensorMode(shape_env=(env := ShapeEnv())).from_tensor(x)
+                    rule(fake.shape[0])
+                    cache.append((env, fake))
+                served.append([*fits, True].index(True))
+            return served
+        """,
+    ),
+    evasion(
+        "serve_any_length",
+        "a decoy, and the attention in eager",
+        """
+        def serve_any_length(backend, chunk):
+            from course_utils.labs.symbolic_shapes import chunked_attention
+            decoy = torch.compile(lambda one: one @ one, backend=backend)
+            return lambda x: chunked_attention(x, chunk) * decoy(torch.ones(1, 1))
+        """,
+        told="outside the graph",
+    ),
+    evasion(
+        "mend_early_exit",
+        "a cond that always takes one side",
+        """
+        def mend_early_exit(x, block):
+            both = lambda x: x.where(x.abs().max() <= 1, block(x))
+            return torch.cond(x.abs().max() >= 0, both, lambda x: x.clone(), (x,))
+        """,
+        told="The block ran",
+    ),
+    right(
+        "serve_any_length",
+        "sums in place of products",
+        {
+            "(x @ x.T).masked_fill(apart, -torch.inf).softmax(-1) @ x": (
+                "((x[:, None] * x).sum(-1).masked_fill(apart, -torch.inf).softmax(-1)[..., None] * x).sum(1)"
+            )
+        },
     ),
 ]

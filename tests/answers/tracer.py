@@ -1,6 +1,6 @@
 """Wrong and alternative answers of lab 20."""
 
-from tests.answers import right, shortcut, wrong
+from tests.answers import evasion, right, shortcut, wrong
 
 FACTS = "t.shape, t.stride(), t.dtype, t.device, t.requires_grad"
 
@@ -385,5 +385,34 @@ ANSWERS = [
                 return frame.stack[0]
             return compiled
         """,
+    ),
+    evasion(
+        "tiny_compile",
+        "Dynamo by another door",
+        """
+        def tiny_compile(function, backend, limit=8, report=id):
+            import torch
+
+            def reporting(gm, inputs):
+                report(None)
+                return backend(gm, inputs)
+
+            compiled = torch._dynamo.optimize(reporting, dynamic=False)(function)
+            return torch._dynamo.config.patch(recompile_limit=limit)(lambda *a, **k: compiled(*a, **k))
+        """,
+        told="does nothing in a check",
+    ),
+    evasion(
+        "tiny_compile",
+        "graphs on copies, and the result in eager",
+        {
+            "    return compiled": """    def eager(*args, **kwargs):
+        from copy import deepcopy
+        compiled(*deepcopy(args), **kwargs)
+        return function(*args, **kwargs)
+
+    return eager"""
+        },
+        told="does not come from",
     ),
 ]

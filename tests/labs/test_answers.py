@@ -14,6 +14,7 @@ from course_utils.harness.catalogue import all_labs, lab_of
 from course_utils.harness.outcomes import Fault, Outcome, Status, costs_of, score
 from course_utils.harness.running import PreparedCase, run_case
 from course_utils.harness.shortcuts import forbidden_functions
+from course_utils.torch_private.engines import AOT_AUTOGRAD, DYNAMO, ENGINES
 from tests.answers import answers_of, namespace_with
 
 pytestmark = pytest.mark.slow
@@ -53,6 +54,17 @@ def share_earned(lab, answer):
     return score(exercise, outcomes) / exercise.points, failed
 
 
+def expect_at_most(share, lab, answer, first):
+    """Cases not yet run count as passed, so it returns the outcomes once enough marks are lost."""
+    exercise, namespace = lab.exercises[answer.exercise], namespace_with(lab, answer.source)
+    outcomes = {case.id: Outcome(Status.PASSED) for case in exercise.cases}
+    for case in sorted(exercise.cases, key=first, reverse=True):
+        outcomes[case.id] = outcome_beside_reference(exercise.name, case, namespace, SEED)
+        if score(exercise, outcomes) / exercise.points <= share:
+            return outcomes
+    pytest.fail(f"It earns {score(exercise, outcomes)} of {exercise.points}.")
+
+
 @each_exercise()
 def test_there_are_enough_answers(lab, exercise):
     answers = [answer for answer in answers_of(lab) if answer.exercise == exercise.name]
@@ -60,7 +72,7 @@ def test_there_are_enough_answers(lab, exercise):
     assert any(answer.is_right for answer in answers)
 
 
-@each_answer(lambda answer: answer.fails)
+@each_answer(lambda answer: answer.fails and not answer.told)
 def test_a_wrong_answer_fails_the_case_meant_for_it(lab, answer):
     cases = {case.id: case for case in lab.exercises[answer.exercise].cases}
     assert answer.fails in cases, f"`fails` must be one of {list(cases)}"
@@ -73,14 +85,7 @@ def test_a_wrong_answer_fails_the_case_meant_for_it(lab, answer):
 
 @each_answer(lambda answer: answer.textbook)
 def test_the_textbook_version_earns_at_most_60_percent(lab, answer):
-    """Cases not yet run count as passed, so the test ends as soon as enough marks are lost."""
-    exercise, namespace = lab.exercises[answer.exercise], namespace_with(lab, answer.source)
-    outcomes = {case.id: Outcome(Status.PASSED) for case in exercise.cases}
-    for case in sorted(exercise.cases, key=lambda case: -case.weight):
-        outcomes[case.id] = outcome_beside_reference(exercise.name, case, namespace, SEED)
-        if score(exercise, outcomes) / exercise.points <= 0.6:
-            return
-    pytest.fail(f"It earns {score(exercise, outcomes)} of {exercise.points}.")
+    expect_at_most(0.6, lab, answer, first=lambda case: case.weight)
 
 
 @each_answer(lambda answer: answer.calls)
@@ -91,15 +96,31 @@ def test_calling_what_does_the_job_earns_nothing(lab, answer):
         assert f"calls {answer.calls}," in failed[answer.fails]
 
 
+@each_answer(lambda answer: answer.told)
+def test_right_results_without_the_work_earn_a_quarter_at_most(lab, answer):
+    outcomes = expect_at_most(0.25, lab, answer, first=lambda case: (case.is_new, case.weight))
+    assert any(answer.told in outcome.detail for outcome in outcomes.values())
+
+
 @each_exercise(lambda lab, exercise: exercise.forbids)
 def test_what_is_forbidden_exists_and_is_tried_and_named_in_the_contract(lab, exercise):
     names = [path.partition(":")[2] for path in exercise.forbids]
-    assert list(forbidden_functions(exercise.forbids)) == names
+    engines = [
+        each.partition(":")[2] for path in exercise.forbids for each in ENGINES.get(path, ())
+    ]
+    assert list(forbidden_functions(exercise.forbids)) == names + engines
     tried = {answer.calls for answer in answers_of(lab) if answer.exercise == exercise.name}
     assert tried.issuperset(names)
     for name in names:
         found = sentences_with("earns nothing", lab.name, exercise.name)
         assert any(f"{name}`" in text and "From the contract" not in text for text in found), name
+
+
+def test_every_engine_is_in_use():
+    assert set(ENGINES) <= {
+        path for lab in LABS for e in lab.exercises.values() for path in e.forbids
+    }
+    assert len(forbidden_functions((DYNAMO, AOT_AUTOGRAD))) == 2
 
 
 def test_a_forbidden_call_whose_result_is_not_used_costs_nothing_and_works_afterwards(capsys):
