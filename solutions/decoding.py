@@ -111,7 +111,7 @@ def padded_replay(
 what_limits_a_token = """
 A step must read every weight once, so 16 GB at 2 TB/s takes 8 ms, and one sequence gets at most 125
 tokens a second, however good the compiler is. In eager mode the 1,200 launches take 12 ms, so the
-GPU waits for Python, and a replay can bring the step from about 12 ms down to about 8. With weights
+GPU waits for Python and gives 83, and a replay brings the step down to about 8 ms. With weights
 of 4 bits the reading takes 2 ms, but an eager step still takes 12: quantisation gains nothing until
 the step is replayed, and then it gains up to four times. Padding 5 rows to 8 costs almost nothing,
 since the same weights are read once for all the rows and the arithmetic units are mostly idle. A

@@ -90,7 +90,8 @@ def may_it_fire(
     else:
         return None
     text += (
-        " It gets Dynamo's graph of `f(*inputs)`. By the lab's rules, what stops it, if anything?"
+        " It gets Dynamo's graph of `f(*inputs)`, called with grad mode on."
+        " By the lab's rules, what stops it, if anything?"
     )
     return Question(text, written(shown), answer, why, (*(o.reason for o in obstacles), REWRITTEN))
 

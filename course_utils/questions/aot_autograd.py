@@ -78,8 +78,8 @@ def what_the_forward_graph_returns(rng: random.Random) -> Question:
     return Question(
         "`f` goes through `aot_autograd` with its default settings and partitioner. The inputs "
         "are separate 2 by 3 tensors, and only `x` requires a gradient. The forward graph returns "
-        "some values for the caller's sake, and after them some that are saved for the backward "
-        "graph. How many of each? Give the two numbers in that order.",
+        "its real results, as a `Partition` counts them, and after them the values that are saved "
+        "for the backward graph. How many of each? Give the two numbers in that order.",
         program,
         answer=f"{part.results}, {len(outputs) - part.results}",
         why=f"The result, and the new value of each input that is written to: {quoted(written)}. "

@@ -119,7 +119,8 @@ def which_calls_are_stale(rng: random.Random) -> Question | None:
         return baked
 
     run(program, baking=baking)
-    if not (stale := [call for call, right in enumerate(is_right, 1) if not right]):
+    stale = [call for call, right in enumerate(is_right, 1) if not right]
+    if not stale or stale == list(range(stale[0], len(is_right) + 1)):  # or no cache need be known
         return None
     return Question(
         "The backend `baking` folds the norm into the convolution once for each graph, at compile "

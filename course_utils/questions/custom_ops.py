@@ -77,7 +77,8 @@ def where_a_fake_kernel_lies(rng: random.Random) -> Question:
     return Question(
         "A custom op has this kernel and this fake kernel, and is called with `x` and `y`. Which "
         "of the result's shape, dtype and layout does the fake kernel get wrong? Take the layout "
-        "to be only whether a tensor is contiguous. List those words, or write none.",
+        "to be only whether a tensor is contiguous, as `t.new_empty(...)` is, with the dtype of "
+        "`t`. List those words, or write none.",
         program,
         answer=listed(key for key in real if real[key] != fake[key]),
         why=f"The kernel gives {listed(real.values())}. The fake claims {listed(fake.values())}.",
@@ -123,7 +124,8 @@ def what_the_compiler_sees_of_an_op(rng: random.Random) -> Question:
     return Question(
         "`f` goes through `aot_autograd` with the default partitioner, and `x` requires a "
         "gradient. Each of torch's own operations is one node. The gradient of `t * 2` takes one "
-        "node, and that of `t + 1` takes none. How many call nodes does the forward graph have, "
+        "node, and that of `t + 1` takes none. The partitioner moves no operation from one pass "
+        "to the other. How many call nodes does the forward graph have, "
         "and how many the backward graph? Give the two numbers in that order.",
         program,
         answer=listed(half.total() for half in halves),

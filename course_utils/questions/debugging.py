@@ -43,7 +43,8 @@ def which_blocks_run_eagerly(rng: random.Random) -> Question | None:
     compiled = [value for n, value in zip(BLOCKS, columns[number], strict=True) if n not in eager]
     return Question(
         "Each block is called once, from `a` to `g`, on the same tensor. Graphs that were made "
-        "before the recompile limit was reached stay in use. "
+        "before the recompile limit was reached stay in use. Dynamo guards only what `forward` "
+        "reads, and `backend` returns each graph as it is. "
         f"Which blocks run eagerly, with no graph? {AS_A_LIST}",
         program,
         answer=listed(eager),

@@ -38,9 +38,9 @@ def what_a_replay_sees(rng: random.Random) -> Question:
         if line == replay:
             states.append(f"{int(cache)} after a replay with x at {int(recording.inputs[0])}")
     return Question(
-        "A `Recording` works as in lab 23. Making it runs the function once, and a replay follows "
-        "the rules of a CUDA graph. At the end, what are `kept` and `recording.result`? Give the "
-        "two numbers in that order.",
+        "A `Recording` works as in lab 23. Making it runs the function once, and copies no "
+        "argument. A replay follows the rules of a CUDA graph. At the end, what are `kept` and "
+        "`recording.result`? Give the two numbers in that order.",
         "\n".join([start, *lines]),
         answer=f"{int(names['kept'])}, {int(recording.result)}",
         why=f"A replay knows only the first tensors, and a scale of {scale}. Its cache is "

@@ -63,7 +63,7 @@ _NEED_NONE = (
 
 @question(minutes=2)
 def how_many_graphs(rng: random.Random) -> Question:
-    awkward = rng.randrange(5)
+    awkward = rng.randint(1, 4)  # with none, a guess of one graph would pay
     steps = rng.sample(_NEED_A_VALUE, awkward) + rng.sample(_NEED_NONE, 5 - awkward)
     rng.shuffle(steps)
     program = function("x", ["x = x.sin()", *steps, "return x.cos()"])
@@ -104,8 +104,8 @@ def what_the_graph_holds(rng: random.Random) -> Question:
     gm, inputs = capture(run(program)["f"], torch.randn(2, 4))
     return Question(
         "Dynamo captures `f(torch.randn(2, 4))`. The `forward` of `nn.Linear` is one call of "
-        "`F.linear`. How many placeholders does the graph have, and how many call nodes? "
-        "Give the two numbers in that order.",
+        "`F.linear`, and a tensor that is read twice is one input. How many placeholders does "
+        "the graph have, and how many call nodes? Give the two numbers in that order.",
         program,
         answer=f"{len(inputs)}, {len(calls(gm))}",
         why=f"The inputs are `x` and each parameter that is used, once: {len(inputs) - 1} of them. "

@@ -8,7 +8,7 @@ from course_utils.harness.questions import Question, question, run
 from course_utils.questions._programs import AS_A_LIST, function, listed
 
 
-@question(minutes=3)
+@question(minutes=4)
 def where_is_the_swap_wrong(rng: random.Random) -> Question | None:
     """A weight meets the sharded rows directly, through a table, only as a value, or never."""
     rows, a, b, c, d = rng.sample("abcde", 5)

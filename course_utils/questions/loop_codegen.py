@@ -42,7 +42,7 @@ def which_loops_fuse(rng: random.Random, references: ModuleType) -> Question:
     )
     return Question(
         "`x` is 4 by 8, `v` is a vector of 8, and `w` is 8 by 8. The product is a call of the "
-        "library, and every other line is a loop. As in lab 21, a kernel stores one value, and "
+        "library, and all the rest can be generated. As in lab 21, a kernel stores one value, and "
         "inlines others. We want the fewest kernels with which no value is computed in two "
         "kernels, or computed again for each row of a user that has more rows. Which values get a "
         f"generated kernel? {AS_A_LIST}",

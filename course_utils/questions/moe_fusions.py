@@ -45,7 +45,8 @@ def how_far_the_split_sinks(rng: random.Random, references: ModuleType) -> Quest
     if not moved or not stuck:
         return None
     return Question(
-        "`x` and each weight are 8 by 8. `shift` and each bias are vectors of 8. Two passes run "
+        "`x` and each weight are 8 by 8. `shift` and each bias are vectors of 8. Each piece has "
+        "its own weight, bias and scale. Two passes run "
         "until nothing changes. One sinks a split below an op that treats each row on its own, "
         "and all rows alike. The other sinks it below products, with `grouped_mm`. Both act only "
         "on calls that read the pieces of a split. Which of the six values are then computed by "

@@ -18,7 +18,7 @@ def how_long_is_a_step(rng: random.Random) -> Question | None:
         cycles = simulator.cycles_of_a_step(*tile, registers)
         spills = cycles > simulator.cycles_of_a_step(*tile, registers=100)
         found.append("spills" if spills else f"{cycles:g}")
-    if len(set(found)) < 3:
+    if len(set(found)) < 3 or not any("." in each for each in found):  # which takes every limit
         return None
     counts = (
         f"{r} by {v} has {r * v} totals and {r + v} loads, and needs {r * v + v + 1} registers"

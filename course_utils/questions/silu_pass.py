@@ -35,7 +35,7 @@ def may_silu_be_fused(rng: random.Random, references: ModuleType) -> Question | 
     """
     switch = "torch.set_grad_enabled(False)"
     harmless = {
-        "source": ("x.long() / 2", "x.double() + 1", "x.long() + 0.5", "x.bfloat16() * 2"),
+        "source": ("x.long().float()", "x.double() + 1", "x.int().half()", "x.bfloat16() * 2"),
         "sigmoid": ("torch.sigmoid(y)", "y.sigmoid()", "torch.sigmoid(input=y)"),
         "between": (
             "x[0].add_(1)",

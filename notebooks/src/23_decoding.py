@@ -114,7 +114,7 @@ show_source(Llama.forward)
 # Return the attention of each row, in the shape of `q`. A row sees its own position and the earlier
 # ones, in its own sequence. Those tokens came in earlier calls, or come in this one, in any order.
 # Afterwards the cache's two tensors hold the new keys and values too, and are otherwise as they
-# were. A place that has not been written may hold any finite numbers, left by an earlier text.
+# were. A place that has not been written may hold the keys and values of an earlier text.
 #
 # For a given number of rows, Dynamo must make one graph of your function, with one call of
 # `F.scaled_dot_product_attention`, in which no size or Python number depends on a tensor's values.
@@ -199,7 +199,7 @@ for function in (piece, lowered_piece):
 #
 # Hint: what could cross, if not a tensor?
 # Print the graph of a case that fails: `print(capture(function, *inputs)[0].graph)`. A call with
-# several results has a tuple for its value, and so does not count as one.
+# several results has a tuple for its value, and a tuple may not cross.
 #
 # Hint: the write is to a node that does not cross
 # It may be a view that is made after the cut. Ask about storages, and not about nodes.
@@ -234,7 +234,8 @@ with needs("cached_attention", "choose_cuts"):
 # ### When two pieces are the same
 #
 # `inputs` has a real tensor for each placeholder of the piece, whose nodes may have no example
-# values. Return a hashable key, made of Python's and torch's own types, and change nothing.
+# values. A piece has only placeholders, calls and an output. Return a hashable key, made of
+# Python's and torch's own types, and change nothing.
 #
 # Two pieces must get equal keys if they differ only in the names of their nodes, and in the values
 # and addresses of their inputs. They must get different keys if one graph could compute anything
@@ -346,8 +347,9 @@ with needs("plan_memory"):
 # order on the same addresses. So the list of launches can be made once, and run again with no
 # Python to work it out. On a GPU that list is a **CUDA graph**, and making it is called **capture**.
 #
-# A `Recording` obeys the same rules on a CPU. It notes each operator that a function runs, with the
-# very tensors that it read and wrote. `replay()` takes no arguments and returns nothing.
+# A `Recording` obeys the same rules on a CPU. Making one runs the function once, writes included, and
+# notes each operator with the very tensors that it read and wrote. Its `inputs` and `result` are
+# those that every `replay()` uses, which takes no arguments and returns nothing.
 
 # %%
 x, scale = torch.ones(2), 10
@@ -400,7 +402,7 @@ show_table(["sizes", "recordings", "rows that are padding"], rows)
 # ### Replay at padded sizes
 #
 # `step` takes tensors that have the same number of rows, and returns one with a row for each. It may
-# also write to something, such as a cache. `padding` has one row for each input, so it has one
+# also write to something other than its inputs, such as a cache. `padding` has one row for each input, so it has one
 # dimension fewer. The step may run on such rows any number of times, and do no harm.
 #
 # Return a function that takes the same inputs as `step`, with one row or more. Its caller cannot
@@ -445,7 +447,7 @@ with needs("cached_attention", "padded_replay"):
     show_table(["one row", "eager", "replayed"], [("ms", *(f"{1000 * t:.2f}" for t in times))])
 
 # %% [markdown]
-# Expect a modest gain. A `Recording` skips the model's Python and its views, but it still
+# Expect a small gain, or none. A `Recording` skips the model's Python and its views, but it still
 # calls each operator from Python, and then copies the result into place. It is for learning the
 # rules. The full code generator of lab 22 does the real thing for a CPU: it writes a table of kernels
 # and their addresses in your arena, and one call of C runs down that table.
@@ -463,8 +465,8 @@ with needs("cached_attention", "padded_replay"):
 # ### What limits a token?
 #
 # A model has 16 GB of 16-bit weights, on a GPU that reads 2 TB a second. An eager step launches 1,200
-# kernels, at 10 microseconds of Python each. How many tokens a second could one sequence get at
-# best? What would 4-bit weights gain, without replay and with it? And why does a server gladly pad
+# kernels, at 10 microseconds of Python each. How many tokens a second could one sequence get in
+# eager mode, and with replay? What would 4-bit weights gain, without replay and with it? And why does a server gladly pad
 # 5 rows to 8, but not record a size for a prompt of 2,000? Five or six sentences are enough.
 
 # %%
