@@ -16,7 +16,6 @@ from autograder.export.entries import Entry, entries_of
 from autograder.export.summary import summary
 from autograder.export.tables import as_csv
 from autograder.grade.batch import Task, grade_batch, take_submissions
-from autograder.grade.command import cores
 from autograder.intake.downloads import collected
 from autograder.intake.submissions import HandIn, submission_for
 from autograder.results import Submission
@@ -27,7 +26,7 @@ from course_utils.errors import CourseError
 from course_utils.files import write_atomically
 from course_utils.harness.catalogue import all_labs
 from course_utils.notebook.notes import as_sentences
-from course_utils.sandbox.workers import Workers
+from course_utils.sandbox.workers import Workers, cores
 
 
 class _InTheConvertersPlace(Exporter):

@@ -13,12 +13,12 @@ from pathlib import Path
 
 import torch
 
-from autograder.grade.command import cores
 from autograder.store.course import CONFIG, init_course, open_course
 from benchmarks.costs import Cost, cost_of
 from course_utils.harness.catalogue import all_labs
 from course_utils.harness.labs import Lab
 from course_utils.harness.running import PreparedCase
+from course_utils.sandbox.workers import cores
 from tests.answers import namespace_with
 from tests.support.notebooks import handed_in, save, without_lesson
 from tests.support.sample_class import distinct_answers

@@ -8,7 +8,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from autograder.export import fingerprints, reach, similarity
+from autograder.engine import definitions
+from autograder.export import fingerprints, similarity
 from autograder.export.similarity import CODE, PROSE, REFERENCE, Version, alike
 from autograder.store.history import Attempt
 from autograder.store.history_files import graded_copy
@@ -55,16 +56,21 @@ def cached_answers(root: Path, lab: Lab, attempts: Iterable[Attempt]) -> dict[At
     path = root / FOLDER / f"{lab.name}-answers.json"
     known = _read(path, digest := _digest(list(lab.exercises))) or {}
     keys = {attempt: f"{attempt.key} {attempt.graded_digest}" for attempt in attempts}
-    code = {
-        key: known.get(key) or reach.reached(lab, attempt.result, graded_copy(root, attempt))
-        for attempt, key in keys.items()
-    }
+    code = {key: known.get(key) or _reached(root, attempt) for attempt, key in keys.items()}
     if code != known:
         _write(path, digest, code)
     return {
         attempt: code[key] | {name: text or "" for name, text in attempt.result.written.items()}
         for attempt, key in keys.items()
     }
+
+
+def _reached(root: Path, attempt: Attempt) -> dict[str, str]:
+    """Each answer with its helpers. If the file is lost, there is the cell that was graded."""
+    if (notebook := graded_copy(root, attempt)) is None:
+        return {name: exercise.code for name, exercise in attempt.result.exercises.items()}
+    found = {name: definitions.definitions_of(name, notebook) for name in notebook.lab.exercises}
+    return {name: "\n\n".join(each.text for each in own) for name, own in found.items()}
 
 
 def _references(lab: Lab) -> Answers:
@@ -74,7 +80,7 @@ def _references(lab: Lab) -> Answers:
 
 def _digest(inputs: object) -> str:
     """Of these, and of the code that compares."""
-    files = __file__, fingerprints.__file__, reach.__file__, similarity.__file__
+    files = __file__, fingerprints.__file__, definitions.__file__, similarity.__file__
     code = [Path(file).read_text("utf-8") for file in files]
     return hashlib.sha256(json.dumps([inputs, code], sort_keys=True).encode()).hexdigest()
 

@@ -1,6 +1,5 @@
 """What `compile-grader grade` and `regrade` do."""
 
-import os
 import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -9,7 +8,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import psutil
 import typer
 
 from autograder.engine import cluster
@@ -39,7 +37,7 @@ from course_utils.notebook.notes import as_sentences
 from course_utils.sandbox.confinement import expect_confinement, foreseen_gaps
 from course_utils.sandbox.protocol import Trial
 from course_utils.sandbox.supervisor import plan_for
-from course_utils.sandbox.workers import Workers
+from course_utils.sandbox.workers import Workers, cores
 
 
 @dataclass(frozen=True)
@@ -124,12 +122,6 @@ def pick_attempt(
         if attempt and not attempt.is_graded:
             raise CourseError(f"Attempt {number} has no mark. {as_sentences(attempt.why_unusable)}")
         pick(course, mark, attempt)
-
-
-def cores() -> int:
-    """Those that this process may use, which on a cluster are fewer than the machine has."""
-    affinity = getattr(psutil.Process(), "cpu_affinity", None)
-    return len(affinity()) if affinity else os.cpu_count() or 1
 
 
 def _as_it_will_be(root: Path, roster: Path | None) -> Record:

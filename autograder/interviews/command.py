@@ -1,6 +1,5 @@
 """What `compile-grader interview` does. It reads the store, and changes nothing in it."""
 
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,7 +21,7 @@ from course_utils.harness.catalogue import all_labs
 from course_utils.harness.labs import Lab
 from course_utils.requirements import shortfall
 from course_utils.sandbox.confinement import expect_confinement, foreseen_gaps
-from course_utils.sandbox.workers import Workers
+from course_utils.sandbox.workers import Workers, cores
 
 FOLDER = "interviews"
 
@@ -39,7 +38,7 @@ def write_interviews(
     marks = _chosen(course, lab, students, sample)
     _expect_to_run(course, lab)
     folder, failed = course.root / FOLDER / lab.name, 0
-    pool = ThreadPoolExecutor(jobs or os.cpu_count())
+    pool = ThreadPoolExecutor(jobs or cores())
     try:
         writing = [pool.submit(_write_page, course, lab, mark, folder, workers) for mark in marks]
         for mark, page in zip(marks, writing, strict=True):

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from jinja2 import ChoiceLoader, PackageLoader
 
+from autograder.engine.definitions import Definition, definitions_of
 from autograder.export.feedback import PAGES
-from autograder.interviews.definitions import Definition, definitions_of
 from autograder.interviews.questions import Question, WhatIf, WhyItFails
 from autograder.store.marks import Mark
 from course_utils.harness.report import shown_program

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import islice
 from random import Random
 
+from autograder.engine.definitions import Definition, definitions_of
 from autograder.engine.failures import rule_in_full
-from autograder.interviews.definitions import Definition, definitions_of
 from autograder.interviews.mutants import Mutant, conditions_dropped, other_changes
 from autograder.interviews.witnesses import Sandboxed, Witness
 from autograder.results import FailedCase

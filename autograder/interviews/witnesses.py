@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from autograder.interviews.definitions import Definition
+from autograder.engine.definitions import Definition
 from autograder.interviews.mutants import Mutant
 from autograder.results import Result
 from course_utils.harness.labs import Case, Exercise

@@ -154,10 +154,10 @@ def _making(
     if not binding or _imports_in((first := (in_time or binding)[-1]).node):
         return []
     later = statements[statements.index(first) + 1 :]
-    return [first, *(s for s in later if s.cell <= last_check and name in _adds_to(s.node))]
+    return [first, *(s for s in later if s.cell <= last_check and name in adds_to(s.node))]
 
 
-def _adds_to(node: ast.stmt) -> list[str]:
+def adds_to(node: ast.stmt) -> list[str]:
     """The `table` of `table[key] = 1`, `table += more`, `table.append(1)` or `@table.register`."""
     match node:
         case ast.Assign(targets=targets):

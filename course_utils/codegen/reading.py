@@ -108,7 +108,8 @@ class Reader:
 
 def is_guarded(node: Node) -> bool:
     """Whether its tensor is sure to have the strides that we see, and the signs in its memory."""
-    return node.op in ("placeholder", "get_attr") and not example_value(node).is_neg()
+    is_given = node.op in ("placeholder", "get_attr")
+    return is_given and isinstance(value := example_value(node), Tensor) and not value.is_neg()
 
 
 def overlaps_itself(value: Tensor) -> bool:

@@ -10,7 +10,7 @@ from course_utils.codegen.decompositions import decompositions
 from course_utils.codegen.parts import Parts
 from course_utils.codegen.stretches import generate_kernels
 from course_utils.codegen.writes import write_in_place
-from course_utils.graphs import calls, example_value
+from course_utils.graphs import example_value
 from course_utils.graphs.passes import Phase, named
 from course_utils.loops.backend import Target
 
@@ -18,7 +18,7 @@ from course_utils.loops.backend import Target
 def full_generator(parts: Parts) -> Target:
     passes = write_in_place, partial(generate_kernels, parts=parts)
     final = [named(run, Phase.FINAL) for run in passes]
-    return Target(final, lambda gm: gm.forward, decompositions, _takes_symbolic_sizes)
+    return Target(final, lambda gm: gm.forward, decompositions, suits_kernels)
 
 
 def suits_kernels(gm: GraphModule) -> bool:
@@ -27,9 +27,3 @@ def suits_kernels(gm: GraphModule) -> bool:
     # Dynamo passes a float that has changed as a tensor with no dimensions.
     tensors = (value for value in given if isinstance(value, Tensor) and value.dim())
     return all(tensor.is_cpu and tensor.dtype != torch.float64 for tensor in tensors)
-
-
-def _takes_symbolic_sizes(gm: GraphModule) -> bool:
-    """A backward graph may be handed a float that follows from them, which no kernel can take."""
-    trains = any(getattr(example_value(node), "grad_fn", None) for node in calls(gm))
-    return suits_kernels(gm) and not trains

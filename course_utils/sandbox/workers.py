@@ -17,6 +17,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, Self
 
+import psutil
+
 from course_utils.errors import CourseError
 from course_utils.sandbox.protocol import Ending, Job, Plan, Stopped, signer
 
@@ -232,3 +234,9 @@ class Workers:
 def _dismiss(replies: Replies, lifeline: IO[bytes]) -> None:
     lifeline.close()
     replies.wait_for_the_end()
+
+
+def cores() -> int:
+    """Those that this process may use, which on a cluster are fewer than the machine has."""
+    affinity = getattr(psutil.Process(), "cpu_affinity", None)
+    return len(affinity()) if affinity else os.cpu_count() or 1

@@ -60,6 +60,24 @@ def is_miscompiled(function, compiled, inputs):
     return False
 """
 
+BY_THE_WORST_ELEMENT = """
+def is_miscompiled(function, compiled, inputs):
+    theirs, ours = outputs_of(function, inputs), outputs_of(function, inputs, compiled)
+    truths, verdicts = exact_outputs_of(function, inputs), [len(ours) != len(theirs)]
+    for number in range(min(len(ours), len(theirs))):
+        a, e, t = ours[number], theirs[number], truths[number]
+        if a.size() != e.size() or a.dtype is not e.dtype:
+            return True
+        worst = 0.0
+        if e.dtype.is_floating_point:
+            floor = torch.finfo(e.dtype).eps * t.abs()
+            spread = [d for d in ((e - t).abs() + floor).flatten().tolist() if d < float("inf")]
+            worst = max(spread, default=0.0)
+        bad = (a != e) & (a != t) & ~(a.isnan() & (e.isnan() | t.isnan()))
+        verdicts.append(not bool(((a.double() - t.double()).abs()[bad] <= 15 * worst).all()))
+    return any(verdicts)
+"""
+
 ONE_AT_A_TIME = """
 def choose_narrow(gm, error_of, budget):
     narrow = set()
@@ -212,7 +230,7 @@ ANSWERS = [
     right(
         "is_miscompiled",
         "lenient, with one tolerance for an output",
-        ONE_TOLERANCE_FOR_AN_OUTPUT.format(15),
+        BY_THE_WORST_ELEMENT,
     ),
     right("is_miscompiled", "the least slack that the contract allows", {"slack = 8": "slack = 3"}),
     right("is_miscompiled", "the most", {"slack = 8": "slack = 30"}),

@@ -8,9 +8,8 @@ import shutil
 
 import pytest
 
+from autograder.engine.definitions import definitions_of
 from autograder.export.comparing import FOLDER
-from autograder.export.reach import reached
-from autograder.results import Result
 from course_utils.notebook.reading import read_notebook
 from course_utils.notebook.references import code_reference
 from tests.support.commands import run
@@ -72,7 +71,8 @@ def open_groups(course):
 def test_an_answer_reaches_its_helpers_and_nothing_else(tmp_path, cells, module):
     (tmp_path / "helpers.py").write_text(f"{module}\ndef spare(): return UNUSED")
     (path := tmp_path / "w.ipynb").write_text(notebook("def idle(): return UNUSED", *cells))
-    code = reached(LAB, Result("a", LAB.name, "graded", []), read_notebook(path))
+    found = {name: definitions_of(name, read_notebook(path)) for name in LAB.exercises}
+    code = {name: "".join(each.text for each in own) for name, own in found.items()}
     assert [name for name in code if "SECRET" in code[name]] == [TASK]
     assert "UNUSED" not in code[TASK]
 

@@ -40,7 +40,7 @@ def matched(task, **texts):
 
 
 @pytest.mark.slow
-def test_disguised_copies_of_long_answers_are_found_and_independent_answers_seldom():
+def test_disguised_copies_of_long_answers_are_found_and_independent_answers_never():
     found, accused, independents = [], [], 0
     for lab in all_labs().values():
         cells = (cell.source for cell in lab_cells(lab.name) if cell.is_code)
@@ -61,9 +61,7 @@ def test_disguised_copies_of_long_answers_are_found_and_independent_answers_seld
     long = [is_found for is_long, is_found in found if is_long]
     print(f"Of {len(found)} copies {len(long)} are long enough, and {sum(long)} are found.")
     print(f"Of {independents} independent answers, {len(accused)} are flagged.")
-    # The first is the reference with other names and two lines swapped. The second is two
-    # answers that differ in one number. No rule can pass these and find a disguised copy.
-    assert set(accused) <= {"absorb_tile", "is_miscompiled"}
+    assert accused == []
     assert sum(long) >= max(0.97 * len(long), 237)
 
 

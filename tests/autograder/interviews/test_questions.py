@@ -6,7 +6,7 @@ from random import Random
 import pytest
 from nbformat.v4 import new_code_cell
 
-from autograder.interviews.definitions import definitions_of
+from autograder.engine.definitions import definitions_of
 from autograder.interviews.mutants import conditions_dropped
 from autograder.interviews.questions import questions_on
 from autograder.interviews.witnesses import Sandboxed, Witness

@@ -3,10 +3,12 @@
 import ast
 import re
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from course_utils.assembly.excerpts import adds_to
 from course_utils.notebook.cells import is_stub_definition, names_in, parsed
 from course_utils.notebook.reading import Notebook
 
@@ -32,6 +34,11 @@ class Definition:
             lines = {number: lines[number] for number in sorted(wanted)}
         return {number: text for number, text in lines.items() if text.strip()}
 
+    @property
+    def text(self) -> str:
+        lines = self.source.split("\n")
+        return "\n".join(lines[n - 1] for n in _span(self.node)) if self.node else self.source
+
     def put_in(self, notebook: Notebook, source: str) -> Notebook:
         """The notebook with this source in the definition's place."""
         if isinstance(self.place, str):
@@ -41,14 +48,21 @@ class Definition:
 
 
 def definitions_of(exercise: str, notebook: Notebook) -> list[Definition]:
-    """The answer is first. Another exercise that it calls has questions of its own."""
-    in_cells = _in_cells(notebook, notebook.check_position(exercise))
+    """The answer is first. Another exercise that it calls stands by itself."""
+    cells = (cell for cell in notebook.own_cells() if cell.is_code)
+    statements = [each for cell in cells for each in _definitions_in(cell.number, cell.source)]
+    in_cells = _by_name(statements, notebook.check_position(exercise))
     in_modules = [each for item in notebook.helpers.items() for each in _definitions_in(*item)]
+    additions = defaultdict(list)
+    for each in (*statements, *in_modules):
+        for name in adds_to(each.node) if each.node else []:
+            additions[name].append(each)
     found: list[Definition] = []
     names, others = [exercise], set(notebook.lab.exercises) - {exercise}
     for name in names:  # which grows
         own = [in_cells[name]] if name in in_cells else []
         own += [each for each in in_modules if name.lstrip(".") in _bound_by(each.node)]
+        own += additions[name.lstrip(".")]
         for each in (each for each in own if each not in found):
             found.append(each)
             names += sorted(_used_by(each.node) - others - set(names))
@@ -57,15 +71,14 @@ def definitions_of(exercise: str, notebook: Notebook) -> list[Definition]:
     return shown or ([Definition(cell.number, cell.source, None)] if cell else [])
 
 
-def _in_cells(notebook: Notebook, checked_at: int) -> dict[str, Definition]:
+def _by_name(statements: list[Definition], checked_at: int) -> dict[str, Definition]:
     """As in grading, the last function of a name counts, and a value as it is at the check."""
     found: dict[str, Definition] = {}
-    for cell in (cell for cell in notebook.own_cells() if cell.is_code):
-        for each in _definitions_in(cell.number, cell.source):
-            is_code = isinstance(each.node, ast.FunctionDef | ast.ClassDef)
-            for name in _bound_by(each.node):
-                if is_code or cell.number <= checked_at or name not in found:
-                    found[name] = each
+    for each in statements:
+        is_code = isinstance(each.node, ast.FunctionDef | ast.ClassDef)
+        for name in _bound_by(each.node):
+            if is_code or int(each.place) <= checked_at or name not in found:
+                found[name] = each
     return found
 
 
