@@ -34,7 +34,8 @@ class Match:
 def matches_in(lab: Lab, answers: Mapping[str, Answers]) -> list[Match]:
     """`answers` are by student. Nobody has copied what the notebook handed out."""
     everyone, found = {REFERENCE: _references(lab), **answers}, []
-    for rule, tasks in ((CODE, lab.exercises), (PROSE, lab.questions)):
+    exercises = [name for name, each in lab.exercises.items() if not each.has_one_form]
+    for rule, tasks in ((CODE, exercises), (PROSE, lab.questions)):
         cells = (cell for cell in lab_cells(lab.name) if cell.is_code == (rule is CODE))
         given = {each for cell in cells for each in rule.fingerprint(cell.source).places}
         for task in tasks:

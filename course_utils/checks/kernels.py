@@ -50,6 +50,7 @@ hook = LAB.exercise("InductorHook", points=3, requires=INDUCTOR)
 gelu_kernel = LAB.exercise("bias_gelu_kernel", points=4, requires=TRITON)
 gelu_op = LAB.exercise("triton_bias_gelu", points=2, requires=TRITON)
 absorb_tile = LAB.exercise("absorb_tile", points=2, requires=TRITON)
+absorb_tile.has_one_form = True  # it is lab 06's formula, line by line
 attention = LAB.exercise("flash_attention_kernel", points=6, requires=TRITON)
 LAB.question("where_fusion_pays", points=2)
 

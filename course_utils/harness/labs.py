@@ -104,6 +104,7 @@ class Exercise:
     cases: list[Case] = field(default_factory=list)
     requires: tuple[Requirement, ...] = ()
     forbids: tuple[str, ...] = ()  # see `Lab.exercise`
+    has_one_form: bool = False  # honest answers come out the same, so none is taken for a copy
     rules: dict[Callable[..., Any], str] = field(default_factory=dict)  # see `rule`
 
     def case(

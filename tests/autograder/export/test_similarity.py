@@ -45,7 +45,7 @@ def test_disguised_copies_of_long_answers_are_found_and_independent_answers_neve
     for lab in all_labs().values():
         cells = (cell.source for cell in lab_cells(lab.name) if cell.is_code)
         given = {each for source in cells for each in of_code(source).places}
-        for name in lab.exercises:
+        for name in (name for name, each in lab.exercises.items() if not each.has_one_form):
             honest = {f"honest {n}": code for n, code in enumerate(independent(lab, name))}
             codes = {REFERENCE: code_reference(lab.module, name).source, **honest}
             independents += len(honest)
