@@ -34,7 +34,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Three tests drive Chromium. Playwright fetches its own if the machine has none.
+# Some tests drive Chromium. Playwright fetches its own if the machine has none.
 browser: $(INSTALLED)
 	$(BIN)/python -c 'from tests.support.browser import find_chromium; exit(not find_chromium())' \
 		|| $(BIN)/playwright install chromium
@@ -73,6 +73,7 @@ benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks.finder
 	$(BIN)/python -m benchmarks.grading
 	$(BIN)/python -m benchmarks.export
+	$(BIN)/python -m benchmarks.exam
 
 # Drops each condition of the reference answers in turn, and lists those that no case needs.
 mutants: $(INSTALLED)

@@ -93,7 +93,7 @@ NEEDS = [
     Need(
         "C++ compiler",
         _compiler,
-        f"For labs 15 and 21, and parts of 16, 17 and 19. {Requirement.COMPILER.remedy}",
+        f"For labs 15, 21 and 22, and parts of some others. {Requirement.COMPILER.remedy}",
         required=False,
     ),
     Need(
