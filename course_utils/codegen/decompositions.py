@@ -19,6 +19,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     whole = aten.native_layer_norm.default, aten._native_batch_norm_legit_no_training.default
     table = {op: formula for op, formula in inductor.decompositions().items() if op not in whole}
     table[aten._transformer_encoder_layer_fwd.default] = _encoder_layer
+    table[torch.ops.prims.fma.default] = lambda a, b, c: a * b + c  # Inductor's formulas use it
     return table
 
 

@@ -371,9 +371,9 @@ def _variance_and_mean(
 @rule(RULES, aten.native_layer_norm.default)
 def _layer_norm(out: Out, x: Term, shape: Any, weight: Any, bias: Any, eps: Any) -> list[Term]:
     dims = list(range(-len(shape), 0))
-    centred = terms.pointwise("sub", x, _average(x, dims))
+    centred = terms.pointwise("sub", x, mean := _average(x, dims))
     scale = _inverse_root(_average(terms.pointwise("square", centred), dims), eps)
-    return [_affine(terms.pointwise("mul", centred, scale), weight, bias)]
+    return [_affine(terms.pointwise("mul", centred, scale), weight, bias), mean, scale]
 
 
 @rule(RULES, aten._native_batch_norm_legit_no_training.default)

@@ -23,6 +23,7 @@ from course_utils.loops.c_code import c_float
 
 FAULT = Buffer(torch.int64, 2)  # where kernels note a bad index: the size, and the index
 
+PRODUCT = re.compile("mm|convolution|attention")  # in the name of an op
 _UNTELLING = r"^_|native_|_legit.*|_with_indices|scaled_dot_product_flash_|_for_cpu|_element_type"
 
 Argument = Any  # a buffer, a size, or a tile, which stands for its function in C
@@ -45,12 +46,10 @@ class Step:
 
     @property
     def origins(self) -> list[Node]:
-        """The calls that it computes. Laying out another's operand counts only if that is all."""
-        root = self.terms[-1]
-        laying_out = (t for t in self.terms if t.origin is root.origin and (t.is_free or t is root))
-        own = set(laying_out) if isinstance(root, Kept) else set()
-        origins = [term.origin for term in self.terms if term.origin and term not in own]
-        origins += [root.origin] if root.origin and all(map(is_view, origins)) else []
+        """The calls that it computes. Laying out a product's operand counts only if that is all."""
+        origins = [term.origin for term in self.terms if term.origin and not _lays_out(term)]
+        if all(map(is_view, origins)):
+            origins = [term.origin for term in self.terms if term.origin]
         return list(dict.fromkeys(origins))
 
     @cached_property
@@ -58,7 +57,7 @@ class Step:
         """For people, as in a profile: what it computes, and the start of its digest."""
         names = (op_name(node) for node in self.origins if not is_view(node))
         ops = dict.fromkeys(re.sub(_UNTELLING, "", name) for name in names)
-        first = sorted(ops, key=lambda op: not re.search("mm|convolution|attention", op))[:4]
+        first = sorted(ops, key=lambda op: not PRODUCT.search(op))[:4]
         return "_".join(["kernel", *(first or ["copy"]), self.name[-12:-8]])
 
     @property
@@ -268,6 +267,11 @@ def over_lanes(
 ) -> list[str]:
     own = f"const long {lanes.variable.name} = {lanes.first} + lane;"
     return ["#pragma omp simd", *loop("lane", end, [own, *lines], start)]
+
+
+def _lays_out(term: Term) -> bool:
+    is_a_copy = term.is_free or isinstance(term, Kept)
+    return bool(is_a_copy and term.origin and PRODUCT.search(op_name(term.origin)))
 
 
 def _nest(total: Reduce, turns: int) -> tuple[list[tuple[Reduce, Scope]], Value]:

@@ -31,7 +31,6 @@ from course_utils.graphs import (
     storage_id,
     written_by,
 )
-from course_utils.torch_private import is_profiling
 
 MAX_FIXED_BYTES = 2**20  # past this, allocating is cheap beside the work, and memory is not
 
@@ -51,8 +50,6 @@ def replayer(gm: GraphModule) -> Callable[..., Any]:
     idle: list[Callable[..., Any]] = []
 
     def replayed(*inputs: Any) -> Any:
-        if is_profiling():  # which should see each call by its name
-            return gm.forward(*inputs)
         try:
             replay = idle.pop()
         except IndexError:

@@ -59,6 +59,9 @@ def _on_capture(facts: Facts, kernels: list[Kernel]) -> Iterator[Advice]:
     if kernels and not facts.breaks:
         why = f"{outside:.0%} of it goes in guards, wrappers and allocation, whatever its size."
         yield Advice(outside / 2, "Give each call more to do", f"{why} Batch requests together.")
+    if not facts.graphs and not facts.breaks:
+        why = "Dynamo met no operation on a tensor, or was told to skip this code."
+        yield Advice(2, "Find out why nothing was captured", why)
     if not kernels and facts.graphs and not facts.notices:
         why = "This one reports no kernels. CompilerBackend, my_compiler.backend and 'inductor' do."
         yield Advice(0.2, "Try a backend that generates code", why)

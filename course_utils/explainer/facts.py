@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
+from course_utils.codegen.writer import PRODUCT
 from course_utils.graphs import spelling
 
 
@@ -129,9 +130,7 @@ class Kernel:
     @property
     def site(self) -> Site | None:
         """Of its product, or else of its first op."""
-        ops = sorted(
-            self.launch.ops, key=lambda op: not re.search("mm|convolution|attention", op.name)
-        )
+        ops = sorted(self.launch.ops, key=lambda op: not PRODUCT.search(op.name))
         return next((op.site for op in ops if op.site), None)
 
     def is_bound_by_memory(self, facts: Facts) -> bool:

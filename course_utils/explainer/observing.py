@@ -1,6 +1,7 @@
 """Compile a model under watch, and time it."""
 
 import copy
+import inspect
 import math
 import re
 import statistics
@@ -190,7 +191,9 @@ def _name_of(backend: Any) -> str:
     if isinstance(backend, str):
         return backend
     function = getattr(backend, "func", backend)
-    return getattr(function, "__name__", type(function).__name__)
+    if not inspect.isfunction(function):
+        return type(function).__name__
+    return f"{str(function.__module__).rpartition('.')[2]}.{function.__name__}"
 
 
 def _in_words(inputs: Inputs) -> str:

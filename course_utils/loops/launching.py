@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +28,7 @@ def launcher(library: Path, kernel: Kernel) -> Callable[..., Tensor]:
 
     C trusts its pointers, so each tensor is first held to the layout that the code assumes.
     """
-    function = c_function_in(library, kernel)
+    function, name = c_function_in(library, kernel), kernel.name
     layouts = [_layout_of(tensor) for tensor in kernel.buffers.values()]
     shape, strides, dtype = _layout_of(kernel.result)
     quick_tests: dict[bool, Callable[..., bool]] = {}  # by grad mode, for tensors that have fitted
@@ -42,7 +41,7 @@ def launcher(library: Path, kernel: Kernel) -> Callable[..., Tensor]:
             tensors = tuple(laid_out(t, *each) for t, each in zip(tensors, layouts, strict=True))
             quick_tests[torch.is_grad_enabled()] = guard_on(*tensors)
         result = empty_strided_cpu(shape, strides, dtype) if out is None else out
-        with named_in_the_profile(kernel.name):
+        with named_in_the_profile(name):
             function(*map(Tensor.data_ptr, tensors), result.data_ptr())
         return result
 
@@ -50,7 +49,12 @@ def launcher(library: Path, kernel: Kernel) -> Callable[..., Tensor]:
         """The bare C function on these very tensors, unless one would have to be copied."""
         if any(laid_out(t, *each) is not t for t, each in zip(tensors, layouts, strict=True)):
             return None
-        bound = partial(function, *(tensor.data_ptr() for tensor in (*tensors, out)))
+        addresses = [tensor.data_ptr() for tensor in (*tensors, out)]
+
+        def bound() -> None:
+            with named_in_the_profile(name):
+                function(*addresses)
+
         vars(bound).update(keeps_alive=(tensors, out))
         return bound
 

@@ -110,7 +110,7 @@ def what_the_compiler_sees_of_an_op(rng: random.Random) -> Question:
             return {gradient}
 
         def setup_context(ctx, inputs, output):
-            ctx.save_for_backward(*inputs)
+            ctx.save_for_backward(inputs[0])
 
         op.register_fake(lambda x: torch.empty_like(x))
         op.register_autograd(backward, setup_context=setup_context)

@@ -506,8 +506,8 @@ with needs(*ALL):
     print("An autotuner would keep", candidates[measured.index(min(measured))])
 
 # %% [markdown]
-# Expect the model to be right about the 2×2 tile, and too hard on the 8×1 and on small tasks: a real
-# core fetches while it computes, which hides many loads. Among good candidates the differences are often no larger
+# Expect the model to be right about the 2×2 tile, and too hard on small tasks: a real core fetches
+# while it computes, which hides many misses. Among good candidates the differences are often no larger
 # than the noise, and each trial cost a run of the C compiler, for one shape of one layer. That is why
 # our compiler does not tune, and why `torch.compile` does so only when asked.
 #
@@ -517,6 +517,8 @@ with needs(*ALL):
 # all five answers pass, your `my_compiler.py` gets the full code generator, with them as its parts.
 # It writes products, convolutions and attention as well as loops, so that most models become a
 # single call of C. Use `my_compiler.compile(model, freezing=True)`, so that weights are packed once.
+# To see each kernel of a model of your own, with its code and its time, import `explain` from
+# `course_utils`, and call `explain(model, x, backend=my_compiler.backend)`.
 #
 # ## In PyTorch itself
 #

@@ -521,7 +521,7 @@ with needs("cached_attention", Requirement.TRANSFORMERS):
 # | Nothing | The right text, at about eager's speed or below it. Most of a step is in the library's products, which both use |
 # | The pieces | A shorter first call, and much the same speed. Compare `piecewise=False` |
 # | The code generator of lab 21 | Little change. It fuses what lies between the products, and on one row that is next to nothing |
-# | The products of lab 22 | A clear gain, and most of the way to the grey bar. The kernels of a piece run from a table, on an arena of your planning |
+# | The products of lab 22 | A clear gain, to half of the grey bar or more. The kernels of a piece run from a table, on an arena of your planning |
 # | The tracer of lab 20 | No Dynamo, and a slightly slower step, since your guards check every weight in Python |
 #
 # If a warning says that your tracer cannot follow `cached_attention`, the graph breaks in every

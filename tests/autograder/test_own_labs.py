@@ -95,7 +95,7 @@ def test_an_own_lab_is_handed_out_solved_and_graded(with_own_lab, tmp_path):
     grade(tmp_path / "in", course)
     marks = [entries(course)[who, OWN] for who in ("blank", "right")]
     found = [(mark["score"], mark["max_total"], mark["flags"]) for mark in marks]
-    assert found == [(0, 9, ["untouched"]), (7, 9, [])]
+    assert found == [(0, 9, ["untouched"]), (7, 9, ["similar"])]  # it is the reference
 
     shutil.rmtree(course.root / "labs")
     configure(course.root)

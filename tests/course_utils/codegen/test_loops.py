@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor import inductor_prims
 
 from course_utils import find_miscompile
 from course_utils.compiler.notices import NotCompiled
@@ -115,6 +116,14 @@ def test_a_part_of_a_cat_that_is_never_read_is_never_computed():
     inputs = [torch.randn(4, 3), torch.tensor([3, 1]), torch.tensor([0])]
     for each in (program, padded):
         assert compare(each, compiled(each), inputs) is None
+
+
+def test_what_a_training_step_keeps_of_a_norm_and_a_multiply_add_are_generated():
+    def program(x, weight):
+        y, mean, scale = torch.native_layer_norm(x, [6], weight, None, 1e-5)
+        return inductor_prims.fma(y, scale, mean), mean, scale
+
+    assert compare(program, compiled(program), [torch.randn(2, 3, 6), torch.randn(6)]) is None
 
 
 def test_fake_tensors_never_reach_a_kernel():
