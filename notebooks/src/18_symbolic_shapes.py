@@ -195,7 +195,8 @@ with needs("TinyShapeEnv", "predict_graphs"):
 # ## Who chooses what is dynamic?
 #
 # There are three ways to get a symbol. By default a dimension is static until a call changes it, as
-# you saw in lab 01. `dynamic=True` makes every dimension a symbol at once. And `mark_dynamic(x, 0)`
+# you saw in lab 01. `dynamic=True` starts every size of an input above 1 as a symbol, though a
+# parameter's stay static. And `mark_dynamic(x, 0)`
 # does it for one dimension of one input, before the call. Here are the graphs that each makes.
 
 # %%
@@ -361,7 +362,8 @@ else:
 # %% [markdown]
 # The compiler cannot know, but you may. `torch._check(condition)` makes a **promise**, which
 # PyTorch calls a *runtime assertion*. Tracing takes it as a fact from there on, and the graph tests
-# it each time it runs. Here we promise that a mask picks out at most 100 entries, which settles the
+# it each time it runs. It draws few conclusions, so state a bound: `!= 0` does not settle `> 0`.
+# Here we promise that a mask picks out at most 100 entries, which settles the
 # `if`.
 
 

@@ -118,7 +118,7 @@ show_source(simple_step)
 # one, it learns through `call`. That goes for `bool`, `unpack` and `next(iterator, EXHAUSTED)` too.
 #
 # If the call gives a `Frame` in a `CALL`, there is no result yet: that frame runs next, and its
-# return must find the way back to this one. `frame.pop(count)` gives the top values as a list, in
+# return must find the way back to this one. `frame.pop(count)` takes the top values off, as a list in
 # the order in which they were pushed.
 #
 # Hint: the keywords are muddled
@@ -227,8 +227,9 @@ assert trace.values[the_bias] is layer.bias and not trace.guards
 # - A tensor's contents may change, so they must reach the graph as an input.
 #   `trace.add_input(source)` makes a placeholder.
 # - Of an object only the type is fixed, so it can be known only by its source.
-# - A sequence's items come from outside too, by `operator.getitem`. A look at it reveals them as
-#   well, at any depth. A tuple stays a tuple. A list is the caller's, and comes as an
+# - A sequence's items come from outside too, by `operator.getitem`, and
+#   `trace.read(function, *args)` gives the source for such a call. A look at it reveals them as
+#   well, at any depth, each under its own guard. A tuple stays a tuple. A list is the caller's, and comes as an
 #   `OutsideList(source, items)`, which the tracer will not change.
 #
 # Each source gets one guard, and each look at it gives the same object, or one tensor would become
@@ -274,7 +275,7 @@ with trace.faking():
 #
 # The instructions that follow must not notice that they are being traced. So return a result that
 # has the form of the real one, with a node for each tensor: a node alone, `None` as from
-# `x[0] = 1`, or a tuple or list of just the real one's type. Each such node has its fake tensor in
+# `x[0] = 1`, or a tuple or list of nodes, of exactly the real one's type. Each such node has its fake tensor in
 # `meta["example_value"]`.
 #
 # An operation that fails on fake tensors, or that gives anything else, cannot be recorded. Then
@@ -387,7 +388,7 @@ with needs("step", "guard_for", "look", "record_op", "trace_call"):
 #
 # After a break, that instruction has still to be run for real. So the segment must end with the
 # frame as it was before that instruction, and has the break's text as its reason. A segment that
-# reaches the end has no reason.
+# reaches the end has no reason. `frame.copy()` copies a frame.
 #
 # One assumption is in no variable: grad mode and autocast change what the fake tensors say. The
 # segment must refuse a call in which `torch_modes()` gives anything else.
@@ -548,7 +549,7 @@ from solutions.tracer import why_not_run_it_once
 # | `Trace` | `output_graph.OutputGraph` |
 # | `tiny_compile` | `eval_frame` and `convert_frame`, with `resume_execution` for what follows a break |
 #
-# Yours is called only for the function that you wrap. Dynamo hooks into the interpreter, and so
+# Once yours runs a call for real, it traces nothing inside it. Dynamo hooks into the interpreter, and so
 # also sees each call that a function makes after a fall back. It keeps a log of changes to lists
 # and attributes, to replay after the graph, where yours breaks. And it knows much more of Python.
 # Yours runs a function eagerly if it has `try`, `with`, `yield`, `*args` or `**kwargs` among its

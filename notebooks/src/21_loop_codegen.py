@@ -102,7 +102,7 @@ from solutions.loop_codegen import offset_of
 # |---|---|
 # | `Constant(number)` | a number |
 # | `Load(buffer, tensor, index)` | an element of a tensor in memory |
-# | `Apply(op, operands)` | a pointwise operation, on a tuple of values |
+# | `Apply(op, operands)` | a pointwise operation such as `"div"`, on a tuple of values |
 # | `Reduce(op, variable, size, body)` | `body` for each `variable` in `range(size)`, combined by `"add"` or `"maximum"` |
 #
 # The element of `a + b` is the sum of an element of `a` and one of `b`. For each of those, you ask
@@ -174,7 +174,7 @@ with needs("lower_node"):
 #
 # - **Bytes moved.** Each kernel writes its result, and reads each of its inputs once.
 # - **Work repeated.** An inlined node is computed in every kernel that needs it. Where a user has
-#   $k$ times as many rows, it is computed $k$ times as often as that user. Each time after the
+#   $k$ times as many rows, it is computed $k$ times as often as that user, and never less often. Each time after the
 #   first costs a byte for every instruction: twenty for each element of an `exp`, a `tanh` or the
 #   like, and one for each element that any other operation makes or reduces.
 #
@@ -202,7 +202,8 @@ assert min(costs) == costs[2]
 # can read only from memory. A set that respects both facts is **valid**.
 #
 # Your set must be valid, and its `fusion_cost` must be no more than the reference's. The reference
-# repeats no work, by the count above, and stores only what that takes. So it can be beaten. The
+# repeats no work, by the count above, and stores only what that takes. It can be beaten, since to
+# repeat a cheap step may cost less than to store it. The
 # check shows both costs, and a naive one: that of storing everything or as little as is valid,
 # whichever is worse. A real graph has hundreds of nodes, too many to try every set.
 #
@@ -243,15 +244,16 @@ print("It depends on", set(a_sum.variables))
 show_listing("\n".join(row.as_c()), "c")
 
 # %% [markdown]
-# `as_c` added the `#pragma`. It lets the C compiler work on **vectors** of up to 16 floats, with a
+# `as_c` gives a loop's lines, and for a reduction takes the `Reduce` and its total's name. It added
+# the `#pragma`, which lets the C compiler work on **vectors** of up to 16 floats, with a
 # total in each lane. The compiler may not do that unasked, since a sum in another order rounds
 # differently.
 
 # %% [markdown] minutes=25
 # ### Emit a value
 #
-# `loops` are the loops around us, from the outside in. The first has no variable, and is the
-# function's own body. Add lines to them, and return the name of a C variable that holds the value
+# `loops` are the loops around us, from the outside in. The first is a bare `Loop()`, with no
+# variable, and is the function's own body. Add lines to them, and return the name of a C variable that holds the value
 # in every turn of the innermost. The list itself is the caller's, and must not change.
 #
 # Inlining must not multiply the work. So no value is computed inside a loop that it does not need,
@@ -310,7 +312,7 @@ with needs("lower_node", "emit_kernel"):
     show_listing(emit_kernel(kernel), "c")
 
 # %% [markdown]
-# That is the softmax that you would have written by hand, and nothing in your code knows what a
+# That is close to the softmax that you would write by hand, and nothing in your code knows what a
 # softmax is.
 #
 # ## Compile once
@@ -365,7 +367,7 @@ from solutions.loop_codegen import compile_c
 # |---|---|
 # | `compiler_command()`, `kernel_folder()` | this machine's command, and the folder for its libraries |
 # | `HEADER` | C that the kernels' functions need above them |
-# | `launcher(library, kernel)` | a Python function that runs the kernel on the tensors of `kernel.inputs` |
+# | `launcher(library, kernel)` | a Python function that runs the kernel on a tensor for each node of `kernel.inputs` |
 # | `make_kernels(gm, stored, lower_node)` | a dictionary from nodes to their kernels, in the graph's order |
 # | `replace_with(node, function, *args)` | a new call in the node's place |
 # | `tidy(gm)` | nothing. It removes dead code, and recompiles |
