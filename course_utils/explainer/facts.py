@@ -21,7 +21,12 @@ class Site(NamedTuple):
     function: str
 
     def __str__(self) -> str:
-        return f"line {self.line} of {Path(self.file).name}"
+        return f"line {self.line} of {name_of(self.file)}"
+
+
+def name_of(file: str) -> str:
+    """A notebook's kernel makes up a file for each cell."""
+    return "a cell" if re.search(r"ipykernel_\d+|<ipython-input", file) else Path(file).name
 
 
 class Op(NamedTuple):

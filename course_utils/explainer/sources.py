@@ -6,7 +6,6 @@ import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 from markupsafe import Markup
@@ -14,7 +13,7 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
-from course_utils.explainer.facts import Site
+from course_utils.explainer.facts import Site, name_of
 
 CONTEXT = 3  # lines around one that matters. A longer run of others is left out
 
@@ -43,7 +42,7 @@ def _title(file: str, start: int) -> str:
     """The file's name, and the class's if the function is a method."""
     above = reversed(linecache.getlines(file)[:start])
     outermost = next((line for line in above if re.match(r"\w", line)), "")
-    return ": ".join([Path(file).name, *re.findall(r"^class (\w+)", outermost)])
+    return ": ".join([name_of(file), *re.findall(r"^class (\w+)", outermost)])
 
 
 def _start_of(site: Site) -> int:
