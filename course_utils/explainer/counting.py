@@ -23,7 +23,7 @@ _REDUCTIONS = "sum", "mean", "amax", "amin", "max", "min", "var", "norm", "softm
 
 
 def bytes_in(value: Any) -> int:
-    return sum(_elements(tensor) * tensor.element_size() for tensor in _tensors(value))
+    return sum(_elements(tensor) * tensor.element_size() for tensor in tensors_in(value))
 
 
 def bytes_of_a_call(node: Node) -> int:
@@ -37,16 +37,16 @@ def operations_of_a_call(node: Node) -> int:
     if products := products_in(node):
         return products
     if any(word in _REDUCTIONS for word in op_name(node).split("_")):
-        return max(map(_elements, _tensors(map_arg(node.args, example_value))), default=0)
+        return max(map(_elements, tensors_in(map_arg(node.args, example_value))), default=0)
     is_arithmetic = is_pointwise(node) and not is_view(node) and op_name(node) != "clone"
-    return sum(map(_elements, _tensors(example_value(node)))) if is_arithmetic else 0
+    return sum(map(_elements, tensors_in(example_value(node)))) if is_arithmetic else 0
 
 
 def products_in(node: Node) -> int:
     """Its multiplications and additions, if it is a product, a convolution or attention."""
     operands: Any = map_arg((node.args, node.kwargs), example_value)
     args, kwargs = operands
-    name, results = op_name(node), _tensors(example_value(node))
+    name, results = op_name(node), tensors_in(example_value(node))
     if name.startswith("_scaled_dot_product"):
         query, key, value = args[:3]
         return 2 * _hint(
@@ -101,7 +101,7 @@ def _operations_for_each_element(term: Term) -> Any:
     return int(term.is_one_to_one and not term.is_free)
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
 
 

@@ -19,6 +19,7 @@ from torch.fx import GraphModule
 
 from course_utils.compiler.watching import FREEZING, LOWERING, WATCHER
 from course_utils.errors import CourseError
+from course_utils.explainer.counting import tensors_in
 from course_utils.explainer.facts import Facts, Setback, Site, op_of
 from course_utils.explainer.inductor import watching_inductor
 from course_utils.explainer.recorder import Recorder, Runs
@@ -167,13 +168,13 @@ def _modules_in(thing: Any) -> list[nn.Module]:
 
 def _expect_the_cpu(model: Any, sets: Sequence[Inputs]) -> None:
     weights = (each for module in _modules_in(model) for each in module.parameters())
-    for tensor in (*_tensors(sets), *weights):
+    for tensor in (*tensors_in(sets), *weights):
         if not tensor.is_cpu:
             raise CourseError(f"explain times a model on the CPU. A tensor is on {tensor.device}.")
 
 
 def _difference(found: Any, expected: Any) -> float | None:
-    pairs = list(zip(_tensors(found), _tensors(expected), strict=False))
+    pairs = list(zip(tensors_in(found), tensors_in(expected), strict=False))
     if not pairs:
         return None
     if any(a.shape != b.shape for a, b in pairs):
@@ -181,10 +182,6 @@ def _difference(found: Any, expected: Any) -> float | None:
     sizes = [largest_difference(b.nan_to_num(0, 0, 0), torch.zeros_like(b)) for _, b in pairs]
     gaps = (largest_difference(a, b) for a, b in pairs)
     return max(gap / (size or 1) for gap, size in zip(gaps, sizes, strict=True))
-
-
-def _tensors(nest: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(nest) if isinstance(each, Tensor)]
 
 
 def _name_of(backend: Any) -> str:

@@ -24,11 +24,9 @@ class Costs(NamedTuple):
         """Nothing at the naive answer's cost, all at the reference's, and a line between them."""
         if self.cost <= self.reference:
             return 1
-        return (
-            (self.naive - self.cost) / (self.naive - self.reference)
-            if self.cost < self.naive
-            else 0
-        )
+        if self.cost >= self.naive:
+            return 0
+        return (self.naive - self.cost) / (self.naive - self.reference)
 
 
 class Status(StrEnum):
