@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from course_utils.headless import is_headless
 
@@ -23,8 +25,13 @@ def best_times(*functions: Callable[[], Any], rounds: int = 60) -> list[float]:
     return best
 
 
-def measure_roofs() -> tuple[float, float]:
-    """This machine's bytes a second in reading memory, and operations a second in a product."""
-    large, square = torch.ones(2**25), torch.ones(768, 768)
-    reading, multiplying = best_times(large.sum, lambda: square @ square, rounds=5)
-    return large.nbytes / reading, 2 * 768**3 / multiplying
+def reading_speed(floats: Tensor) -> float:
+    """Bytes a second, for the quickest of three plain loops over the vector."""
+    loops = floats.sum, floats.max, partial(torch.dot, floats, floats)
+    return floats.nbytes / min(best_times(*loops, rounds=5))
+
+
+def product_speed() -> float:
+    """Operations a second, in a large product of the library's."""
+    square = torch.ones(768, 768)
+    return 2 * 768**3 / best_times(lambda: square @ square, rounds=10)[0]

@@ -2,7 +2,8 @@
 
 import ctypes
 import mmap
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, ClassVar, TypeVar
 
@@ -32,6 +33,14 @@ def lives_of(steps: Sequence[Sequence[Key]]) -> dict[Key, range]:
         for buffer in buffers:
             lives[buffer] = range(lives[buffer].start if buffer in lives else moment, moment + 1)
     return lives
+
+
+def live_bytes(buffers: Iterable[tuple[range, int]]) -> Counter[int]:
+    """From each buffer's life and bytes, those in use at each step. No plan beats the most."""
+    live = Counter[int]()
+    for life, size in buffers:
+        live.update(dict.fromkeys(life, size))
+    return live
 
 
 class Arena:

@@ -16,7 +16,14 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from course_utils.codegen.building import Built
 from course_utils.codegen.indexing import Quotient, parts, plain
-from course_utils.codegen.memory import ALIGNMENT, Arena, MemoryPlanner, allocate, lives_of
+from course_utils.codegen.memory import (
+    ALIGNMENT,
+    Arena,
+    MemoryPlanner,
+    allocate,
+    live_bytes,
+    lives_of,
+)
 from course_utils.codegen.terms import Given, Result
 from course_utils.codegen.tiles import Tile
 from course_utils.codegen.values import Buffer
@@ -122,16 +129,11 @@ class Program:
         vars(run_kernels).update(program=self)
         return run_kernels
 
-    def arena_bytes(self) -> int:
-        """For a program of fixed sizes, as is the next."""
-        return self._plan_with(self._facts_for()).size
-
-    def most_live_bytes(self) -> int:
-        """No plan could do with a smaller arena."""
-        return max(
-            sum(_bytes_of(buffer) for buffer, life in self._lives.items() if moment in life)
-            for moment in range(len(self.steps))
-        )
+    def arena_over_most_live(self) -> float:
+        """For a program of fixed sizes. No plan gets under 1."""
+        buffers = self.arena_for(())
+        live = live_bytes((life, len(span)) for life, span in buffers)
+        return max(span.stop for _, span in buffers) / max(live.values()) if buffers else 1
 
     def symbols_in(self, arguments: Sequence[Any]) -> dict[sympy.Symbol, int]:
         return dict(zip(self._signature.symbols, arguments, strict=False))

@@ -197,5 +197,6 @@ def _say_what_is_left(gm: GraphModule) -> None:
             and getattr(node.target, "namespace", None) in ("aten", "prims")
             and not is_view(node)
             and example_value(node) is not None
-        )
+        ),
+        name_single_ops=True,
     )

@@ -11,9 +11,9 @@ class NotCompiled(UserWarning):
     """The results are right. They may take longer than they could."""
 
 
-def say_once(*sentences: str) -> None:
+def say_once(*sentences: str, name_single_ops: bool = False) -> None:
     """One warning, with those of the sentences that are new."""
-    if WATCHER.get().takes_notice(sentences):
+    if WATCHER.get().takes_notice(sentences, name_single_ops):
         return
     if new := [sentence for sentence in dict.fromkeys(sentences) if sentence not in _said]:
         _said.update(new)

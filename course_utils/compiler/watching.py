@@ -21,7 +21,7 @@ class Watcher:
     def wrote(self, kernel: str, code: str) -> None:
         """One of lab 21's kernels, whose C the graph does not keep."""
 
-    def takes_notice(self, sentences: tuple[str, ...]) -> bool:
+    def takes_notice(self, sentences: tuple[str, ...], name_single_ops: bool) -> bool:
         """Whether it will pass on what was not compiled, so that no warning need."""
         return False
 

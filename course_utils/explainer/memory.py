@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import accumulate
 
+from course_utils.codegen.memory import live_bytes
 from course_utils.explainer.facts import Block, Facts, Launch
 
 MAX_LAUNCHES = 60  # with more, a repeated block shows once
@@ -29,19 +30,12 @@ def memory_use(facts: Facts) -> MemoryUse:
         for b in placed or facts.blocks
     )
     shown = [block for block in moved if block.life]
+    live = live_bytes((block.life, block.bytes) for block in shown)
     return MemoryUse(
-        most_live=max(_live(facts.blocks, len(launches)), default=0),
+        most_live=max(live_bytes((b.life, b.bytes) for b in facts.blocks).values(), default=0),
         arena=max(((block.offset or 0) + block.bytes for block in placed), default=0),
         without_reuse=sum(block.bytes for block in placed),
         launches=[launch for launch, shows in zip(launches, is_shown, strict=True) if shows],
         boxes=shown if placed else [],
-        live=_live(shown, places[-1]),
+        live=[live[place] for place in range(places[-1])],
     )
-
-
-def _live(blocks: list[Block], length: int) -> list[int]:
-    live = [0] * length
-    for block in blocks:
-        for moment in block.life:
-            live[moment] += block.bytes
-    return live

@@ -24,7 +24,7 @@ from course_utils.explainer.facts import Facts, Setback, Site, op_of
 from course_utils.explainer.inductor import watching_inductor
 from course_utils.explainer.recorder import Recorder, Runs
 from course_utils.graphs import calls, largest_difference
-from course_utils.timing import measure_roofs
+from course_utils.timing import product_speed, reading_speed
 from course_utils.torch_private import inductor, tree_leaves, tree_map_only
 from course_utils.torch_private.listening import lookup_backend, to_dynamo
 
@@ -56,7 +56,7 @@ def observe(model: Model, sets: Sequence[Inputs], backend: Any) -> Facts:
             for inputs in sets[1:]:
                 later.append(inputs)
                 _call(compiled, inputs)
-        facts.bandwidth, facts.peak = measure_roofs()
+        facts.bandwidth, facts.peak = reading_speed(torch.ones(2**25)), product_speed()
     facts.stages[CAPTURING] = max(facts.stages[CAPTURING] - facts.compiled, 0)
     facts.could_freeze &= FREEZING not in facts.stages and not inductor.config.freezing
     return facts

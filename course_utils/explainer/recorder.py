@@ -53,10 +53,9 @@ class Recorder(Watcher):
     def wrote(self, kernel: str, code: str) -> None:
         self._codes[kernel] = code
 
-    def takes_notice(self, sentences: tuple[str, ...]) -> bool:
-        """An op that is left to ATen is listed with its line."""
-        others = [each for each in sentences if "is left to ATen, as" not in each]
-        self.facts.notices += [each for each in others if each not in self.facts.notices]
+    def takes_notice(self, sentences: tuple[str, ...], name_single_ops: bool) -> bool:
+        if not name_single_ops:  # the page lists those with their lines
+            self.facts.notices += [each for each in sentences if each not in self.facts.notices]
         return True
 
     @contextmanager

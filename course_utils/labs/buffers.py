@@ -8,7 +8,7 @@ from typing import Any
 
 from matplotlib.patches import Rectangle
 
-from course_utils.codegen.memory import ALIGNMENT, lives_of
+from course_utils.codegen.memory import ALIGNMENT, live_bytes, lives_of
 from course_utils.views.charts import SKY, VERMILION, chart
 
 
@@ -29,7 +29,7 @@ def arena_bytes(sizes: Mapping[Any, int], offsets: Mapping[Any, int]) -> int:
 
 def most_live_bytes(sizes: Mapping[Any, int], lives: Mapping[Any, range]) -> int:
     """No plan costs less."""
-    return max((sum(map(sizes.__getitem__, live)) for live in _by_step(lives).values()), default=0)
+    return max(live_bytes((lives[each], sizes[each]) for each in lives).values(), default=0)
 
 
 def flaw_in(sizes: Mapping[Any, int], lives: Mapping[Any, range], offsets: Any) -> str:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from course_utils.timing import best_times
+from course_utils.timing import reading_speed
 from course_utils.torch_private import TorchDispatchMode, storage_id, tree_leaves
 
 Attend = Callable[..., Tensor]  # the exercise `cached_attention`
@@ -123,10 +123,9 @@ def generate(step: Callable[..., Tensor], prompt: Sequence[int], length: int) ->
 
 
 def time_to_read(model: nn.Module) -> float:
-    """The seconds that the quickest of three plain loops takes over a copy of all the weights."""
+    """The seconds that it takes to read a copy of all the weights."""
     weights = torch.cat([weight.detach().flatten() for weight in model.parameters()])
-    loops = weights.sum, weights.max, partial(torch.dot, weights, weights)
-    return min(best_times(*loops, rounds=10))
+    return weights.nbytes / reading_speed(weights)
 
 
 class Recording:

@@ -14,7 +14,7 @@ from course_utils.graphs import calls, op_name
 from course_utils.loops.bodies import bytes_moved, traffic
 from course_utils.loops.launching import kernel_launched_by
 from course_utils.loops.operators import decomposed
-from course_utils.timing import best_times
+from course_utils.timing import best_times, product_speed
 from course_utils.views import chart
 from course_utils.views.charts import BLUE, ORANGE
 
@@ -77,9 +77,8 @@ def show_traffic(generate: Callable[[GraphModule], int], rows: int, columns: int
 
 def show_roofline(generate: Callable[[GraphModule], int], rows: int, columns: int) -> None:
     """Time each workload op by op and as kernels. The roofs are those of a copy and a product."""
-    x, square = torch.randn(rows, columns), torch.randn(768, 768)
-    copying, multiplying = best_times(x.clone, lambda: square @ square, rounds=10)
-    bandwidth, peak = 2 * x.nbytes / copying / 1e9, 2 * 768**3 / multiplying / 1e9
+    x = torch.randn(rows, columns)
+    bandwidth, peak = 2 * x.nbytes / best_times(x.clone, rounds=10)[0] / 1e9, product_speed() / 1e9
     title = "A roofline of this machine"
     with chart(
         title, x="operations for each byte moved", y="operations per ns", height=4.2

@@ -64,7 +64,8 @@ def kernels_of(explanation, text):
 def quickly():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(observing, "SECONDS", 0)
-        patch.setattr(observing, "measure_roofs", lambda: (1e10, 1e11))
+        patch.setattr(observing, "reading_speed", lambda floats: 1e10)
+        patch.setattr(observing, "product_speed", lambda: 1e11)
         yield
 
 
