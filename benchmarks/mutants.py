@@ -1,6 +1,14 @@
 """Which conditions of the references no case needs: `python -m benchmarks.mutants [LAB...]`.
 
 A mutant is a reference answer with one condition dropped. It survives if it passes every case.
+Among the known survivors, one is a gap: no case of `fuse_experts` takes its rows from an op with
+several results other than `dispatch`. The others change no result that a contract asks for:
+
+- `min_cut_partition` names more nodes for saving, which `split_joint` drops.
+- `within_budget` tries more subsets, and `offset_of` writes terms that add 0.
+- `run_steps` and `list_schedule` raise another `ValueError`, and wording is never graded.
+- `safe_to_fuse`, `foldable_conv`, `fuse_grouped_swiglu`, `fuse_experts`, `saving_cost` and
+  `cache_key` test for what their contracts let an answer assume.
 """
 
 import contextlib

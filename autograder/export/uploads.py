@@ -1,4 +1,9 @@
-"""Write the tables of marks and the zip files of feedback that each LMS takes in."""
+"""Write the tables of marks and the zip files of feedback that each LMS takes in.
+
+They follow `abstract_assignment.rb` and `gradebook_importer.rb` in instructure/canvas-lms,
+`importgradeslib.php` and `importziplib.php` in Moodle's `mod/assign`, Blackboard's help page
+"Uploading or Downloading Grade Center Items for Working Offline", and D2L's "Importing grades".
+"""
 
 import io
 import json

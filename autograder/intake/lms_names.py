@@ -1,4 +1,9 @@
-"""Tell from the names in a download which LMS made it, and whose each file is."""
+"""Tell from the names in a download which LMS made it, and whose each file is.
+
+Canvas's follow `content_zipper.rb` in instructure/canvas-lms, and Moodle's `downloader.php` in
+`mod/assign`. Blackboard's and Brightspace's are those that public tools read, such as
+kwurst/bb-file-cleanup. For those two we assume that a group's name stands where a student's would.
+"""
 
 import math
 import os

@@ -16,7 +16,7 @@ from course_utils.notebook.notes import Note, NoteKind
 
 
 class HoldKind(StrEnum):
-    """docs/formats.md describes each."""
+    """docs/instructors.md describes each."""
 
     NO_WORK = auto()
     NOT_GRADED = auto()
