@@ -10,7 +10,7 @@ from typing import Any
 
 import nbformat
 from nbformat import NotebookNode
-from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+from nbformat.v4 import new_notebook
 from nbgrader.preprocessors import ClearHiddenTests, ClearSolutions, ComputeChecksums, LockCells
 
 from autograder.build.lessons import Passage, Task, read_lesson
@@ -34,13 +34,20 @@ def check_cell_id(exercise: str) -> str:
     return f"check_{exercise}"
 
 
+def plain_cell(cell_id: str, source: str, is_code: bool = False) -> dict[str, Any]:
+    """nbformat's own functions validate each new cell, which takes longer than a whole notebook."""
+    for_code: dict[str, Any] = {"cell_type": "code", "outputs": [], "execution_count": None}
+    code = for_code if is_code else {}
+    return {"id": cell_id, "cell_type": "markdown", "metadata": {}, "source": source, **code}
+
+
 def source_notebook(lab: Lab, seed: int = 0) -> NotebookNode:
     """With solution regions, hidden-test regions, points and locked cells."""
     cells: list[NotebookNode] = []
     for part in read_lesson(lab):
         if isinstance(part, Passage):
             if part.is_code and not any(cell.cell_type == "code" for cell in cells):
-                cells += [_colab_cell(), _graded(new_code_cell(part.source), "setup", locked=True)]
+                cells += [_colab_cell(), _graded("setup", part.source, locked=True)]
             else:
                 cells.append(_passage(part, cells))
         elif part.name in lab.questions:
@@ -91,14 +98,14 @@ def for_colab(notebook: NotebookNode, course_url: str) -> NotebookNode:
 def _colab_cell() -> NotebookNode:
     source = (Path(__file__).with_name("templates") / "colab.py.jinja").read_text("utf-8").strip()
     folded = {"cellView": "form", "jupyter": {"source_hidden": True}}
-    return new_code_cell(source, id="colab", metadata=folded)
+    return _cell("colab", source, is_code=True, metadata=folded)
 
 
 def _passage(passage: Passage, earlier: list[NotebookNode]) -> NotebookNode:
     # An id made from the text stays put when other cells come and go.
     repeats = sum(cell.source == passage.source for cell in earlier)
     cell_id = hashlib.sha256(f"{repeats} {passage.source}".encode()).hexdigest()[:10]
-    return (new_code_cell if passage.is_code else new_markdown_cell)(passage.source, id=cell_id)
+    return _cell(cell_id, passage.source, passage.is_code)
 
 
 def _exercise(task: Task, lab: Lab, seed: int) -> Iterator[NotebookNode]:
@@ -109,12 +116,12 @@ def _exercise(task: Task, lab: Lab, seed: int) -> Iterator[NotebookNode]:
     worth = "not graded" if lab.module == START else Worth(points)
     facts = f"`{name}` · {worth} · {task.minutes} minutes · {length}"
     yield _statement(task, f"Exercise {number}", facts)
-    yield _graded(new_code_cell(reference.with_regions), name, solution=True)
+    yield _graded(name, reference.with_regions, solution=True)
     test = (
         f'check("{name}")\n### BEGIN HIDDEN TESTS\n'
         f'from autograder.stock import marks\nmarks("{name}", seed={seed})\n### END HIDDEN TESTS'
     )
-    yield _graded(new_code_cell(test), check_cell_id(name), grade=True, locked=True, points=points)
+    yield _graded(check_cell_id(name), test, grade=True, locked=True, points=points)
 
 
 def _question(task: Task, lab: Lab) -> Iterator[NotebookNode]:
@@ -124,7 +131,7 @@ def _question(task: Task, lab: Lab) -> Iterator[NotebookNode]:
     yield _statement(task, "Question", f"{facts} · {how}")
     answer = written_reference(lab.module, name)
     source = f"{answer_marker(name)}\n\n### BEGIN SOLUTION\n{answer}\n### END SOLUTION"
-    yield _graded(new_markdown_cell(source), name, grade=True, solution=True, points=points)
+    yield _graded(name, source, is_code=False, grade=True, solution=True, points=points)
 
 
 def _statement(task: Task, label: str, facts: str) -> NotebookNode:
@@ -132,14 +139,17 @@ def _statement(task: Task, label: str, facts: str) -> NotebookNode:
     for title, text in task.hints:
         summary = with_code_spans(title)
         parts.append(f"<details><summary>Hint: {summary}</summary>\n\n{text}\n\n</details>")
-    return new_markdown_cell("\n\n".join(parts), id=f"about_{task.name}")
+    return _cell(f"about_{task.name}", "\n\n".join(parts), is_code=False)
 
 
-def _graded(cell: NotebookNode, grade_id: str, **role: Any) -> NotebookNode:
+def _graded(grade_id: str, source: str, is_code: bool = True, **role: Any) -> NotebookNode:
     plain = {"grade": False, "solution": False, "locked": False, "task": False}
-    cell.id = grade_id
-    cell.metadata["nbgrader"] = {**plain, **role, "grade_id": grade_id, "schema_version": 3}
-    return cell
+    tags = {**plain, **role, "grade_id": grade_id, "schema_version": 3}
+    return _cell(grade_id, source, is_code, metadata={"nbgrader": tags})
+
+
+def _cell(cell_id: str, source: str, is_code: bool, **fields: Any) -> NotebookNode:
+    return nbformat.from_dict(plain_cell(cell_id, source, is_code) | fields)
 
 
 @contextmanager

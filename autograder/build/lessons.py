@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import jupytext
@@ -44,7 +45,7 @@ def opening_of(lab: Lab) -> tuple[str, dict[str, Any]]:
 
 def parse_lesson(text: str, lab: Lab) -> list[Passage | Task]:
     parts: list[Passage | Task] = []
-    cells = iter(jupytext.reads(text, fmt="py:percent").cells)
+    cells = iter(_cells_of(text))
     for cell in cells:
         source = cell.source.strip()
         if "minutes" in cell.metadata:
@@ -59,6 +60,11 @@ def parse_lesson(text: str, lab: Lab) -> list[Passage | Task]:
     if found != declared:
         raise CourseError(f"{lab.name}: the lesson sets {found}, but its cases declare {declared}.")
     return parts
+
+
+@lru_cache(maxsize=64)
+def _cells_of(text: str) -> list[Any]:
+    return jupytext.reads(text, fmt="py:percent").cells
 
 
 def _text_of(lab: Lab) -> str:

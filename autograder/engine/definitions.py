@@ -4,12 +4,11 @@ import ast
 import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from course_utils.assembly.excerpts import adds_to
-from course_utils.notebook.cells import is_stub_definition, names_in, parsed
+from course_utils.notebook.cells import Names, is_stub_definition, names_in, parsed
 from course_utils.notebook.reading import Notebook
 
 _MAGIC = re.compile(r"^([ \t]*)(?:%%?[a-z]|![^=]).*", re.MULTILINE)
@@ -33,6 +32,10 @@ class Definition:
             wanted = set(_span(self.node)).difference(*map(_span, strings)) | {self.node.lineno}
             lines = {number: lines[number] for number in sorted(wanted)}
         return {number: text for number, text in lines.items() if text.strip()}
+
+    @cached_property
+    def names(self) -> Names:
+        return names_in(ast.unparse(self.node) if self.node else "")
 
     @property
     def text(self) -> str:
@@ -61,11 +64,11 @@ def definitions_of(exercise: str, notebook: Notebook) -> list[Definition]:
     names, others = [exercise], set(notebook.lab.exercises) - {exercise}
     for name in names:  # which grows
         own = [in_cells[name]] if name in in_cells else []
-        own += [each for each in in_modules if name.lstrip(".") in _bound_by(each.node)]
+        own += [each for each in in_modules if name.lstrip(".") in each.names.binds]
         own += additions[name.lstrip(".")]
         for each in (each for each in own if each not in found):
             found.append(each)
-            names += sorted(_used_by(each.node) - others - set(names))
+            names += sorted(_used_by(each) - others - set(names))
     shown = [each for each in found if not isinstance(each.node, ast.Import | ast.ImportFrom)]
     cell = notebook.answer_cell(exercise)
     return shown or ([Definition(cell.number, cell.source, None)] if cell else [])
@@ -76,32 +79,26 @@ def _by_name(statements: list[Definition], checked_at: int) -> dict[str, Definit
     found: dict[str, Definition] = {}
     for each in statements:
         is_code = isinstance(each.node, ast.FunctionDef | ast.ClassDef)
-        for name in _bound_by(each.node):
+        for name in each.names.binds:
             if is_code or int(each.place) <= checked_at or name not in found:
                 found[name] = each
     return found
 
 
-def _definitions_in(place: int | str, source: str) -> Iterator[Definition]:
+@lru_cache(maxsize=256)  # each exercise of a notebook asks for all its cells
+def _definitions_in(place: int | str, source: str) -> list[Definition]:
     source = textwrap.dedent(source)  # as IPython does
     tree = parsed(source) or parsed(_MAGIC.sub(r"\1pass", source))
-    for node in tree.body if tree else []:
-        if not is_stub_definition(node):
-            yield Definition(place, source, node)
+    nodes = tree.body if tree else []
+    return [Definition(place, source, node) for node in nodes if not is_stub_definition(node)]
 
 
-def _bound_by(node: ast.stmt | None) -> frozenset[str]:
-    return names_in(ast.unparse(node)).binds if node else frozenset()
-
-
-def _used_by(node: ast.stmt | None) -> set[str]:
+def _used_by(definition: Definition) -> set[str]:
     """A name with a dot before it can only be in a module."""
-    if node is None:
-        return set()
-    parts = list(ast.walk(node))
+    parts = list(ast.walk(definition.node)) if definition.node else []
     dotted = {f".{part.attr}" for part in parts if isinstance(part, ast.Attribute)}
     imported = {f".{part.name}" for part in parts if isinstance(part, ast.alias)}
-    return dotted | imported | names_in(ast.unparse(node)).reads
+    return dotted | imported | definition.names.reads
 
 
 def _span(node: ast.stmt) -> range:

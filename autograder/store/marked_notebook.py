@@ -6,7 +6,7 @@ from typing import Any
 
 from markupsafe import Markup
 
-from autograder.build.forms import check_cell_id
+from autograder.build.forms import check_cell_id, plain_cell
 from autograder.results import ExerciseResult, Result
 from autograder.store.course import Course
 from autograder.store.written_answers import as_html, pasted_pictures
@@ -49,16 +49,21 @@ def marked_notebook(course: Course, lab: Lab, submitted: Notebook | None, result
             cells[name]["source"] = f"{answer_marker(name)}\n\n{both}"
     if result.notes:
         notes = _as_text("\n".join(map(str, result.notes)))
-        marked["cells"].insert(0, _cell("grader-notes", f"**Notes from the grader**\n\n{notes}"))
+        marked["cells"].insert(
+            0, plain_cell("grader-notes", f"**Notes from the grader**\n\n{notes}")
+        )
     if submitted and (others := _other_cells(submitted, result)):
         heading = "## Other cells that the student added or edited"
-        marked["cells"].append(_cell("student-cells", heading))
+        marked["cells"].append(plain_cell("student-cells", heading))
         for cell in others:
             source = cell.source if cell.is_code else _as_text(cell.source)
-            marked["cells"].append(_cell(f"student-{cell.number}", source, cell.is_code))
+            marked["cells"].append(plain_cell(f"student-{cell.number}", source, cell.is_code))
     for number, (name, text) in enumerate(submitted.helpers.items() if submitted else ()):
         heading = f"## A file that the student imports\n\n{_as_text(name)}"
-        marked["cells"] += [_cell(f"file-{number}", heading), _cell(f"code-{number}", text, True)]
+        marked["cells"] += [
+            plain_cell(f"file-{number}", heading),
+            plain_cell(f"code-{number}", text, True),
+        ]
     return json.dumps(marked)
 
 
@@ -85,11 +90,6 @@ def released_notebook(course: Course, lab: Lab) -> tuple[Json, dict[str | None, 
     if graded != {*map(check_cell_id, lab.exercises), *lab.questions}:
         raise CourseError(f"The course's {lab.name} has other exercises than the cases.")
     return notebook, cells
-
-
-def _cell(cell_id: str, source: str, is_code: bool = False) -> Json:
-    kind: Json = {"cell_type": "code", "outputs": [], "execution_count": None} if is_code else {}
-    return {"id": cell_id, "cell_type": "markdown", "metadata": {}, "source": source, **kind}
 
 
 def _verdict(name: str, exercise: ExerciseResult) -> list[Json]:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -132,18 +132,17 @@ def _what_each_lacks(
     lab, trial = notebook.lab, Trial()
     if missing := shortfall("it", lab.requires):
         return dict.fromkeys(stages, missing)
-    source = excerpt_of(notebook, [stage.answer for stage in stages]).source
-    run = Supervisor(plan_for(lab.name, trial), trial, workers).run(
-        {1: source}, helpers=notebook.helpers
-    )
-    statuses = {name: status(each, run.outcomes[name]) for name, each in lab.exercises.items()}
+    answers = [stage.answer for stage in stages]
+    excerpt = excerpt_of(notebook, answers)
+    plan = replace(plan_for(lab.name, trial), exercises=frozenset({*answers, *excerpt.defines}))
+    run = Supervisor(plan, trial, workers).run({1: excerpt.source}, helpers=notebook.helpers)
     # A design that costs more than the reference's is still a right one.
     failing = [n for n, cases in run.outcomes.items() if not all(c.passed for c in cases.values())]
     lacks = dict.fromkeys(stages, "")
     for stage in stages:
         parts = {stage.answer} | excerpt_of(notebook, [stage.answer]).defines
         if name := next((n for n in failing if n in parts), None):
-            is_blank = statuses[name] == Status.NOT_ATTEMPTED
+            is_blank = status(lab.exercises[name], run.outcomes[name]) == Status.NOT_ATTEMPTED
             lacks[stage] = f"{name} {'is not written' if is_blank else 'fails its check'}"
     return lacks
 

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import gc
 import io
 import os
 import sys
@@ -13,6 +12,7 @@ import typer
 from course_utils import __version__
 from course_utils.errors import CourseError
 from course_utils.notebook.notes import printable
+from course_utils.tuning import run_tuned
 
 
 def complain(problem: object) -> None:
@@ -47,10 +47,9 @@ class App(typer.Typer):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """What the installed command calls. It sets the process up, and ends it."""
-        gc.set_threshold(100_000, 20, 100)  # with torch loaded, a full collection takes long
         if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
             sys.stdout.reconfigure(errors="backslashreplace")
-        _exit_at_once(self.run(*args, **kwargs))
+        _exit_at_once(run_tuned(lambda: self.run(*args, **kwargs)))
 
     def run(self, *args: Any, **kwargs: Any) -> int:
         """Run one command, and return its exit status."""

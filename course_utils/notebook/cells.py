@@ -183,9 +183,10 @@ def _hollow(depth: int) -> dict[str, Any]:
 
 
 def _depth(value: Any) -> int:
-    if not isinstance(value, dict | list):
+    if not isinstance(value, (dict, list)):
         return 0
-    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
+    parts = value.values() if isinstance(value, dict) else value
+    return 1 + max([_depth(part) for part in parts if type(part) is not str], default=0)
 
 
 def _text(source: Any, number: int, path: Path) -> str:

@@ -57,7 +57,8 @@ class Notebook:
         """The number of the last cell that checks the answer, or else of the answer's own."""
         answer = self.answer_cell(exercise)
         call = re.compile(rf"\bcheck\([\"']?{exercise}\b")
-        checks = [cell.number for cell in self.cells if cell.is_code and call.search(cell.source)]
+        naming = (cell for cell in self.cells if cell.is_code and exercise in cell.source)
+        checks = [cell.number for cell in naming if call.search(cell.source)]
         return max([answer.number if answer else 0, *checks])
 
     def written_answer(self, question: str) -> str | None:

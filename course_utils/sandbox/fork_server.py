@@ -18,11 +18,11 @@ import psutil
 
 from course_utils.sandbox.process_reaper import watch_a_worker
 from course_utils.sandbox.protocol import Job
+from course_utils.tuning import run_tuned
 
 
 def main() -> None:
     gc.disable()  # nothing that an import makes is garbage
-    gc.set_threshold(100_000, 20, 100)  # for the children: with torch loaded, collecting takes long
     from course_utils.sandbox.lab_runner import LabRunner, warm_up
 
     warm_up()
@@ -79,4 +79,4 @@ def _fork(run: Callable[[], None]) -> int:
 
 
 if __name__ == "__main__":
-    main()
+    run_tuned(main)

@@ -167,6 +167,8 @@ class Guard:
     def _seal_module(self, name: str, module: ModuleType, is_judge: bool, seen: set[int]) -> None:
         self._seals.append(Seal(name, module, is_judge))
         for key, value in list(vars(module).items()):
+            if type(value).__name__ == "tensortype":  # FloatTensor and its like, which nothing uses
+                continue
             is_own_class = isinstance(value, type) and value.__module__ == name
             if (is_own_class or (name, key) == ("torch", "Tensor")) and id(value) not in seen:
                 seen.add(id(value))

@@ -35,6 +35,7 @@ from course_utils.sandbox.protocol import Job, Plan, Trial, signer
 from course_utils.sandbox.shell import make_shell
 from course_utils.sandbox.side_effects import Shadowing, Snapshot
 from course_utils.torch_private import fresh_compiler, keep_compiler_files_in, never_compile
+from course_utils.tuning import run_tuned
 
 MAX_REASONS = 5
 
@@ -44,6 +45,7 @@ def warm_up() -> None:
     """Do, once for all labs, what torch and the pictures leave to their first use."""
     start_autograd_without_threads()
     importlib.import_module("course_utils.views")
+    all_labs()
     # Where tqdm is installed, even a hidden bar starts a thread, which bars a network namespace.
     torch.hub.tqdm.monitor_interval = 0
     with fresh_compiler(), torch.enable_grad():
@@ -68,7 +70,7 @@ class LabRunner:
             (name, case.id): PreparedCase(case, plan.seed)
             for name, exercise in lab.exercises.items()
             for case in exercise.cases
-            if only is None or (name, case.id) in only
+            if plan.covers(name) and (only is None or (name, case.id) in only)
         }
         self._confinement = Confinement(lab.requires)
         self._snapshot = Snapshot()
@@ -233,4 +235,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     # As `__main__`, this module's frames would pass for a notebook's.
-    importlib.import_module("course_utils.sandbox.lab_runner").main()
+    run_tuned(importlib.import_module("course_utils.sandbox.lab_runner").main)

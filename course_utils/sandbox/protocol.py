@@ -52,6 +52,10 @@ class Plan:
     cases: str
     seed: int
     own_labs: OwnLabs | None = None
+    exercises: frozenset[str] | None = None  # if only their cases will be run
+
+    def covers(self, exercise: str) -> bool:
+        return self.exercises is None or exercise in self.exercises
 
 
 @dataclass(frozen=True)

@@ -128,7 +128,7 @@ class Supervisor:
 
     def _next_cases(self) -> list[tuple[str, str]]:
         """Against a deadline, an answer that hangs must not use up the others' time."""
-        cases = self._run.todo()
+        cases = [case for case in self._run.todo() if self._plan.covers(case[0])]
         if self._only:
             return [] if self._has_enough() else [c for c in self._only.cases if c in cases]
         others = [case for case in cases if not self._stops_in_a_row[case[0]]]

@@ -71,14 +71,21 @@ def fake_mode_of(values: Iterable[Any]) -> FakeTensorMode | None:
 def fresh_compiler() -> Iterator[None]:
     """Run a block with Dynamo's caches empty, and its stance and settings at their defaults."""
     torch._dynamo.reset()
-    # To log how fast its guards are, Dynamo flushes the CPU's cache: half of a small compilation.
-    untimed = patch.object(torch._dynamo.guards, "profile_guard_manager", lambda *_: 0.0)
-    # And for a log that nobody reads, it copies all of Inductor's settings.
-    settings_for_log = "_scrubbed_inductor_config_for_logging"
-    unlogged = patch.object(torch._dynamo.utils, settings_for_log, lambda: None, create=True)
-    with default_settings("_dynamo.config"), stance_kept(), untimed, unlogged:
+    with default_settings("_dynamo.config"), stance_kept(), without_unread_logs():
         torch._dynamo.config.run_gc_after_compile = False  # small graphs leave little garbage
         torch.compiler.set_stance("default")
+        yield
+
+
+@contextmanager
+def without_unread_logs() -> Iterator[None]:
+    """Skip work that Dynamo does only for a log, which is over half of a small compilation."""
+    # To time its guards it flushes the CPU's cache. And it copies all of Inductor's settings.
+    settings_for_log = "_scrubbed_inductor_config_for_logging"
+    with (
+        patch.object(torch._dynamo.guards, "profile_guard_manager", lambda *_: 0.0),
+        patch.object(torch._dynamo.utils, settings_for_log, lambda: None, create=True),
+    ):
         yield
 
 

@@ -45,7 +45,9 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     from torch._inductor.decomposition import select_decomp_table
 
     with config.patch(fallback_random=True):  # or they would draw other numbers
-        table = {op: f for op, f in select_decomp_table().items() if op not in _LEFT_WHOLE}
+        table = dict(select_decomp_table())
+    for op in _LEFT_WHOLE:
+        table.pop(op, None)
     for op in table.keys() & _SCALED_PRODUCTS:
         table[op] = partial(_unless_scaled_by_zero, table[op])
     return table

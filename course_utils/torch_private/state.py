@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
 from importlib import import_module
 from typing import Any
 from unittest.mock import patch
@@ -63,11 +65,16 @@ def no_modes() -> Iterator[None]:
 
 def _replace_choices(module: Any, wanted: dict[str, Any]) -> dict[str, Any]:
     """Make these the only settings that differ from their defaults. Return those that did."""
-    found = {name: entry.user_override.get() for name, entry in module._config.items()}
-    before = {name: value for name, value in found.items() if value is not UNSET}
+    found = zip(module._config, map(ContextVar.get, _variables_of(module)), strict=True)
+    before = {name: value for name, value in found if value is not UNSET}
     for name in before | wanted:
         setattr(module, name, wanted.get(name, UNSET))
     return before
+
+
+@cache
+def _variables_of(module: Any) -> list[ContextVar[Any]]:
+    return [entry.user_override for entry in module._config.values()]
 
 
 def _leave_all_modes() -> tuple[list[Any], list[Any], list[Any]]:
