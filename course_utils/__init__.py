@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from course_utils.tutor.practice import practice
     from course_utils.tutor.solution import solution
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["check", "explain", "find_miscompile", "needs", "practice", "solution", "try_pass"]
 
 _HOMES = {

@@ -237,8 +237,9 @@ def test_verify_acquits_the_compiler_and_convicts_it_with_a_faulty_pass(both):
 
 
 @pytest.mark.slow
-def test_a_compiler_that_an_earlier_release_assembled_still_runs():
-    names, model = runpy.run_path(str(STORED / "my_compiler-0.2.0.txt")), SmallCNN()
+@pytest.mark.parametrize("path", sorted(STORED.glob("my_compiler-*")), ids=lambda path: path.stem)
+def test_a_compiler_that_a_release_assembled_still_runs(path):
+    names, model = runpy.run_path(str(path)), SmallCNN()
     call = lambda model, x: model(x)  # noqa: E731
     with empty_kernel_folder():
         for is_training in (True, False):

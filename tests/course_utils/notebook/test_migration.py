@@ -69,7 +69,7 @@ def test_no_old_set_up_is_run_and_each_of_its_names_is_given(released):
         assert names_from(dropped_imports(lab, gone)).keys() == gone, notebook.path
 
 
-@pytest.mark.parametrize("release", ["acd82bd", "0.2.0"])
+@pytest.mark.parametrize("release", ["acd82bd", "0.2.0", "0.3.0"])
 def test_a_stored_work_folder_is_updated_with_its_answers(release, released, tmp_path):
     work = shutil.copytree(released / release / "solved", tmp_path / "work")
     old = {path: read_notebook(path) for path in work.glob("*.ipynb")}
