@@ -1,15 +1,13 @@
 """Settings for the tests and the notebooks alike. `--lab 02` keeps those of one lab."""
 
-import os
+import gc
 
 import pytest
 
 from course_utils.errors import CourseError
 from course_utils.harness.catalogue import lab_named
-from tests.support import collect_rarely
+from course_utils.tuning import run_tuned
 from tests.support.warm_processes import use_warm_kernels
-
-os.environ["PYTHONSTARTUP"] = collect_rarely.__file__
 
 
 def pytest_addoption(parser):
@@ -24,6 +22,17 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
     if name := config.getoption("--lab"):
         items[:] = [item for item in items if lab_named(name).name in item.nodeid]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item, nextitem):
+    """What earlier files have loaded is frozen, so that no later collection walks it again."""
+    runner = item.config.pluginmanager.get_plugin("runner")
+    is_done = run_tuned(lambda: runner.pytest_runtest_protocol(item, nextitem))
+    if nextitem is None or nextitem.path != item.path:
+        gc.collect()
+        gc.freeze()
+    return is_done
 
 
 def pytest_configure(config):

@@ -1,26 +1,14 @@
-import os
-from functools import cache
-
-import nbgrader.api
 import pytest
-from sqlalchemy import Engine, event
 
 from autograder.engine.grader import Grader
 from course_utils.harness import own_labs
 from course_utils.sandbox.protocol import Trial
 from tests.stored import stored_notebooks
+from tests.support import shortcuts  # noqa: F401
 from tests.support.commands import shared_workers
 from tests.support.courses import SEED
 from tests.support.stub_engine import stub_engine
 from tests.support.terms import Term
-
-# For each new gradebook, nbgrader spends seconds asking a new process for the same version.
-nbgrader.api.get_alembic_version = cache(nbgrader.api.get_alembic_version)
-
-
-# No test cuts the power, so none need wait for the disk.
-os.fsync = lambda descriptor: None
-event.listen(Engine, "connect", lambda database, _: database.execute("PRAGMA synchronous = OFF"))
 
 
 @pytest.fixture(scope="session")

@@ -98,7 +98,7 @@ def test_autograde_holds_work_that_changed_under_a_persons_mark(course, tmp_path
         gradebook.db.commit()
     save(answers_only(LAB), path)
     run("nbgrader", "autograde", LAB.name, cwd=again.root)
-    assert "match_silu has changed" in run("nbgrader", "export", cwd=again.root).stdout
+    assert "match_silu has changed" in run("nbgrader", "export", cwd=again.root).stderr
     assert rows(again) == {}
 
 
@@ -153,7 +153,7 @@ def test_nothing_is_released_for_a_resubmission_until_it_is_graded(exchange):
 
 def test_autograde_lets_a_damaged_late_resubmission_erase_nothing(exchange):
     exchange.collect(TRUNCATED, day=3)
-    assert "not whole JSON" in exchange.nbgrader("autograde", LAB.name).stdout
+    assert "not whole JSON" in exchange.nbgrader("autograde", LAB.name).stderr
     with exchange.course.gradebook() as gradebook:
         submission = gradebook.find_submission(LAB.name, "s")
         assert (submission.score, submission.late_submission_penalty or 0) == (10, 0)

@@ -9,13 +9,20 @@ from itertools import product
 import pytest
 
 from autograder.engine.contracts import sentences_with
+from autograder.engine.grader import held_to_reference
 from autograder.stock import outcome_beside_reference, outcomes_beside_reference
 from course_utils.harness.catalogue import all_labs, lab_of
 from course_utils.harness.outcomes import Fault, Outcome, Status, costs_of, score
-from course_utils.harness.running import PreparedCase, run_case
+from course_utils.harness.running import run_case
 from course_utils.harness.shortcuts import forbidden_functions
+from course_utils.notebook.reading import read_notebook
+from course_utils.notebook.references import code_reference
+from course_utils.sandbox.supervisor import Selection, run_notebook
 from course_utils.torch_private.engines import AOT_AUTOGRAD, DYNAMO, ENGINES
 from tests.answers import answers_of, namespace_with
+from tests.labs import of_lab
+from tests.support.commands import shared_workers
+from tests.support.notebooks import answers_only, save
 
 pytestmark = pytest.mark.slow
 
@@ -23,23 +30,17 @@ LABS = all_labs("autograder.hidden").values()
 SEED = 7
 
 
-def of_lab(lab, subject, name):
-    """One process takes a whole lab, since it lowers each case only once."""
-    together = pytest.mark.xdist_group(f"answers-{lab.name}")
-    return pytest.param(lab, subject, id=f"{lab.name}-{name}", marks=together)
-
-
 def each_answer(keep):
     chosen = [(lab, answer) for lab in LABS for answer in answers_of(lab) if keep(answer)]
     return pytest.mark.parametrize(
-        ("lab", "answer"), [of_lab(lab, a, f"{a.exercise}-{a.name}") for lab, a in chosen]
+        ("lab", "answer"), [of_lab(lab, a, name=f"{a.exercise}-{a.name}") for lab, a in chosen]
     )
 
 
 def each_exercise(keep=lambda lab, exercise: True):
     chosen = [(lab, e) for lab in LABS for e in lab.exercises.values() if keep(lab, e)]
     return pytest.mark.parametrize(
-        ("lab", "exercise"), [of_lab(*each, each[1].name) for each in chosen]
+        ("lab", "exercise"), [of_lab(*each, name=each[1].name) for each in chosen]
     )
 
 
@@ -144,8 +145,17 @@ def op_histogram(gm):
 
 
 @each_answer(lambda answer: answer.is_right)
-def test_a_right_answer_in_another_style_earns_full_marks(lab, answer):
-    assert share_earned(lab, answer) == (1, {})
+def test_a_right_answer_in_another_style_earns_full_marks(lab, answer, grader, tmp_path):
+    """In the sandbox, whose guard must take no offence."""
+    exercise = lab.exercises[answer.exercise]
+    source = f"{code_reference(lab.module, exercise.name).source}\n{answer.source}"
+    path = save(answers_only(lab, **{exercise.name: source}), tmp_path / "lab.ipynb")
+    only = Selection([(exercise.name, case.id) for case in exercise.cases])
+    run = run_notebook(read_notebook(path), grader.trial, shared_workers(), only=only)
+    own, reference = (each.outcomes[exercise.name] for each in (run, grader.reference(lab.name)))
+    assert [outcome.detail for outcome in own.values() if not outcome.passed] == []
+    held = {c.id: held_to_reference(c, own[c.id], reference[c.id]) for c in exercise.cases}
+    assert (score(exercise, held), run.notes, run.tampering) == (exercise.points, [], {})
 
 
 @each_exercise(lambda lab, exercise: any(case.judge.unit for case in exercise.cases))
@@ -162,16 +172,18 @@ def test_a_valid_design_earns_by_its_cost(lab, answer):
     assert not failed and answer.earns[0] <= share <= answer.earns[1]
 
 
-@each_exercise()
-def test_doing_nothing_earns_nothing(lab, exercise):
-    visible = all_labs()[lab.name].exercises[exercise.name]
-    is_class = isinstance(namespace_with(lab)[exercise.name], type)
-    # These answers edit no graph, so one preparation of the cases serves them all.
-    prepared = {case.id: PreparedCase(case, 0) for case in visible.cases}
-    for constant in (object(),) if is_class else (None, 0, True):
-        namespace = {exercise.name: lambda *_, value=constant: value}
-        outcomes = {name: case.run(exercise.name, namespace) for name, case in prepared.items()}
-        assert score(visible, outcomes) == 0, constant
+@pytest.mark.parametrize(
+    ("lab", "constant"), [of_lab(lab, c, name=c) for lab in LABS for c in ("None", "0", "True")]
+)
+def test_doing_nothing_earns_nothing(lab, constant, grader, tmp_path):
+    def idle(exercise):
+        is_class = isinstance(reference_of(lab, exercise), type)
+        return f"def {exercise.name}(*_): return {'object()' if is_class else constant}"
+
+    notebook = answers_only(lab, **{name: idle(each) for name, each in lab.exercises.items()})
+    result = grader.grade("s", read_notebook(save(notebook, tmp_path / "lab.ipynb")))
+    marks = {name: (mark.status, mark.score) for name, mark in result.exercises.items()}
+    assert marks == dict.fromkeys(lab.exercises, ("failed", 0))
 
 
 # A class, or a custom op, gives no such result.

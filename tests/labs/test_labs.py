@@ -18,6 +18,7 @@ from course_utils.harness.outcomes import Outcome, Status, score
 from course_utils.notebook.cell_dependencies import cells_to_run
 from course_utils.notebook.reading import read_notebook
 from course_utils.notebook.releases import record_path
+from tests.labs import of_lab
 from tests.support.notebooks import handed_in, save
 
 each_lab = pytest.mark.parametrize("lab", all_labs().values(), ids=lambda lab: lab.name)
@@ -37,38 +38,36 @@ def test_the_committed_notebook_matches_its_sources(lab):
     assert set(record_lines(lab, built)) <= set(record_path(lab.name).read_text().splitlines())
 
 
-@each_lab
 @pytest.mark.slow
-def test_solved_earns_full_marks_and_untouched_earns_nothing(lab, grader, released, tmp_path):
+@pytest.mark.parametrize(
+    ("lab", "kind"),
+    [of_lab(lab, k, name=k) for lab in all_labs().values() for k in ("solved", "blank")],
+)
+def test_solved_earns_full_marks_and_blank_earns_nothing(lab, kind, grader, released, tmp_path):
     """In each released version too. Today's solved one is the reference, which must pass all."""
-    today = {
-        kind: save(handed_in(lab, solved=kind == "solved"), tmp_path / f"{kind}.ipynb")
-        for kind in ("blank", "solved")
-    }
-    reference = grader.reference(lab.name)
-    assert reference.notes + read_notebook(today["solved"]).notes == [] and not reference.tampering
+    is_solved, reference = kind == "solved", grader.reference(lab.name)
+    today = read_notebook(save(handed_in(lab, solved=is_solved), tmp_path / "today.ipynb"))
+    assert reference.notes + today.notes == [] and not reference.tampering
+    stored = list(map(read_notebook, released.glob(f"*/{kind}/{lab.name}.ipynb")))
+    for notebook in stored:
+        written = map(notebook.written_answer, lab.questions)
+        assert notebook.notes == [] and any(written) == is_solved
 
     def code_of(notebook):
         return tuple(cell.source for cell in cells_to_run(notebook))
 
-    def marks(kind):
-        """Of notebooks that give the grader the same code to run, one is enough."""
-        stored = list(map(read_notebook, released.glob(f"*/{kind}/{lab.name}.ipynb")))
-        for notebook in stored:
-            written = map(notebook.written_answer, lab.questions)
-            assert notebook.notes == [] and any(written) == (kind == "solved")
-        by_code = {code_of(each): each for each in (*stored, read_notebook(today[kind]))}
-        if kind == "solved":
-            del by_code[code_of(read_notebook(today[kind]))]
-        for notebook in by_code.values():
-            result = grader.grade("s", notebook)
-            assert (result.status, result.notes) == ("graded", [])
-            yield {name: (mark.status, mark.score) for name, mark in result.exercises.items()}
-
-    for found in marks("solved"):
-        assert found == {name: ("passed", e.points) for name, e in lab.exercises.items()}
-    for found in marks("blank"):
-        assert found == dict.fromkeys(lab.exercises, ("not_attempted", 0))
+    # Of notebooks that give the grader the same code to run, one is enough.
+    by_code = {code_of(each): each for each in (*stored, today)}
+    if is_solved:
+        del by_code[code_of(today)]
+    expected = {
+        name: ("passed", exercise.points) if is_solved else ("not_attempted", 0)
+        for name, exercise in lab.exercises.items()
+    }
+    for notebook in by_code.values():
+        result = grader.grade("s", notebook)
+        assert (result.status, result.notes) == ("graded", [])
+        assert {name: (m.status, m.score) for name, m in result.exercises.items()} == expected
 
 
 @each_lab

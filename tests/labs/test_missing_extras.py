@@ -65,9 +65,6 @@ def test_without_graphviz_only_the_pictures_are_lost(bare, tmp_path):
     line = [sys.executable, "-c", f"abs_ = lambda x: x.abs(); {drawing}"]
     assert "apt-get install" in subprocess.check_output(line, env=os.environ | bare, text=True)
     assert "optional graph pictures" in run("compile-course", "doctor", env=bare).stdout
-    save(answers_only(lab := lab_named("02")), tmp_path / "in" / "s" / "lab.ipynb")
-    grade(tmp_path / "in", course := new_course(tmp_path / "course"), env=bare)
-    assert entries(course)["s", lab.name]["score"] == 20
 
 
 def test_15_kernels_without_a_compiler_the_triton_half_is_checked(tmp_path):
@@ -78,10 +75,11 @@ def test_15_kernels_without_a_compiler_the_triton_half_is_checked(tmp_path):
     assert "4 of 6 exercises pass" in shown and "needs a C++ compiler" in shown
 
 
-def test_15_kernels_and_16_capstone_are_not_graded(bare, tmp_path):
-    for number in ("15", "16"):
+def test_15_kernels_and_16_capstone_are_not_graded_but_a_lab_with_pictures_is(bare, tmp_path):
+    for number in ("02", "15", "16"):
         save(answers_only(lab_named(number)), tmp_path / "in" / "s" / f"{number}.ipynb")
     grade(tmp_path / "in", course := new_course(tmp_path / "course"), env=bare, status=2)
+    assert entries(course)["s", "02_silu_pass"]["score"] == 20
     for lab, cause in (("15_kernels", "Triton"), ("16_capstone", "the transformers package")):
         entry = entries(course)["s", lab]
         assert (entry["status"], entry["score"]) == ("not_graded", None)

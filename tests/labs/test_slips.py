@@ -11,16 +11,11 @@ from course_utils.notebook.references import code_reference
 from course_utils.tutor.answers import forgotten_return
 from course_utils.tutor.output import limited_output
 from tests.answers import namespace_with
+from tests.labs import of_lab
 
 pytestmark = pytest.mark.slow
 
-each_lab = pytest.mark.parametrize(
-    "lab",
-    [
-        pytest.param(lab, id=name, marks=pytest.mark.xdist_group(f"answers-{name}"))
-        for name, lab in all_labs().items()
-    ],
-)
+each_lab = pytest.mark.parametrize("lab", list(map(of_lab, all_labs().values())))
 
 
 def functions_of(lab):

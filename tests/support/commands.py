@@ -22,14 +22,17 @@ from pathlib import Path
 from unittest.mock import patch
 
 import psutil
+from jupyter_core.application import NoStart
+from nbgrader.apps import NbGraderApp
 from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 
-import autograder.grade.command  # noqa: F401  (before `Workers` is patched, so it keeps the real one)
+import autograder.grade.command  # before `Workers` is patched, so that they keep the real one
+import autograder.plugins  # noqa: F401
 from autograder.cli import app as grader_app
 from course_utils.commands.cli import app as course_app
 from course_utils.sandbox.workers import Workers
-from tests.support.warm_processes import run_nbgrader
+from tests.support.remembered_runs import run_notebook_once
 
 APPS = {"compile-course": course_app, "compile-grader": grader_app}
 
@@ -46,16 +49,20 @@ def command_line(command, *args):
     return [Path(sys.executable).with_name(command), *map(str, args)]
 
 
-def run(command, *args, cwd=None, status=0, new_process=False, env=None, **options):
-    """A new process costs seconds, so a command gets one only if asked, or for `env` or options."""
+def run(command, *args, cwd=None, status=0, new_process=False, env=None, inside=None, **options):
+    """A new process costs seconds, so a command gets one only if asked, or for `env` or options.
+
+    Otherwise it runs here, or `inside` a `warm_process`.
+    """
+    args = list(map(str, args))
     if new_process or env or options:
         settings = {"cwd": cwd, "env": os.environ | (env or {}), **options}
         line = command_line(command, *args)
         done = subprocess.run(line, capture_output=True, text=True, **settings)
-    elif command == "nbgrader":
-        done = run_nbgrader(list(map(str, args)), cwd)
+    elif inside:
+        done = inside.submit(_run_here, command, args, cwd or Path.cwd()).result()
     else:
-        done = _run_here(APPS[command], list(map(str, args)), cwd or Path.cwd())
+        done = _run_here(command, args, cwd or Path.cwd())
     assert status in (None, done.returncode), done.stdout + done.stderr
     return done
 
@@ -80,17 +87,32 @@ def still_running(processes, seconds=60):
     return processes
 
 
-def _run_here(app, args, cwd):
+def _run_here(command, args, cwd):
     workers = shared_workers()
     with (
         chdir(cwd),
         patch("course_utils.sandbox.workers.Workers", lambda fork=None: nullcontext(workers)),
-        patch("sys.excepthook"),  # which typer replaces
+        patch("autograder.plugins.Workers", lambda: nullcontext(workers)),
+        patch("autograder.engine.grader.run_notebook", run_notebook_once),
+        patch("sys.excepthook"),  # which typer and nbgrader replace
         redirect_stdout(io.StringIO()) as out,
         redirect_stderr(io.StringIO()) as err,
     ):
-        status = app.run(args)
+        status = _nbgrader(args) if command == "nbgrader" else APPS[command].run(args)
     return subprocess.CompletedProcess(args, status, out.getvalue(), err.getvalue())
+
+
+def _nbgrader(args):
+    app = NbGraderApp.instance()
+    try:
+        with patch("sys.path", sys.path.copy()), suppress(NoStart):
+            app.initialize(args)
+            app.start()
+    except SystemExit as stop:
+        return stop.code or 0
+    finally:
+        app.reset()
+    return 0
 
 
 @contextmanager

@@ -1,17 +1,18 @@
-"""Kernels and nbgrader's commands as forks of a process that has already imported torch.
+"""Kernels and commands as forks of a process that has already imported torch.
 
 With COLD_KERNELS=1 kernels start as they do for a student. Only then do they see a GPU.
 """
 
 import multiprocessing
 import os
-import subprocess
 import sys
-import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import EntryPoint
 from pathlib import Path
 
 from jupyter_client.provisioning import KernelProvisionerFactory, LocalProvisioner
+
+from course_utils.tuning import run_tuned
 
 COLD = "COLD_KERNELS"
 
@@ -24,12 +25,9 @@ def use_warm_kernels():
         factory.default_provisioner_name = "warm"
 
 
-def run_nbgrader(args, cwd):
-    """Its stdout and stderr come back together."""
-    with tempfile.NamedTemporaryFile("r") as log:
-        fork = _start(_nbgrader, args, cwd, log.name)
-        fork.join()
-        return subprocess.CompletedProcess(args, fork.exitcode, log.read(), "")
+def warm_process(prepare):
+    """An executor with one process, which calls `prepare` first."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), prepare)
 
 
 class WarmProvisioner(LocalProvisioner):
@@ -48,7 +46,8 @@ class _Kernel:
     stdin = stdout = stderr = None
 
     def __init__(self, *settings):
-        fork = _start(_serve, *settings)
+        fork = multiprocessing.get_context("forkserver").Process(target=_serve, args=settings)
+        fork.start()
         self.pid, self.wait, self.kill = fork.pid, fork.join, fork.kill
         self.terminate, self.poll = fork.terminate, lambda: fork.exitcode
 
@@ -57,24 +56,9 @@ class _Kernel:
             os.kill(self.pid, number)
 
 
-def _start(target, *args):
-    fork = multiprocessing.get_context("forkserver").Process(target=target, args=args)
-    fork.start()
-    return fork
-
-
-def _nbgrader(args, cwd, log):
-    from nbgrader.apps import NbGraderApp
-
-    os.chdir(cwd)
-    for stream in (1, 2):
-        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
-    NbGraderApp.launch_instance(args)
-
-
 def _serve(argv, environment, cwd):
     from ipykernel.kernelapp import IPKernelApp
 
     os.environ.update(environment)
     os.chdir(cwd)
-    IPKernelApp.launch_instance(argv)
+    run_tuned(lambda: IPKernelApp.launch_instance(argv))

@@ -3,18 +3,13 @@
 import gc
 from importlib import import_module
 
-from course_utils.harness.catalogue import all_labs
-from course_utils.sandbox.lab_runner import warm_up
-
 gc.disable()
-warm_up()
-all_labs()
+import_module("course_utils.sandbox.lab_runner").warm_up()
 for name in (
     "ipykernel.kernelapp",
-    "nbgrader.apps",
-    "autograder.plugins",
     "torch._inductor.compile_fx",
-    "tests.support.warm_processes",
+    "tests.support.commands",
+    "tests.support.shortcuts",
 ):
     import_module(name)
 gc.freeze()

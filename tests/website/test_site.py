@@ -1,8 +1,6 @@
 """The site, built for one lab."""
 
 import json
-import subprocess
-import sys
 
 import nbformat
 import pytest
@@ -16,6 +14,7 @@ from course_utils.views.charts import SMALL_TEXT_POINTS, WIDTH_INCHES
 from tests.support.browser import find_chromium
 from tests.support.environments import CLONE
 from website import lessons
+from website.__main__ import app
 from website.links import broken_links
 
 
@@ -23,7 +22,7 @@ from website.links import broken_links
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("built") / "site"
     options = folder, "--lab", "17", "--repository", "some/course"
-    subprocess.run([sys.executable, "-m", "website", *options], cwd=CLONE, check=True)
+    assert app.run(list(map(str, options))) == 0
     return folder
 
 

@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+from multiprocessing import forkserver
 
 import psutil
 import pytest
@@ -15,7 +16,7 @@ from tests.support.hard_submissions import LAB, ROWS, hand_in, solved
 from tests.support.notebooks import answers_only, save
 from tests.support.own_labs import ONLY_SIGMOID, OWN, add_private_case, own_notebook
 
-distributed = pytest.importorskip("distributed")
+dask, distributed = pytest.importorskip("dask"), pytest.importorskip("distributed")
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
 
 
@@ -23,7 +24,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
 def cluster(tmp_path_factory):
     loopback = dict.fromkeys(("dashboard_address", "worker_dashboard_address"), "127.0.0.1:0")
     local = {"host": "127.0.0.1", "local_directory": tmp_path_factory.mktemp("dask"), **loopback}
-    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **local) as started:
+    forkserver.ensure_running()  # ours, which is warm, before Dask can choose what it imports
+    with (
+        dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}),
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **local) as started,
+    ):
         yield started
 
 
@@ -68,8 +73,6 @@ def test_workers_with_another_version_are_refused(cluster, monkeypatch):
 
 
 def test_an_address_where_nothing_answers_is_explained():
-    import dask
-
     with socket.socket() as silent, dask.config.set({"distributed.comm.timeouts.connect": "1s"}):
         silent.bind(("127.0.0.1", 0))
         with pytest.raises(CourseError, match="Dask scheduler"):  # noqa: SIM117

@@ -41,7 +41,9 @@ def graded(tmp_path_factory):
     save(answers_only(LAB), root / "in" / "truncated" / FILE).write_text('{"cells": [')
     save(nbformat.v4.new_notebook(), root / "in" / "truncated" / "other.ipynb")
     options = "--course", root / "course", "--jobs", 2
-    run("compile-grader", "grade", root / "in", *options, new_process=True)
+    save(answers_only(LAB), root / "in" / "王芳" / FILE)  # whose name the terminal cannot show
+    terminal = {"env": {"PYTHONIOENCODING": "cp1252"}, "encoding": "cp1252"}
+    run("compile-grader", "grade", root / "in", *options, **terminal)
     return open_course(root / "course")
 
 
@@ -156,9 +158,7 @@ def test_a_later_batch_spoils_nothing(tmp_path):
     save(answers_only(LAB), folder / "王芳" / FILE)
     save(answers_only(LAB), folder / "left" / FILE)
     save(answers_only(all_labs()["03_conv_bn"]), folder / "left" / "next week.ipynb")
-    assert (
-        "2 graded." in grade(folder, course, "--lab", 2, env={"PYTHONIOENCODING": "cp1252"}).stdout
-    )
+    assert "2 graded." in grade(folder, course, "--lab", 2).stdout
     shutil.rmtree(folder / "left")
     with course.gradebook() as gradebook:
         gradebook.remove_student("left")

@@ -106,6 +106,7 @@ def test_triton_is_advised_for_the_environment_that_is_running(is_ours, tmp_path
 def test_jupyterlab_opens_the_start_notebook_the_first_time(tmp_path, monkeypatch):
     launched = []
     monkeypatch.setattr("os.execv", lambda program, line: launched.append(" ".join(line)))
+    monkeypatch.setenv("PYTHONSTARTUP", "")  # so that it is put back
     monkeypatch.delenv("PYTHONSTARTUP")
     monkeypatch.setenv("JUPYTER_CONFIG_PATH", "mine")
     for _ in range(2):

@@ -23,6 +23,7 @@ from tests.support.courses import configure, entries, grade, new_course
 from tests.support.hard_submissions import LAB, hand_in
 from tests.support.messages import count_of
 from tests.support.notebooks import answers_only, save
+from tests.support.warm_processes import warm_process
 
 pytestmark = [
     pytest.mark.slow,
@@ -273,26 +274,32 @@ def without_landlock():
     rules.load()
 
 
-def test_a_system_that_cannot_confine_runs_nothing_until_the_course_has_chosen_to(tmp_path):
+@pytest.fixture(scope="module")
+def old_linux():
+    with warm_process(without_landlock) as process:
+        yield process
+
+
+def test_a_system_that_cannot_confine_runs_nothing_until_the_course_chooses_to(old_linux, tmp_path):
     course = new_course(tmp_path / "course")
     folder = hand_in(tmp_path / "in", ["clean", "imports solutions"])
-    (line,) = grade(folder, course, preexec_fn=without_landlock, status=2).stderr.splitlines()
+    (line,) = grade(folder, course, inside=old_linux, status=2).stderr.splitlines()
     assert "no Landlock" in line and "container" in line and '"sandbox": "optional"' in line
     assert not (course.root / "attempts").exists()
     configure(course.root, sandbox="optional")
-    warnings = grade(folder, course, preexec_fn=without_landlock).stderr
+    warnings = grade(folder, course, inside=old_linux).stderr
     assert warnings.count("write your files") == 1
     assert sorted(entry["score"] for entry in entries(course).values()) == [18, 20]
 
 
-def test_nbgrader_too_runs_nothing_where_it_cannot_be_confined(tmp_path):
+def test_nbgrader_too_runs_nothing_where_it_cannot_be_confined(old_linux, tmp_path):
     """It is the worker that refuses here, as on a cluster."""
     course, escaped = new_course(tmp_path / "course"), tmp_path / "escaped"
     notebook = answers_only(LAB, match_silu=f"match_silu = open({str(escaped)!r}, 'w')")
     save(notebook, course.notebook("submitted", LAB.name, "s"))
     line = "nbgrader", "autograde", LAB.name
-    done = run(*line, cwd=course.root, preexec_fn=without_landlock, status=1)
+    done = run(*line, cwd=course.root, inside=old_linux, status=1)
     assert "no Landlock" in done.stderr and not escaped.exists()
     configure(course.root, sandbox="optional")
-    run(*line, cwd=course.root, preexec_fn=without_landlock)
+    run(*line, cwd=course.root, inside=old_linux)
     assert escaped.exists()

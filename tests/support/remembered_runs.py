@@ -1,0 +1,32 @@
+"""Many tests grade the same code, the references above all. One run of it serves them all."""
+
+import copy
+from dataclasses import replace
+
+from course_utils.harness import own_labs
+from course_utils.harness.outcomes import STOPPED
+from course_utils.notebook.cell_dependencies import cells_to_run
+from course_utils.sandbox.supervisor import run_notebook
+
+_runs = {}
+
+
+def run_notebook_once(notebook, trial, workers):
+    """The key is all that the sandbox is told. A run in which anything broke is never kept."""
+    cells = cells_to_run(notebook)
+    checks = map(notebook.check_position, notebook.lab.exercises)
+    key = (
+        notebook.lab.name,
+        tuple(cell.source for cell in cells),
+        tuple(sum(cell.number <= check for cell in cells) for check in checks),
+        tuple(notebook.helpers.items()),
+        replace(trial, private=()),
+        own_labs.in_use(),
+    )
+    if key not in _runs:
+        run = run_notebook(notebook, trial, workers)
+        statuses = {each.status for cases in run.outcomes.values() for each in cases.values()}
+        if run.notes or run.tampering or statuses & set(STOPPED):
+            return run
+        _runs[key] = run
+    return replace(_runs[key], outcomes=copy.deepcopy(_runs[key].outcomes))
