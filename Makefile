@@ -8,7 +8,7 @@ LAB ?=
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup \
 	$(if $(LAB),--lab $(LAB))
 
-.PHONY: start install quick test lint browser demo site pins benchmark mutants
+.PHONY: start install quick test solved lint browser demo site pins benchmark mutants
 
 start:
 	$(INSTALL) --start
@@ -20,13 +20,16 @@ install:
 quick: lint
 	$(PYTEST) -m 'not slow' tests
 
-test: lint browser
+test: $(INSTALLED)
+	$(MAKE) --jobs 2 lint browser solved INSTALLED=
+	$(PYTEST) --nbval-lax --nbval-current-env --nbval-cell-timeout 300 \
+		tests notebooks/*.ipynb build/solved
+
+solved: $(INSTALLED)
 	$(BIN)/python -m compileall -q autograder course_utils solutions
 	rm -rf build/solved
 	$(BIN)/compile-grader build --solved build/solved
 	$(BIN)/python -m tests.support.run_twice build/solved
-	$(PYTEST) --nbval-lax --nbval-current-env --nbval-cell-timeout 300 \
-		tests notebooks/*.ipynb build/solved
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -9,6 +9,8 @@ from course_utils.harness.catalogue import lab_named
 from course_utils.tuning import run_tuned
 from tests.support.warm_processes import use_warm_kernels
 
+gc.disable()  # until the tests are collected: nothing that an import makes is garbage
+
 
 def pytest_addoption(parser):
     parser.addoption("--lab", help="Run only the tests of the lab with this name or number.")
@@ -22,6 +24,11 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
     if name := config.getoption("--lab"):
         items[:] = [item for item in items if lab_named(name).name in item.nodeid]
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)

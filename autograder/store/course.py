@@ -183,12 +183,11 @@ class Course:
 
     def register_labs(self, gradebook: Gradebook, needed: set[str]) -> None:
         """Give the gradebook any lab that it lacks, leaving the released notebooks as they are."""
-        for lab in (lab for lab in all_labs().values() if not _is_registered(gradebook, lab)):
-            if lab.name in needed and not self.notebook("source", lab.name).exists():
-                write_atomically(
-                    self.notebook("source", lab.name), as_text(self._source_notebook(lab))
-                )
-            if self.notebook("source", lab.name).exists():
+        for lab in all_labs().values():
+            source = self.notebook("source", lab.name)
+            if (lab.name in needed or source.exists()) and not _is_registered(gradebook, lab):
+                if not source.exists():
+                    write_atomically(source, as_text(self._source_notebook(lab)))
                 with tempfile.TemporaryDirectory() as elsewhere:
                     self._generate_release(lab, release_directory=elsewhere)
         gradebook.db.expire_all()

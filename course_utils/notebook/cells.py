@@ -186,7 +186,7 @@ def _depth(value: Any) -> int:
     if not isinstance(value, (dict, list)):
         return 0
     parts = value.values() if isinstance(value, dict) else value
-    return 1 + max([_depth(part) for part in parts if type(part) is not str], default=0)
+    return 1 + max((_depth(part) for part in parts if type(part) is not str), default=0)
 
 
 def _text(source: Any, number: int, path: Path) -> str:

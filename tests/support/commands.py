@@ -29,6 +29,7 @@ from sqlalchemy.orm import Session
 
 import autograder.grade.command  # before `Workers` is patched, so that they keep the real one
 import autograder.plugins  # noqa: F401
+import course_utils.sandbox.workers
 from autograder.cli import app as grader_app
 from course_utils.commands.cli import app as course_app
 from course_utils.sandbox.workers import Workers
@@ -40,6 +41,7 @@ APPS = {"compile-course": course_app, "compile-grader": grader_app}
 @cache
 def shared_workers():
     """One fork server for all the tests of a process, so torch is imported there once."""
+    course_utils.sandbox.workers.MAX_WARM_LABS = 12  # so that lab 02 outlasts tests of other labs
     workers = Workers()
     atexit.register(workers.close)
     return workers

@@ -51,13 +51,13 @@ class Route:
             run("nbgrader", "generate_feedback", LAB.name, cwd=root)
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param(command, marks=pytest.mark.xdist_group(f"hard-{command}"))
-        for command in ("compile-grader", "nbgrader")
-    ],
-)
+ROUTES = [
+    pytest.param(command, marks=pytest.mark.xdist_group("hard"))
+    for command in ("compile-grader", "nbgrader")
+]
+
+
+@pytest.fixture(scope="module", params=ROUTES)
 def route(request, tmp_path_factory):
     return Route(request.param, tmp_path_factory.mktemp(request.param), ROWS, LIMITS)
 
@@ -153,18 +153,17 @@ def test_feedback_says_a_general_fault_once_and_names_every_case(route):
     assert all(case.name in shown for case in LAB.exercises["remove_dead_code"].cases)
 
 
+@pytest.mark.parametrize("route", ROUTES[:1], indirect=True)
 def test_fresh_processes_on_one_core_give_the_same_marks(route, tmp_path, monkeypatch):
-    """Each route takes a different one, since every start now imports torch."""
-    chosen = ["helpers redefined" if route.command == "nbgrader" else "loop in an answer"]
+    chosen = ["helpers redefined", "loop in an answer"]
     course = new_course(tmp_path / "course", **LIMITS)
     monkeypatch.setenv(NO_FORK, "1")
     with Workers() as workers:
         assert not workers.forks
         grade_submissions(hand_in(tmp_path / "in", chosen), course.root, workers, Options(jobs=1))
-    ((place, entry),) = entries(course).items()
-    assert entry | {"flags": []} == route.entries[place] | {
-        "flags": []
-    }  # it has no classmates here
+    for student in chosen:
+        fresh, forked = (each[student, LAB.name] for each in (entries(course), route.entries))
+        assert fresh | {"flags": []} == forked | {"flags": []}  # it has other classmates here
 
 
 def test_a_crash_on_regrading_replaces_the_score_and_keeps_manual_marks(route):
