@@ -6,6 +6,7 @@ several results other than `dispatch`. The others change no result that a contra
 
 - `min_cut_partition` names more nodes for saving, which `split_joint` drops.
 - `within_budget` tries more subsets, and `offset_of` writes terms that add 0.
+- `choose_blocking` and `plan_memory` give other valid designs, which pass whatever they cost.
 - `run_steps` and `list_schedule` raise another `ValueError`, and wording is never graded.
 - `safe_to_fuse`, `foldable_conv`, `fuse_grouped_swiglu`, `fuse_experts`, `saving_cost` and
   `cache_key` test for what their contracts let an answer assume.
