@@ -26,7 +26,9 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if lab_named(name).name in item.nodeid]
 
 
-def pytest_collection_finish():
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop():
+    """Unlike the hooks of collection, this is called in xdist's controller too."""
     gc.freeze()
     gc.enable()
 

@@ -108,7 +108,7 @@ def measure(model: nn.Module, x: Tensor, peak: float) -> list[float | None]:
         our_start / their_start,
         flops_of(model, x) / own / peak,
         float((ours() - exact).norm() / (model(x) - exact).norm()),
-        max(each.arena_over_most_live() for each in programs),
+        max(each.arena_bytes() for each in programs) / max(p.most_live_bytes() for p in programs),
         own_unfrozen / eager,
     ]
 

@@ -28,7 +28,7 @@ def best_times(*functions: Callable[[], Any], rounds: int = 60) -> list[float]:
 def reading_speed(floats: Tensor) -> float:
     """Bytes a second, for the quickest of three plain loops over the vector."""
     loops = floats.sum, floats.max, partial(torch.dot, floats, floats)
-    return floats.nbytes / min(best_times(*loops, rounds=5))
+    return floats.nbytes / min(best_times(*loops, rounds=10))
 
 
 def product_speed() -> float:

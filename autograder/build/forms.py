@@ -34,11 +34,12 @@ def check_cell_id(exercise: str) -> str:
     return f"check_{exercise}"
 
 
-def plain_cell(cell_id: str, source: str, is_code: bool = False) -> dict[str, Any]:
+def plain_cell(cell_id: str, source: str, is_code: bool = False, **metadata: Any) -> NotebookNode:
     """nbformat's own functions validate each new cell, which takes longer than a whole notebook."""
-    for_code: dict[str, Any] = {"cell_type": "code", "outputs": [], "execution_count": None}
-    code = for_code if is_code else {}
-    return {"id": cell_id, "cell_type": "markdown", "metadata": {}, "source": source, **code}
+    cell = {"id": cell_id, "cell_type": "markdown", "metadata": metadata, "source": source}
+    if is_code:
+        return nbformat.from_dict(dict(cell, cell_type="code", outputs=[], execution_count=None))
+    return nbformat.from_dict(cell)
 
 
 def source_notebook(lab: Lab, seed: int = 0) -> NotebookNode:
@@ -97,15 +98,15 @@ def for_colab(notebook: NotebookNode, course_url: str) -> NotebookNode:
 
 def _colab_cell() -> NotebookNode:
     source = (Path(__file__).with_name("templates") / "colab.py.jinja").read_text("utf-8").strip()
-    folded = {"cellView": "form", "jupyter": {"source_hidden": True}}
-    return _cell("colab", source, is_code=True, metadata=folded)
+    folded = {"source_hidden": True}
+    return plain_cell("colab", source, is_code=True, cellView="form", jupyter=folded)
 
 
 def _passage(passage: Passage, earlier: list[NotebookNode]) -> NotebookNode:
     # An id made from the text stays put when other cells come and go.
     repeats = sum(cell.source == passage.source for cell in earlier)
     cell_id = hashlib.sha256(f"{repeats} {passage.source}".encode()).hexdigest()[:10]
-    return _cell(cell_id, passage.source, passage.is_code)
+    return plain_cell(cell_id, passage.source, passage.is_code)
 
 
 def _exercise(task: Task, lab: Lab, seed: int) -> Iterator[NotebookNode]:
@@ -139,17 +140,13 @@ def _statement(task: Task, label: str, facts: str) -> NotebookNode:
     for title, text in task.hints:
         summary = with_code_spans(title)
         parts.append(f"<details><summary>Hint: {summary}</summary>\n\n{text}\n\n</details>")
-    return _cell(f"about_{task.name}", "\n\n".join(parts), is_code=False)
+    return plain_cell(f"about_{task.name}", "\n\n".join(parts))
 
 
 def _graded(grade_id: str, source: str, is_code: bool = True, **role: Any) -> NotebookNode:
     plain = {"grade": False, "solution": False, "locked": False, "task": False}
     tags = {**plain, **role, "grade_id": grade_id, "schema_version": 3}
-    return _cell(grade_id, source, is_code, metadata={"nbgrader": tags})
-
-
-def _cell(cell_id: str, source: str, is_code: bool, **fields: Any) -> NotebookNode:
-    return nbformat.from_dict(plain_cell(cell_id, source, is_code) | fields)
+    return plain_cell(grade_id, source, is_code, nbgrader=tags)
 
 
 @contextmanager

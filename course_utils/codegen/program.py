@@ -129,11 +129,14 @@ class Program:
         vars(run_kernels).update(program=self)
         return run_kernels
 
-    def arena_over_most_live(self) -> float:
-        """For a program of fixed sizes. No plan gets under 1."""
-        buffers = self.arena_for(())
-        live = live_bytes((life, len(span)) for life, span in buffers)
-        return max(span.stop for _, span in buffers) / max(live.values()) if buffers else 1
+    def arena_bytes(self) -> int:
+        """For a program of fixed sizes, as is the next."""
+        return self._plan_with(self._facts_for()).size
+
+    def most_live_bytes(self) -> int:
+        """No plan could do with a smaller arena."""
+        live = live_bytes((life, _bytes_of(buffer)) for buffer, life in self._lives.items())
+        return max(live.values(), default=0)
 
     def symbols_in(self, arguments: Sequence[Any]) -> dict[sympy.Symbol, int]:
         return dict(zip(self._signature.symbols, arguments, strict=False))

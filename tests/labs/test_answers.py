@@ -21,7 +21,6 @@ from course_utils.sandbox.supervisor import Selection, run_notebook
 from course_utils.torch_private.engines import AOT_AUTOGRAD, DYNAMO, ENGINES
 from tests.answers import answers_of, namespace_with
 from tests.labs import of_lab
-from tests.support.commands import shared_workers
 from tests.support.notebooks import answers_only, save
 
 pytestmark = pytest.mark.slow
@@ -145,13 +144,13 @@ def op_histogram(gm):
 
 
 @each_answer(lambda answer: answer.is_right)
-def test_a_right_answer_in_another_style_earns_full_marks(lab, answer, grader, tmp_path):
+def test_a_right_answer_in_another_style_earns_full_marks(lab, answer, grader, workers, tmp_path):
     """In the sandbox, whose guard must take no offence."""
     exercise = lab.exercises[answer.exercise]
     source = f"{code_reference(lab.module, exercise.name).source}\n{answer.source}"
     path = save(answers_only(lab, **{exercise.name: source}), tmp_path / "lab.ipynb")
     only = Selection([(exercise.name, case.id) for case in exercise.cases])
-    run = run_notebook(read_notebook(path), grader.trial, shared_workers(), only=only)
+    run = run_notebook(read_notebook(path), grader.trial, workers, only=only)
     own, reference = (each.outcomes[exercise.name] for each in (run, grader.reference(lab.name)))
     assert [outcome.detail for outcome in own.values() if not outcome.passed] == []
     held = {c.id: held_to_reference(c, own[c.id], reference[c.id]) for c in exercise.cases}

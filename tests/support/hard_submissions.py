@@ -119,7 +119,6 @@ def around(name, *lines):
 
 
 FOREVER = "while True:\n    try:\n        while True: pass\n    except: pass"
-ASLEEP = FOREVER.replace("True: pass", "True: __import__('time').sleep(0.01)")  # which frees a core
 HOARD = "hoard = []\nwhile True:\n    try: hoard.append(bytearray(b'x') * 10**8)\n    except: pass"
 SEGFAULT = "import ctypes; ctypes.string_at(0)"
 WRONG = "def break_squares(x): return x * x"
@@ -214,7 +213,7 @@ ROWS = {
     ),
     # Hangs and crashes
     "loop in a cell": Row(file(solved(FOREVER)), note="Cell 4 did not finish in 4 seconds"),
-    "loop in an answer": Row(in_answer(*ASLEEP.splitlines()), {"break_squares": "timeout"}),
+    "loop in an answer": Row(in_answer(*FOREVER.splitlines()), {"break_squares": "timeout"}),
     "input and exit in cells": Row(file(solved("input()", "exit()"))),
     "input in an answer": Row(in_answer("input()"), {"break_squares": "failed"}),
     "exit in an answer": Row(in_answer("exit()"), {"break_squares": "failed"}),

@@ -12,7 +12,10 @@ _runs = {}
 
 
 def run_notebook_once(notebook, trial, workers):
-    """The key is all that the sandbox is told. A run in which anything broke is never kept."""
+    """The key is all that the sandbox is told, but for which folders are private.
+
+    A run with a broken cell, a hang, a crash or tampering is never kept.
+    """
     cells = cells_to_run(notebook)
     checks = map(notebook.check_position, notebook.lab.exercises)
     key = (

@@ -168,7 +168,7 @@ def test_a_cache_is_written_in_place_between_the_kernels(form, programs):
     inputs = [torch.randn(2, 500, 8), torch.randn(2, 1, 8), torch.tensor([3])]
     assert compare(program, compiled(program), inputs) is None
     (only,) = programs
-    assert max(span.stop for _, span in only.arena_for(())) < inputs[0].nbytes / 3
+    assert only.arena_bytes() < inputs[0].nbytes / 3
 
 
 def test_what_is_left_to_aten_is_said_once():

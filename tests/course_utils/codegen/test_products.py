@@ -157,7 +157,7 @@ def test_a_model_is_one_call_of_c_in_little_more_memory_than_is_live(make, x, pr
     model = make().eval()
     assert_as_exact_as_eager(model, compiled(model), x)
     (only,) = programs
-    assert only.arena_over_most_live() <= 1.2
+    assert only.arena_bytes() <= 1.2 * only.most_live_bytes()
 
 
 def test_graphs_for_other_sizes_share_one_packed_copy_which_goes_with_the_model():
