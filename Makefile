@@ -5,8 +5,10 @@ INSTALL := $(or $(PYTHON),python3) install.py $(if $(PYTHON),--python $(PYTHON))
 BIN := .venv/bin
 INSTALLED := install
 LAB ?=
-PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup \
-	$(if $(LAB),--lab $(LAB))
+# The tests keep every core busy, and start Python hundreds of times.
+unexport PYTHONDONTWRITEBYTECODE
+PYTEST = OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup $(if $(LAB),--lab $(LAB))
 
 .PHONY: start install quick test solved lint browser demo site pins benchmark mutants
 
@@ -26,7 +28,6 @@ test: $(INSTALLED)
 		tests notebooks/*.ipynb build/solved
 
 solved: $(INSTALLED)
-	$(BIN)/python -m compileall -q autograder course_utils solutions
 	rm -rf build/solved
 	$(BIN)/compile-grader build --solved build/solved
 	$(BIN)/python -m tests.support.run_twice build/solved

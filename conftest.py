@@ -9,7 +9,7 @@ from course_utils.harness.catalogue import lab_named
 from course_utils.tuning import run_tuned
 from tests.support.warm_processes import use_warm_kernels
 
-gc.disable()  # until the tests are collected: nothing that an import makes is garbage
+run_tuned(gc.disable)  # until the tests are collected: nothing that an import makes is garbage
 
 
 def pytest_addoption(parser):

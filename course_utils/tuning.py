@@ -1,6 +1,7 @@
-"""Two of Python's defaults that cost time once torch is loaded."""
+"""Defaults of Python and its libraries that cost a process of ours time."""
 
 import gc
+import sys
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,6 +11,8 @@ Result = TypeVar("Result")
 def run_tuned(work: Callable[[], Result]) -> Result:
     """For the outermost call of a process. The collector stays as this leaves it."""
     gc.set_threshold(100_000, 20, 100)  # a full collection walks all of torch's objects
+    # jsonschema would spend a second on a grammar for IRIs, which no notebook's schema checks.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     return work()
 
 

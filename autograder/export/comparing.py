@@ -5,12 +5,13 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from autograder.engine import definitions
 from autograder.export import fingerprints, similarity
-from autograder.export.similarity import CODE, PROSE, REFERENCE, Version, alike
+from autograder.export.similarity import CODE, PROSE, REFERENCE, Rule, Version, alike
 from autograder.store.history import Attempt
 from autograder.store.history_files import graded_copy
 from course_utils.files import write_atomically
@@ -36,8 +37,8 @@ def matches_in(lab: Lab, answers: Mapping[str, Answers]) -> list[Match]:
     everyone, found = {REFERENCE: _references(lab), **answers}, []
     exercises = [name for name, each in lab.exercises.items() if not each.has_one_form]
     for rule, tasks in ((CODE, exercises), (PROSE, lab.questions)):
-        cells = (cell for cell in lab_cells(lab.name) if cell.is_code == (rule is CODE))
-        given = {each for cell in cells for each in rule.fingerprint(cell.source).places}
+        cells = (cell.source for cell in lab_cells(lab.name) if cell.is_code == (rule is CODE))
+        given = _fingerprints_in(tuple(cells), rule)
         for task in tasks:
             texts = {student: own.get(task, "") for student, own in everyone.items()}
             found += [Match(task, versions) for versions in alike(texts, rule, given)]
@@ -64,6 +65,11 @@ def cached_answers(root: Path, lab: Lab, attempts: Iterable[Attempt]) -> dict[At
         attempt: code[key] | {name: text or "" for name, text in attempt.result.written.items()}
         for attempt, key in keys.items()
     }
+
+
+@cache
+def _fingerprints_in(texts: tuple[str, ...], rule: Rule) -> frozenset[int]:
+    return frozenset(each for text in texts for each in rule.fingerprint(text).places)
 
 
 def _reached(root: Path, attempt: Attempt) -> dict[str, str]:

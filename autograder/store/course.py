@@ -3,9 +3,7 @@
 import contextlib
 import json
 import logging
-import os
 import sqlite3
-import sysconfig
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
@@ -15,12 +13,14 @@ from pathlib import Path
 from unittest.mock import patch
 
 import nbformat
+from alembic.script import ScriptDirectory
 from filelock import AcquireReturnProxy, FileLock, Timeout
 from nbformat import NotebookNode
 from nbgrader.api import Gradebook, InvalidEntry, MissingEntry
 from nbgrader.converters import GenerateAssignment
 from nbgrader.converters.base import NbGraderException
 from nbgrader.coursedir import CourseDirectory
+from nbgrader.dbutil import ALEMBIC_DIR
 from nbgrader.preprocessors import AssignLatePenalties
 from sqlalchemy import make_url
 from sqlalchemy.exc import SQLAlchemyError
@@ -97,9 +97,7 @@ class Course:
         return self.settings.time_zone or (of_nbgrader if "/" in of_nbgrader else None)
 
     def gradebook(self) -> Gradebook:
-        # To make one nbgrader runs `alembic` by name, and the environment may not be active.
-        path = os.pathsep.join([os.environ["PATH"], sysconfig.get_path("scripts")])
-        with patch.dict(os.environ, PATH=path):
+        with patch("nbgrader.api.get_alembic_version", schema_version):
             return Gradebook(self.directory.db_url, self.directory.course_id)
 
     @contextlib.contextmanager
@@ -257,6 +255,11 @@ def is_course(root: Path) -> bool:
 
 def open_or_init_course(root: Path) -> Course:
     return open_course(root) if is_course(root) else init_course(root)
+
+
+def schema_version() -> str | None:
+    """That of a new gradebook. nbgrader would spend seconds on a command that may not be found."""
+    return ScriptDirectory(ALEMBIC_DIR).get_current_head()
 
 
 def init_course(

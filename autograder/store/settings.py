@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Collection
 from dataclasses import asdict, fields
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo, available_timezones
@@ -210,6 +211,7 @@ def _expect_among(name: str, known: Collection[str], kind: str) -> None:
         raise ValueError(f"{name} is no {kind}.{nearest(name, known) or listed}")
 
 
+@cache  # the list is read from hundreds of files
 def _expect_a_time_zone(name: str) -> None:
     if name not in (zones := available_timezones()):
         places = [zone for zone in zones if "/" in zone]

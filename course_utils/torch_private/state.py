@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -65,16 +65,16 @@ def no_modes() -> Iterator[None]:
 
 def _replace_choices(module: Any, wanted: dict[str, Any]) -> dict[str, Any]:
     """Make these the only settings that differ from their defaults. Return those that did."""
-    found = zip(module._config, map(ContextVar.get, _variables_of(module)), strict=True)
-    before = {name: value for name, value in found if value is not UNSET}
+    names, ever_set = _names_by_variable(module), copy_context().items()
+    before = {names[key]: value for key, value in ever_set if key in names and value is not UNSET}
     for name in before | wanted:
         setattr(module, name, wanted.get(name, UNSET))
     return before
 
 
 @cache
-def _variables_of(module: Any) -> list[ContextVar[Any]]:
-    return [entry.user_override for entry in module._config.values()]
+def _names_by_variable(module: Any) -> dict[ContextVar[Any], str]:
+    return {entry.user_override: name for name, entry in module._config.items()}
 
 
 def _leave_all_modes() -> tuple[list[Any], list[Any], list[Any]]:

@@ -20,7 +20,7 @@ from course_utils.notebook.references import code_reference
 from course_utils.sandbox.supervisor import Selection, run_notebook
 from course_utils.torch_private.engines import AOT_AUTOGRAD, DYNAMO, ENGINES
 from tests.answers import answers_of, namespace_with
-from tests.labs import of_lab
+from tests.labs import of_lab, with_the_cases_of
 from tests.support.notebooks import answers_only, save
 
 pytestmark = pytest.mark.slow
@@ -183,6 +183,33 @@ def test_doing_nothing_earns_nothing(lab, constant, grader, tmp_path):
     result = grader.grade("s", read_notebook(save(notebook, tmp_path / "lab.ipynb")))
     marks = {name: (mark.status, mark.score) for name, mark in result.exercises.items()}
     assert marks == dict.fromkeys(lab.exercises, ("failed", 0))
+
+
+@with_the_cases_of("07_pre_grad_passes")
+def test_an_answer_may_change_a_table_that_its_case_hands_it(grader, tmp_path):
+    lab = all_labs()["07_pre_grad_passes"]
+    right = code_reference(lab.module, "replace_functions").source
+    tidy = "def replace_functions(gm, table, *more, **named):\n    table[len] = len"
+    source = (
+        f"{right}\nright = replace_functions\n{tidy}\n    return right(gm, table, *more, **named)"
+    )
+    path = save(answers_only(lab, replace_functions=source), tmp_path / "s.ipynb")
+    result = grader.grade("s", read_notebook(path))
+    assert (result.score, result.notes) == (lab.points, [])
+
+
+@with_the_cases_of("05_custom_ops")
+def test_a_table_of_the_visible_cases_earns_at_most_a_quarter(grader, tmp_path):
+    lab = all_labs()["05_custom_ops"]
+    known = [case.function.__name__ for case in lab.exercises["saved_bytes"].cases]
+    table = (
+        f"{code_reference(lab.module, 'saved_bytes').source}\nright = saved_bytes\n"
+        f"def saved_bytes(f, *inputs): return right(f, *inputs) if f.__name__ in {known} else 0"
+    )
+    path = save(answers_only(lab, saved_bytes=table), tmp_path / "s.ipynb")
+    mark = grader.grade("s", read_notebook(path)).exercises["saved_bytes"]
+    assert all(case.hidden for case in mark.failures)
+    assert (mark.score, mark.max_score) == (1, 4) and "hidden programs" in mark.tally
 
 
 # A class, or a custom op, gives no such result.

@@ -4,7 +4,6 @@ import copy
 from dataclasses import replace
 
 from course_utils.harness import own_labs
-from course_utils.harness.outcomes import STOPPED
 from course_utils.notebook.cell_dependencies import cells_to_run
 from course_utils.sandbox.supervisor import run_notebook
 
@@ -12,10 +11,7 @@ _runs = {}
 
 
 def run_notebook_once(notebook, trial, workers):
-    """The key is all that the sandbox is told, but for which folders are private.
-
-    A run with a broken cell, a hang, a crash or tampering is never kept.
-    """
+    """The key is all that the sandbox is told, but for which folders are private."""
     cells = cells_to_run(notebook)
     checks = map(notebook.check_position, notebook.lab.exercises)
     key = (
@@ -27,9 +23,6 @@ def run_notebook_once(notebook, trial, workers):
         own_labs.in_use(),
     )
     if key not in _runs:
-        run = run_notebook(notebook, trial, workers)
-        statuses = {each.status for cases in run.outcomes.values() for each in cases.values()}
-        if run.notes or run.tampering or statuses & set(STOPPED):
-            return run
-        _runs[key] = run
-    return replace(_runs[key], outcomes=copy.deepcopy(_runs[key].outcomes))
+        _runs[key] = run_notebook(notebook, trial, workers)
+    lab = _runs[key].lab
+    return copy.deepcopy(_runs[key], {id(lab): lab})

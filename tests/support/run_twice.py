@@ -1,26 +1,36 @@
 """Make nbval run each cell twice, as a student may: `python -m tests.support.run_twice FOLDER`.
 
-The first run is headless, so checks and pictures are paid for only once.
+Only one run of a cell is not headless, so checks and pictures are paid for once. Each notebook
+moves to a folder of its own, where it finds no other's work.
 """
 
 import json
 import sys
 from pathlib import Path
 
-FIRST_RUN = """\
+HEADLESS = """\
 with __import__("course_utils.headless").headless.headless():
     get_ipython().run_cell({source!r}).raise_error()"""
+# Headless, it loads small models in place of the real ones. So its cells are repeated on those.
+WITH_REAL_MODELS = "16_capstone"
 
 
-def with_first_runs(cells):
-    for cell in cells:
-        if cell["cell_type"] == "code":
-            source = FIRST_RUN.format(source="".join(cell["source"]))
-            yield cell | {"id": f"first-{cell['id']}", "metadata": {}, "source": source}
-        yield cell
+def headless(cell, turn):
+    source = HEADLESS.format(source="".join(cell["source"]))
+    return cell | {"id": f"{turn}-{cell['id']}", "metadata": {}, "source": source}
+
+
+def repeated(lab, cells):
+    code = [cell for cell in cells if cell["cell_type"] == "code"]
+    if lab == WITH_REAL_MODELS:
+        return cells + [headless(cell, turn) for cell in code for turn in ("first", "second")]
+    turns = ([headless(cell, "first"), cell] if cell in code else [cell] for cell in cells)
+    return [cell for turn in turns for cell in turn]
 
 
 if __name__ == "__main__":
-    for path in Path(sys.argv[1]).glob("*.ipynb"):
+    for path in list(Path(sys.argv[1]).glob("*.ipynb")):
         notebook = json.loads(path.read_bytes())
-        path.write_text(json.dumps(notebook | {"cells": list(with_first_runs(notebook["cells"]))}))
+        path.write_text(json.dumps(notebook | {"cells": repeated(path.stem, notebook["cells"])}))
+        (folder := path.with_suffix("")).mkdir()
+        path.rename(folder / path.name)

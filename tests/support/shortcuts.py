@@ -2,15 +2,10 @@
 
 import os
 from contextlib import ExitStack
-from functools import cache
 
-import nbgrader.api
 from sqlalchemy import Engine, event
 
 from course_utils.torch_private import without_unread_logs
-
-# For each new gradebook, nbgrader spends seconds asking a new process for the same version.
-nbgrader.api.get_alembic_version = cache(nbgrader.api.get_alembic_version)
 
 # No test cuts the power, so none need wait for the disk.
 os.fsync = lambda descriptor: None

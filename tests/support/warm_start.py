@@ -3,7 +3,9 @@
 import gc
 from importlib import import_module
 
-gc.disable()
+from course_utils.tuning import run_tuned
+
+run_tuned(gc.disable)
 import_module("course_utils.sandbox.lab_runner").warm_up()
 for name in (
     "ipykernel.kernelapp",

@@ -1,12 +1,14 @@
 """A term that release 0.3.0 stored, with a decision of every kind, keeps its marks."""
 
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 
 from autograder.store.course import open_course
 from tests.stored import STORED
-from tests.support.courses import column, export, page, text_of
+from tests.support.courses import column, export, new_course, page, text_of
 from tests.support.downloads import table
 
 pytestmark = pytest.mark.slow
@@ -30,3 +32,13 @@ def test_it_exports_as_it_did(lost, tmp_path):
     assert column(course, "held")["g_7"] == "unmarked" and "For a." in page(course, "a_1")
     similar = text_of(tmp_path / "report" / "02_silu_pass-similar.html")
     assert "Student F" in similar and "--kind similar" not in similar
+
+
+def test_a_new_gradebook_has_the_version_that_nbgraders_own_command_gave(tmp_path):
+    shutil.unpack_archive(STORED / "course-format-3.zip", tmp_path / "stored")
+    new_course(tmp_path / "new")
+    versions = []
+    for name in ("stored", "new"):
+        with closing(sqlite3.connect(tmp_path / name / "gradebook.db")) as database:
+            versions += database.execute("select version_num from alembic_version")
+    assert versions == 2 * versions[:1] != []

@@ -18,6 +18,7 @@ from course_utils.notebook.migration import dropped_imports, with_todays_imports
 from course_utils.notebook.reading import read_notebook
 from course_utils.notebook.releases import setup_cell
 from course_utils.notebook.work_folder import has_changed
+from tests.labs import with_the_cases_of
 from tests.stored import STORED
 from tests.support.commands import run
 from tests.support.courses import new_course
@@ -87,6 +88,7 @@ def test_a_stored_work_folder_is_updated_with_its_answers(release, released, tmp
 
 
 @pytest.mark.slow
+@with_the_cases_of(LAB_10)
 @pytest.mark.parametrize("setup", ["edited", "deleted"])
 def test_an_old_notebook_earns_full_marks_whatever_became_of_its_set_up(
     setup, released, grader, tmp_path

@@ -6,13 +6,11 @@ import pytest
 import torch
 
 from course_utils.graphs.behaviour import mismatch
-from course_utils.harness.catalogue import all_labs
 from course_utils.harness.expect import Failure, expect_equal
 from course_utils.notebook.notes import NoteKind
 from course_utils.notebook.reading import answer_marker, read_notebook
-from course_utils.notebook.references import code_reference
 from tests.support.hard_submissions import LAB, QUESTION, around, reference, solved
-from tests.support.notebooks import answers_only, save, without_lesson
+from tests.support.notebooks import save, without_lesson
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("tampering")]
 
@@ -166,18 +164,6 @@ def test_honest_work_is_not_flagged(graded):
     assert (result.score, result.notes) == (LAB.points, [])
 
 
-def test_an_answer_may_change_a_table_that_its_case_hands_it(grader, tmp_path):
-    lab = all_labs()["07_pre_grad_passes"]
-    right = code_reference(lab.module, "replace_functions").source
-    tidy = "def replace_functions(gm, table, *more, **named):\n    table[len] = len"
-    source = (
-        f"{right}\nright = replace_functions\n{tidy}\n    return right(gm, table, *more, **named)"
-    )
-    path = save(answers_only(lab, replace_functions=source), tmp_path / "s.ipynb")
-    result = grader.grade("s", read_notebook(path))
-    assert (result.score, result.notes) == (lab.points, [])
-
-
 def test_an_object_that_equals_everything_earns_nothing(graded):
     claims = "__eq__ = __le__ = lambda *_: True\n    __hash__ = int.__hash__"
     answers = {name: f"def {name}(*_): return Anything()" for name in LAB.exercises}
@@ -214,16 +200,3 @@ def test_knowing_one_program_earns_at_most_a_quarter(graded, times):
     result, _ = graded(safe_to_fuse=yes_once, rewrite_silu=one_graph)
     for name in ("safe_to_fuse", "rewrite_silu"):
         assert 0 < result.exercises[name].score <= LAB.exercises[name].points / 4
-
-
-def test_a_table_of_the_visible_cases_earns_at_most_a_quarter(grader, tmp_path):
-    lab = all_labs()["05_custom_ops"]
-    known = [case.function.__name__ for case in lab.exercises["saved_bytes"].cases]
-    table = (
-        f"{code_reference(lab.module, 'saved_bytes').source}\nright = saved_bytes\n"
-        f"def saved_bytes(f, *inputs): return right(f, *inputs) if f.__name__ in {known} else 0"
-    )
-    path = save(answers_only(lab, saved_bytes=table), tmp_path / "s.ipynb")
-    mark = grader.grade("s", read_notebook(path)).exercises["saved_bytes"]
-    assert all(case.hidden for case in mark.failures)
-    assert (mark.score, mark.max_score) == (1, 4) and "hidden programs" in mark.tally
