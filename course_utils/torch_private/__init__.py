@@ -80,11 +80,13 @@ def fresh_compiler() -> Iterator[None]:
 @contextmanager
 def without_unread_logs() -> Iterator[None]:
     """Skip work that Dynamo does only for a log, which is over half of a small compilation."""
-    # To time its guards it flushes the CPU's cache. And it copies all of Inductor's settings.
+    # To time its guards it flushes the CPU's cache. It copies all of Inductor's settings. And it
+    # tokenises each file that it traces, to name a function's class.
     settings_for_log = "_scrubbed_inductor_config_for_logging"
     with (
         patch.object(torch._dynamo.guards, "profile_guard_manager", lambda *_: 0.0),
         patch.object(torch._dynamo.utils, settings_for_log, lambda: None, create=True),
+        patch.object(torch._dynamo.symbolic_convert, "get_funcname", lambda *_: None),
     ):
         yield
 

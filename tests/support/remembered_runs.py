@@ -22,7 +22,8 @@ def run_notebook_once(notebook, trial, workers):
         replace(trial, private=()),
         own_labs.in_use(),
     )
-    if key not in _runs:
-        _runs[key] = run_notebook(notebook, trial, workers)
-    lab = _runs[key].lab
-    return copy.deepcopy(_runs[key], {id(lab): lab})
+    numbered = key, tuple(cell.number for cell in cells)  # for a run whose notes name a cell
+    if (run := _runs.get(key) or _runs.get(numbered)) is None:
+        run = run_notebook(notebook, trial, workers)
+        _runs[numbered if run.notes or run.tampering else key] = run
+    return copy.deepcopy(run, {id(run.lab): run.lab})
