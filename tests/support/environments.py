@@ -1,5 +1,6 @@
 """A new environment that borrows this one's libraries, but not its copy of the course."""
 
+import os
 import site
 import subprocess
 import sys
@@ -20,9 +21,11 @@ class Environment:
         options = "--no-deps", "--no-index", "--ignore-installed", "--no-compile"
         self.run("python", "-m", "pip", "install", *options, *folder.glob("*.whl"))
 
-    def run(self, command, *args, status=0):
+    def run(self, command, *args, status=0, encoding="utf-8"):
+        """The encoding is the terminal's."""
         line = [self.bin / command, *map(str, args)]
-        done = subprocess.run(line, cwd=self.bin.parents[1], capture_output=True, text=True)
+        terminal = {"env": os.environ | {"PYTHONIOENCODING": encoding}, "encoding": encoding}
+        done = subprocess.run(line, cwd=self.bin.parents[1], capture_output=True, **terminal)
         assert done.returncode == status, done.stdout + done.stderr
         return done.stdout + done.stderr
 

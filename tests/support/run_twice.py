@@ -5,6 +5,7 @@ moves to a folder of its own, where it finds no other's work.
 """
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -13,6 +14,8 @@ with __import__("course_utils.headless").headless.headless():
     get_ipython().run_cell({source!r}).raise_error()"""
 # Headless, it loads small models in place of the real ones. So its cells are repeated on those.
 WITH_REAL_MODELS = "16_capstone"
+# A cell only prints what the fuzzer finds. It is test_finder.py that holds the references to it.
+FUZZING = re.compile(r"(find_miscompile\(\w+), (most_programs|seconds)=\d+\)")
 
 
 def headless(cell, turn):
@@ -30,7 +33,7 @@ def repeated(lab, cells):
 
 if __name__ == "__main__":
     for path in list(Path(sys.argv[1]).glob("*.ipynb")):
-        notebook = json.loads(path.read_bytes())
+        notebook = json.loads(FUZZING.sub(r"\1, most_programs=3)", path.read_text("utf-8")))
         path.write_text(json.dumps(notebook | {"cells": repeated(path.stem, notebook["cells"])}))
         (folder := path.with_suffix("")).mkdir()
         path.rename(folder / path.name)

@@ -8,6 +8,7 @@ from course_utils.tuning import run_tuned
 run_tuned(gc.disable)
 import_module("course_utils.sandbox.lab_runner").warm_up()
 for name in (
+    "ipykernel.debugger",
     "ipykernel.kernelapp",
     "torch._inductor.compile_fx",
     "tests.support.commands",

@@ -7,7 +7,6 @@ import pytest
 
 from autograder.export.course_export import export_course
 from autograder.intake.downloads import Context, stage, submissions_of
-from autograder.store.course import open_course
 from course_utils.errors import CourseError
 from course_utils.harness.catalogue import all_labs
 from course_utils.notebook.notes import Note, NoteKind
@@ -40,11 +39,8 @@ def graded(tmp_path_factory):
     save(handed_in(LAB, solved=False), root / "in" / "empty" / FILE)
     save(answers_only(LAB), root / "in" / "truncated" / FILE).write_text('{"cells": [')
     save(nbformat.v4.new_notebook(), root / "in" / "truncated" / "other.ipynb")
-    options = "--course", root / "course", "--jobs", 2
-    save(answers_only(LAB), root / "in" / "王芳" / FILE)  # whose name the terminal cannot show
-    terminal = {"env": {"PYTHONIOENCODING": "cp1252"}, "encoding": "cp1252"}
-    run("compile-grader", "grade", root / "in", *options, **terminal)
-    return open_course(root / "course")
+    grade(root / "in", course := new_course(root / "course"), "--jobs", 2)
+    return course
 
 
 def test_marks_reach_the_gradebook_and_grades_json(graded):

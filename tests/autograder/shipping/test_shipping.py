@@ -10,6 +10,7 @@ import pytest
 from autograder.gradescope_run import as_results
 from autograder.gradescope_run import grade as grade_on_gradescope
 from autograder.shipping.packages import write_bundle
+from autograder.store.course import open_course
 from course_utils.errors import CourseError
 from course_utils.harness.catalogue import all_labs, lab_named
 from course_utils.notebook.reading import read_notebook
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_wheel_starts_releases_and_grades_without_the_clone(tmp_path):
-    wheel, course = Environment(tmp_path / "env", CLONE), new_course(tmp_path / "course")
+    wheel = Environment(tmp_path / "env", CLONE)
     assert f"{len(all_labs()) + 1} notebook(s) copied" in wheel.run(
         "compile-course", "start", "--no-launch"
     )
@@ -38,8 +39,11 @@ def test_a_wheel_starts_releases_and_grades_without_the_clone(tmp_path):
         answers_only(LAB, rewrite_silu=f"exec(open({str(reference)!r}).read())"),
         tmp_path / "a.ipynb",
     )
-    wheel.run("compile-grader", "grade", "a.ipynb", "--course", course.root, "--student", "s")
-    entry = entries(course)["s", LAB.name]
+    # There is no such course yet, and the terminal cannot show the name.
+    options = "--course", "course", "--student", "王芳"
+    said = wheel.run("compile-grader", "grade", "a.ipynb", *options, encoding="cp1252")
+    assert r"\u738b\u82b3" in said
+    entry = entries(open_course(tmp_path / "course"))["王芳", LAB.name]
     assert entry["score"] == 20 - LAB.exercises["rewrite_silu"].points
     assert "PermissionError" in entry["notes"][0]
 
