@@ -86,7 +86,7 @@ def without_unread_logs() -> Iterator[None]:
     with (
         patch.object(torch._dynamo.guards, "profile_guard_manager", lambda *_: 0.0),
         patch.object(torch._dynamo.utils, settings_for_log, lambda: None, create=True),
-        patch.object(torch._dynamo.symbolic_convert, "get_funcname", lambda *_: None),
+        patch.object(torch._dynamo.symbolic_convert, "get_funcname", lambda *_: None, create=True),
     ):
         yield
 
