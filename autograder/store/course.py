@@ -13,7 +13,6 @@ from pathlib import Path
 from unittest.mock import patch
 
 import nbformat
-from alembic.script import ScriptDirectory
 from filelock import AcquireReturnProxy, FileLock, Timeout
 from nbformat import NotebookNode
 from nbgrader.api import Gradebook, InvalidEntry, MissingEntry
@@ -97,7 +96,7 @@ class Course:
         return self.settings.time_zone or (of_nbgrader if "/" in of_nbgrader else None)
 
     def gradebook(self) -> Gradebook:
-        with patch("nbgrader.api.get_alembic_version", schema_version):
+        with patch("nbgrader.api.get_alembic_version", _schema_version):
             return Gradebook(self.directory.db_url, self.directory.course_id)
 
     @contextlib.contextmanager
@@ -257,11 +256,6 @@ def open_or_init_course(root: Path) -> Course:
     return open_course(root) if is_course(root) else init_course(root)
 
 
-def schema_version() -> str | None:
-    """That of a new gradebook. nbgrader would spend seconds on a command that may not be found."""
-    return ScriptDirectory(ALEMBIC_DIR).get_current_head()
-
-
 def init_course(
     root: Path, seed: int | None = None, warn: Callable[[str], object] = print
 ) -> Course:
@@ -322,6 +316,13 @@ def _is_damaged(database: Path) -> bool:
         raise
     except sqlite3.DatabaseError:
         return True
+
+
+def _schema_version() -> str | None:
+    """That of a new gradebook. nbgrader would spend seconds on a command that may not be found."""
+    from alembic.script import ScriptDirectory  # which is slow to import, and seldom needed
+
+    return ScriptDirectory(ALEMBIC_DIR).get_current_head()
 
 
 def _read(path: Path) -> NotebookNode:
